@@ -1,0 +1,276 @@
+"""Every setting of a run, declared once with its default and its help."""
+
+import codecs
+import dataclasses
+from typing import Any
+
+from bertpre.config.presets import PRESETS
+from bertpre.config.setting import Section, setting
+from bertpre.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadingConfig(Section):
+    """How files are read"""
+
+    input_format: str = setting(
+        "auto",
+        "The files' format. Compression is recognised by itself.",
+        ["auto", "text", "wikiextractor", "jsonl", "json", "csv", "tsv", "parquet"],
+    )
+    encoding: str | None = setting(None, "The files' encoding, such as utf-8 or cp949.")
+    text_column: str | None = setting(
+        None, "The column or JSON field that holds the text. Several are comma-separated."
+    )
+    delimiter: str | None = setting(None, r"What separates a table's cells, such as ; or \t.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            name = self.encoding and codecs.lookup(self.encoding).name
+            b"a".decode(name or "ascii", "replace")  # refuses codecs such as base64
+        except LookupError:
+            raise UserError(f"--encoding={self.encoding} is unknown. Try utf-8 or cp949.") from None
+        object.__setattr__(self, "encoding", "utf-8" if name == "utf-8-sig" else name)
+        if self.delimiter is not None and len(self.delimiter.replace("\\t", "\t")) != 1:
+            raise UserError(f"--delimiter={self.delimiter} must be one character, or \\t.")
+
+
+@dataclasses.dataclass(frozen=True)
+class CorpusConfig(ReadingConfig):
+    """Text"""
+
+    input_file: tuple[str, ...] = setting(
+        (), "Files, folders or globs of text; repeated or comma-separated.", free=True
+    )
+    eval_file: tuple[str, ...] = setting(
+        (), "Held-out text. Without it, some documents of the input are held out.", free=True
+    )
+    document_separator: str = setting(
+        "auto", "What ends a document in plain text.", ["auto", "blank_line", "line", "file"]
+    )
+    line_layout: str = setting(
+        "auto",
+        "What a line of plain text is: a paragraph to split, one sentence, or part of a "
+        "hard-wrapped paragraph.",
+        ["auto", "paragraph", "sentence", "wrapped"],
+    )
+    language: str = setting("en", "The language code whose abbreviations the splitter knows.")
+    keep_duplicates: bool = setting(False, "Keep documents that repeat an earlier one exactly.")
+    num_workers: int | None = setting(
+        None, "Processes that tokenize. By default, one a core.", at_least=1, free=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class VocabConfig(Section):
+    """Vocabulary"""
+
+    vocab_file: str | None = setting(
+        None, "An existing SentencePiece model, in place of training one.", free=True
+    )
+    vocab_size: int | None = setting(None, "Pieces to learn. By default, the preset's.", above=0)
+    vocab_type: str = setting("unigram", "SentencePiece's algorithm.", ["unigram", "bpe"])
+    do_lower_case: bool = setting(False, "Lower-case the text. Accents are kept.")
+    add_tokens: str | None = setting(
+        None, "A file of terms, one a line, to add to --init_checkpoint's vocabulary.", free=True
+    )
+    vocab_sample_characters: int | None = setting(
+        None,
+        "Text to learn the vocabulary from. By default, 600 characters a piece.",
+        at_least=1000,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ExamplesConfig(Section):
+    """Examples"""
+
+    objective: str = setting(
+        "mlm_nsp",
+        "Masked LM with next-sentence prediction, with sentence-order prediction, or alone.",
+        ["mlm_nsp", "mlm_sop", "mlm"],
+    )
+    max_seq_length: int | None = setting(
+        None, "Tokens in a row of a batch. By default 128 (toy: 100).", at_least=8
+    )
+    masked_lm_prob: float | None = setting(
+        None, "The share of tokens to predict. By default, the recipe's.", above=0, below=1
+    )
+    max_predictions_per_seq: int | None = setting(
+        None, "The most tokens to predict in a row. By default, as many as needed.", at_least=1
+    )
+    do_whole_word_mask: bool = setting(False, "Mask all the pieces of a word together.")
+    short_seq_prob: float = setting(
+        0.1, "The share of pairs that get a random, shorter length.", at_least=0, at_most=1
+    )
+    pack: bool = setting(
+        True, "Fill each row with pairs. --nopack pads one pair of whole sentences instead."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Section):
+    """Model"""
+
+    preset: str = setting("tiny", "The model's size, and defaults that suit it.", PRESETS)
+    recipe: str = setting(
+        "fast",
+        "Initial weights and the defaults for optimizer, dropout and masking: ours, or the paper's.",
+        ["fast", "classic"],
+    )
+    init_checkpoint: str | None = setting(
+        None, "A model to start from, with its tokenizer: a run, an exported folder or a Hub name."
+    )
+    bert_config_file: str | None = setting(
+        None, "A BERT config.json to take the sizes from, in place of the preset's.", free=True
+    )
+    hidden_size: int | None = setting(None, "The width of the encoder.", at_least=2)
+    num_hidden_layers: int | None = setting(None, "Transformer layers.", at_least=1)
+    num_attention_heads: int | None = setting(None, "Attention heads in a layer.", at_least=1)
+    intermediate_size: int | None = setting(None, "The feed-forward width.", at_least=1)
+    max_position_embeddings: int | None = setting(
+        None, "Rows in the position table. By default, max_seq_length.", at_least=8
+    )
+    type_vocab_size: int | None = setting(None, "Rows in the segment table: 2.", at_least=2)
+    hidden_act: str | None = setting(
+        None, "The activation. By default gelu, the exact form.", ["gelu", "gelu_new", "relu"]
+    )
+    layer_norm_eps: float | None = setting(None, "The norms' epsilon: 1e-12.", above=0)
+    initializer_range: float | None = setting(
+        None, "The standard deviation of random initial weights: 0.02.", above=0
+    )
+    hidden_dropout_prob: float | None = setting(
+        None, "Dropout on hidden states. By default it follows the epochs.", at_least=0, below=1
+    )
+    attention_probs_dropout_prob: float | None = setting(
+        None, "Dropout on attention weights. By default, the recipe's.", at_least=0, below=1
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Section):
+    """Optimizer"""
+
+    optimizer: str | None = setting(
+        None,
+        "adamw, muon, adam, lamb, adamp, sgd, any Keras optimizer's name, or module:Class.",
+    )
+    optimizer_args: dict[str, Any] = setting({}, "Its arguments, as in beta_1=0.9,epsilon=1e-8.")
+    learning_rate: float | None = setting(None, "The peak learning rate.", above=0, free=True)
+    embedding_rate_share: float | None = setting(
+        None, "The embedding tables' share of that rate. By default, the recipe's.", above=0
+    )
+    weight_decay: float = setting(0.01, "Not applied to norms and biases.", at_least=0)
+    max_grad_norm: float = setting(1.0, "Clips the global gradient norm; 0 for none.", at_least=0)
+    schedule: str | None = setting(
+        None,
+        "The learning rate after warm-up, fitted to the budget.",
+        ["wsd", "linear", "cosine", "cosine_restarts", "exponential", "step", "manual",
+         "constant", "plateau"],
+        free=True,
+    )  # fmt: skip
+    schedule_args: dict[str, Any] = setting({}, "Its arguments, as in decay_share=0.3.", free=True)
+    num_warmup_steps: int | None = setting(
+        None, "Steps over which the rate rises from zero.", at_least=0, free=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingConfig(Section):
+    """Training"""
+
+    num_train_steps: int | None = setting(None, "A budget in steps.", at_least=1, free=True)
+    num_train_epochs: float | None = setting(
+        None, "A budget in passes over the text.", above=0, free=True
+    )
+    max_minutes: float | None = setting(
+        None, "A budget in minutes of training. Of several, the first to end counts.", above=0,
+        free=True,
+    )  # fmt: skip
+    train_batch_size: int | None = setting(
+        None, "Rows in one update, over all devices and accumulation steps.", at_least=1
+    )
+    eval_batch_size: int = setting(32, "Rows evaluated at once.", at_least=1, free=True)
+    max_eval_rows: int = setting(
+        1024, "The most held-out rows that an evaluation during pretraining reads.", at_least=1,
+        free=True,
+    )  # fmt: skip
+    random_seed: int = setting(12345, "Seeds everything.", at_least=0, below=2**31)
+    eval_steps: int | None = setting(
+        None, "Steps between evaluations. By default, each tenth of the budget.", at_least=1,
+        free=True,
+    )  # fmt: skip
+    log_steps: int = setting(20, "Steps between training records.", at_least=1, free=True)
+    save_checkpoints_steps: int | None = setting(
+        None, "Steps between checkpoints. By default: at evaluations, and every ten minutes.",
+        at_least=1, free=True,
+    )  # fmt: skip
+    keep_checkpoint_max: int = setting(
+        3, "Recent checkpoints to keep, beside the best.", at_least=2, free=True
+    )
+    callbacks: tuple[str, ...] = setting(
+        (), "early_stopping, or your own module:Class; arguments as in early_stopping(patience=2).",
+        free=True,
+    )  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceConfig(Section):
+    """Devices"""
+
+    device: str = setting(
+        "auto", "auto takes every GPU there is.", ["auto", "cpu", "gpu"], free=True
+    )
+    precision: str = setting(
+        "auto",
+        "Of the matrix products. auto: bfloat16 on a GPU that has it, float16 on an older one, "
+        "float32 on a CPU.",
+        ["auto", "float32", "bfloat16", "float16"],
+        free=True,
+    )
+    gradient_accumulation_steps: int | None = setting(
+        None,
+        "Parts in which each device works through its rows. It saves memory, and does not change "
+        "the update. By default 1 on a GPU; on a CPU, parts that suit its cache.",
+        at_least=1,
+        free=True,
+    )
+    recompute_activations: bool = setting(
+        False, "Save memory by running each layer again in the backward pass.", free=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskConfig(Section):
+    """Task"""
+
+    model: str | None = setting(None, "A run, an exported folder or a Hub name.")
+    train_file: str | None = setting(None, "The labelled table.", free=True)
+    eval_file: str | None = setting(
+        None, "A held-out table. Without it, a tenth of the training rows is held out.", free=True
+    )
+    label_column: str | None = setting(
+        None, "The column of labels. Several columns of 0 and 1 make a multi-label task."
+    )
+    task: str | None = setting(
+        None,
+        "By default, what the labels suggest.",
+        ["classification", "multi_label", "regression"],
+    )
+    loss: str | None = setting(
+        None,
+        "By default, the task's usual.",
+        ["cross_entropy", "binary_cross_entropy", "mse", "l1"],
+    )
+    class_weights: str | None = setting(None, "balanced, or weights as in spam=3,ham=1.")
+    head: str = setting(
+        "linear", "BERT's own head on [CLS], or a CNN over the token states.", ["linear", "cnn"]
+    )
+    max_seq_length: int | None = setting(
+        None, "Longer texts are cut, and counted. By default, the model's length.", at_least=8
+    )
+    hidden_dropout_prob: float = setting(0.1, "Dropout on hidden states.", at_least=0, below=1)
+    attention_probs_dropout_prob: float = setting(
+        0.1, "Dropout on attention weights.", at_least=0, below=1
+    )

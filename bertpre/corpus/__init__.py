@@ -1,0 +1,1 @@
+"""Files to documents to sentences. Nothing here imports TensorFlow."""

@@ -1,0 +1,185 @@
+"""Reads CSV and TSV as spreadsheets and scripts write them."""
+
+import collections
+import csv
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+
+from bertpre.corpus.source import MAX_RECORD_CHARACTERS, Source
+
+csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+
+TEXT_NAMES = frozenset(
+    "text texts content contents body document doc article sentence paragraph passage review "  # noqa: SIM905
+    "comment message abstract 본문 내용 문장 텍스트 本文 正文".split()
+)
+_DELIMITERS = "\t,;|"
+_WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    columns: tuple[str, ...]
+    has_header: bool
+    lines_above: int  # a title, and the header itself
+    regularity: float  # the share of the first rows that have every column
+
+
+def sniff(source: Source, delimiters: str = _DELIMITERS) -> Dialect | None:
+    """The delimiter that cuts the first lines into the most regular table of 2 or more columns."""
+    found = [_dialect(source.head, delimiter) for delimiter in delimiters]
+    return max(
+        filter(None, found),
+        key=lambda d: (d.regularity + 0.3 * d.has_header, d.delimiter == "\t", len(d.columns)),
+        default=None,
+    )
+
+
+def _dialect(head: list[str], delimiter: str) -> Dialect | None:
+    candidates = [csv.QUOTE_MINIMAL, csv.QUOTE_NONE] if delimiter == "\t" else [csv.QUOTE_MINIMAL]
+    found = []
+    for quoting in candidates:
+        reader = csv.reader(head, delimiter=delimiter, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
+        rows = [(reader.line_num, row) for row in reader if _filled(row)]
+        widths = collections.Counter(len(row) for _, row in rows if len(row) > 1)
+        if not widths:
+            continue
+        width = widths.most_common(1)[0][0]
+        start = _first_row(rows, width)
+        line, first = rows[start]
+        has_header = _is_header(first)
+        regularity = sum(len(row) == width for _, row in rows[start:]) / len(rows[start:])
+        if start > 20 or start > 2 * len(rows[start:]) + 4:
+            continue
+        if has_header:
+            found.append(Dialect(delimiter, _names(first), True, line, regularity))
+        else:
+            regularity *= 1 - start / len(rows)
+            found.append(Dialect(delimiter, _names([""] * width), False, 0, regularity))
+    return max(found, key=lambda d: d.regularity, default=None)
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _first_row(rows: list[tuple[int, list[str]]], width: int) -> int:
+    """Passes over a title, which a spreadsheet pads with empty cells to the table's width."""
+    for index, (_, row) in enumerate(rows[:12]):
+        if _has_text_name(row) and _is_header(row) and len(row) > 1:
+            return index
+    full = [index for index, (_, row) in enumerate(rows) if len(row) == width]
+    most = max(_filled(rows[index][1]) for index in full[:12])
+    return next(index for index in full if _filled(rows[index][1]) >= max(min(2, most), most - 1))
+
+
+def _has_text_name(row: list[str]) -> bool:
+    return any(cell.strip().lower() in TEXT_NAMES for cell in row)
+
+
+def _is_header(row: list[str]) -> bool:
+    """Names are short, and are neither numbers nor sentences."""
+    cells = [cell.strip() for cell in row if cell.strip()]
+    names = [
+        len(cell) <= 40 and cell.count(" ") <= 3 and not _NUMBER.fullmatch(cell)
+        and not cell.endswith((".", "!", "。"))
+        for cell in cells
+    ]  # fmt: skip
+    return all(names) or (_has_text_name(row) and sum(names) > 0.6 * len(names))
+
+
+def _names(header: list[str]) -> tuple[str, ...]:
+    """A column with no name, or a repeated one, goes by its number."""
+    names: list[str] = []
+    for number, cell in enumerate(header, 1):
+        names.append(cell.strip() if cell.strip() and cell.strip() not in names else str(number))
+    return tuple(names)
+
+
+def _single_column(source: Source, delimiter: str) -> Dialect | None:
+    """A table whose first lines hold the lone name of a text column."""
+    for number, line in enumerate(source.head[:6], 1):
+        if (name := line.strip().strip('"')).lower() in TEXT_NAMES:
+            return Dialect(delimiter, (name,), True, number, 1.0)
+    return None
+
+
+def _is_quoted(source: Source, dialect: Dialect) -> bool:
+    """In many TSV files a `"` is text. Quoting shows in cells that span tabs or lines."""
+    if dialect.delimiter != "\t":
+        return True
+    stray = spanning = 0
+    for line in itertools.islice((line for line in source.raw_lines() if '"' in line), 500):
+        cells = line.rstrip("\n").split("\t")
+        if len(cells) != len(dialect.columns):
+            spanning += 1
+        elif any('"' in cell and not _WELL_QUOTED.fullmatch(cell) for cell in cells):
+            stray += 1
+    return spanning >= 0.5 * stray
+
+
+def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row that is not empty, with the number of its first line."""
+    given = source.config.delimiter and source.config.delimiter.replace("\\t", "\t")
+    dialect = sniff(source, given or _DELIMITERS)
+    if dialect is None or not (dialect.has_header and dialect.regularity > 0.5):
+        dialect = _single_column(source, given or usual_delimiter) or dialect
+    if dialect is None or (not dialect.has_header and dialect.regularity < 0.8):
+        dialect = Dialect(given or usual_delimiter, ("1",), False, 0, 1.0)
+    source.guesses["delimiter"] = repr(dialect.delimiter)
+    for number, line in enumerate(source.head[: max(0, dialect.lines_above - 1)], 1):
+        if line.strip(_DELIMITERS + " \n"):
+            source.drop("lines above the header", number)
+    lines = ((n, line) for n, line in source.lines(whole=True) if n > dialect.lines_above)
+    for number, cells in _records(source, lines, dialect):
+        if dialect.has_header and _names(cells) == dialect.columns:
+            source.drop("repeated headers", number)
+        elif _filled(cells):
+            yield number, dict(itertools.zip_longest(dialect.columns, cells, fillvalue=""))
+
+
+def _records(
+    source: Source, lines: Iterator[tuple[int, str]], dialect: Dialect
+) -> Iterator[tuple[int, list[str]]]:
+    """A quote that never closes costs one line: the lines that it swallowed are read again."""
+    width, quoted = len(dialect.columns), _is_quoted(source, dialect)
+    again: collections.deque[tuple[int, str]] = collections.deque()
+    taken: list[tuple[int, str]] = []
+
+    def take() -> str | None:
+        entry = again.popleft() if again else next(lines, None)
+        if entry:
+            taken.append(entry)
+        return entry[1] if entry else None
+
+    def fits(cells: list[str]) -> bool:
+        return not _filled(cells[width:])
+
+    while (line := take()) is not None:
+        cells = plain = line.rstrip("\n").split(dialect.delimiter)
+        if quoted and '"' in line:
+            rest = itertools.chain([line], iter(take, None))
+            try:
+                cells = next(
+                    csv.reader(
+                        rest, delimiter=dialect.delimiter, strict=True, skipinitialspace=True
+                    )
+                )
+            except csv.Error:
+                cells = []
+            if not cells or not fits(cells):
+                again.extendleft(reversed(taken[1:]))
+                cells = plain
+        number = taken[0][0]
+        taken.clear()
+        if width == 1 and not fits(cells):
+            yield number, [line.rstrip("\n")]
+        elif fits(cells):
+            yield number, cells[:width]
+        else:
+            mend = f"They have more than {width} cells: quote them, or set --delimiter."
+            source.fault("broken lines", number, mend)

@@ -1,0 +1,101 @@
+"""Turns what the user typed after --input_file into a list of files."""
+
+import dataclasses
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from bertpre.errors import UserError
+
+_SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success", "icon\r"}
+
+
+@dataclasses.dataclass(frozen=True)
+class InputFiles:
+    paths: tuple[Path, ...]
+    passed_over: int  # hidden and system files
+
+
+def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
+    """Expands files, folders, globs and comma-separated lists of them, in a stable order."""
+    paths: dict[Path, Path] = {}  # by real path: a file that is named twice is read once
+    passed_over = 0
+    for pattern in (part for whole in patterns for part in _split_at_commas(whole)):
+        found = []
+        for match in _matches(pattern, flag):
+            if match.is_dir():
+                files = list(_walk(match))
+                visible = [f for f in files if not any(map(_is_hidden, f.relative_to(match).parts))]
+            else:
+                files = [match]
+                visible = [] if _is_hidden(match.name) and not _exists(pattern) else files
+            passed_over += len(files) - len(visible)
+            found += visible
+        if not found:
+            raise UserError(f"--{flag}: {pattern} holds no files. Put your text files there.")
+        for path in found:
+            _check_readable(path)
+            paths.setdefault(path.resolve(), path)
+    if not paths:
+        raise UserError(f"No text was named. Give --{flag} a file, a folder or a glob.")
+    return InputFiles(tuple(paths.values()), passed_over)
+
+
+def absolute_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
+    """One entry for each file, folder or glob, that means the same from any working folder."""
+    parts = [os.path.expanduser(part) for whole in patterns for part in _split_at_commas(whole)]
+    here = os.getcwd()
+    return tuple(
+        os.path.normpath(
+            os.path.join(glob.escape(here) if not _exists(x) and glob.glob(x) else here, x)
+        )
+        for x in parts
+    )
+
+
+def _exists(pattern: str) -> bool:
+    return os.path.exists(os.path.expanduser(pattern))
+
+
+def _split_at_commas(whole: str) -> Iterator[str]:
+    """The longest run of parts that names something wins, so a path may hold a comma."""
+    parts = whole.split(",")
+    while parts:
+        joined = ((n, ",".join(parts[:n])) for n in range(len(parts), 1, -1))
+        count = next((n for n, text in joined if _exists(text) or glob.glob(text)), 1)
+        pattern, parts = ",".join(parts[:count]), parts[count:]
+        if pattern.strip():
+            yield pattern if _exists(pattern) else pattern.strip()
+
+
+def _matches(pattern: str, flag: str) -> list[Path]:
+    expanded = os.path.expanduser(pattern)
+    names = [expanded] if _exists(pattern) else sorted(glob.glob(expanded, recursive=True))
+    if not names:
+        raise UserError(f"--{flag}: {pattern} does not exist. Name a file, a folder or a glob.")
+    return [Path(name) for name in names]
+
+
+def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() in ancestors:  # a link that leads back up
+        return
+    for entry in sorted(folder.iterdir()):
+        if entry.is_dir():
+            yield from _walk(entry, (*ancestors, folder.resolve()))
+        else:
+            yield entry
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _SYSTEM_NAMES
+
+
+def _check_readable(path: Path) -> None:
+    if not path.is_file():
+        raise UserError(
+            f"{path} is a pipe, a device or a broken link, and the text is read more than once. "
+            "Save it as a regular file."
+        )
+    if not os.access(path, os.R_OK):
+        raise UserError(f"{path} may not be read. Change its permissions.")

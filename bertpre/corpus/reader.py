@@ -1,0 +1,128 @@
+"""Streams a corpus as clean documents without repeats, in bounded memory."""
+
+import contextlib
+import hashlib
+import sqlite3
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+from bertpre.config import CorpusConfig
+from bertpre.corpus.files import find_files
+from bertpre.corpus.formats import read_paragraphs
+from bertpre.corpus.plain_text import Paragraphs
+from bertpre.corpus.sentences import clean
+from bertpre.corpus.source import Source
+from bertpre.corpus.summary import CorpusSummary
+from bertpre.errors import UserError
+
+_PASSAGE_CHARACTERS = 1 << 18
+
+
+class Passage(NamedTuple):
+    """A document, or one stretch of a long one."""
+
+    paragraphs: list[str]
+    digest: int  # of the whole document
+    opens_document: bool
+
+
+class Corpus:
+    """The text of --input_file, or of --eval_file if `heldout`. Read it once, then see `summary`."""
+
+    def __init__(self, config: CorpusConfig, heldout: bool = False) -> None:
+        self._config = config
+        self._heldout = heldout
+        self._flag = "eval_file" if heldout else "input_file"
+        files = find_files(getattr(config, self._flag), self._flag)
+        self.paths = files.paths
+        self.size = sum(path.stat().st_size for path in self.paths)
+        self.summary = CorpusSummary(files=len(self.paths))
+        self.summary.count_dropped("hidden or system files", files.passed_over)
+        self._bytes_done = 0
+        self._source: Source | None = None
+
+    @property
+    def share_read(self) -> float:
+        current = self._source.bytes_read if self._source else 0
+        return (self._bytes_done + current) / max(1, self.size)
+
+    def passages(self) -> Iterator[Passage]:
+        """Training text leaves out each document that --eval_file holds too."""
+        # An unnamed SQLite database spills to disk, so memory does not grow with the corpus.
+        with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
+            seen.execute("CREATE TABLE seen (digest INTEGER PRIMARY KEY, heldout INTEGER)")
+            if self._config.eval_file and not self._heldout:
+                heldout = Corpus(self._config, heldout=True).passages()
+                digests = ((passage.digest,) for passage in heldout)
+                seen.executemany("INSERT OR IGNORE INTO seen VALUES (?, 1)", digests)
+            for path in self.paths:
+                self._source = source = Source(path, self._config)
+                yield from self._read_file(source, seen)
+                self.summary.count_file(source)
+                self._bytes_done, self._source = self._bytes_done + path.stat().st_size, None
+        if not self.summary.documents:
+            named = ", ".join(getattr(self._config, self._flag))
+            dropped = "; ".join(f"{n:,} {reason}" for reason, n in self.summary.dropped.items())
+            raise UserError(
+                f"--{self._flag}: {named} holds no text"
+                + (f" that can be used (left out: {dropped})" if dropped else "")
+                + ". Name files that do."
+            )
+
+    def _read_file(self, source: Source, seen: sqlite3.Connection) -> Iterator[Passage]:
+        paragraph_stream, is_empty = read_paragraphs(source, self._config, len(self.paths)), True
+        for digest, stretches in _documents(source, paragraph_stream):
+            is_empty = False
+            if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", (digest,)).rowcount:
+                found = seen.execute("SELECT heldout FROM seen WHERE digest = ?", (digest,))
+                if found.fetchone()[0]:
+                    source.drop("documents that are also in --eval_file")
+                    continue
+                if not self._config.keep_duplicates:
+                    source.drop("duplicate documents")
+                    continue
+            self.summary.documents += 1
+            for index, paragraphs in enumerate(stretches):
+                yield Passage(paragraphs, digest, opens_document=index == 0)
+        if is_empty:
+            source.drop("files with no text")
+
+
+def _documents(source: Source, stream: Paragraphs) -> Iterator[tuple[int, Iterable[list[str]]]]:
+    """Each document's digest and stretches. A long one waits on disk until its digest is known."""
+    while True:
+        with contextlib.ExitStack() as cleanup:
+            hasher, spool = hashlib.sha256(), None
+            paragraphs, size, file_ended = list[str](), 0, True
+            for raw in stream:
+                if raw is None:
+                    if paragraphs or spool:
+                        file_ended = False
+                        break
+                    continue
+                text, removed = clean(raw)
+                if removed:
+                    source.drop("control characters", count=removed)
+                if not text:
+                    continue
+                hasher.update(text.encode() + b" ")
+                paragraphs.append(text)
+                size += len(text)
+                if size >= _PASSAGE_CHARACTERS:
+                    spool = spool or cleanup.enter_context(tempfile.TemporaryFile())
+                    spool.write("\t".join(paragraphs).encode() + b"\n")
+                    paragraphs, size = [], 0
+            if paragraphs or spool:
+                digest = int.from_bytes(hasher.digest()[:8]) >> 1  # SQLite's integers are signed
+                yield digest, _stretches(spool, paragraphs)
+        if file_ended:
+            return
+
+
+def _stretches(spool: IO[bytes] | None, last: list[str]) -> Iterator[list[str]]:
+    if spool:
+        spool.seek(0)
+        yield from (line[:-1].decode().split("\t") for line in spool)
+    if last:
+        yield last

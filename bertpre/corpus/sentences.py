@@ -1,0 +1,83 @@
+"""Cleans a paragraph, and splits it into sentences."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+import sentencex
+
+from bertpre.config import CorpusConfig
+
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no spaces between words.
+UNSPACED = (
+    r"\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff"
+    r"\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+)
+# Joiners and zero-width spaces stay: Persian, Hindi, Thai and emoji need them.
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
+_THAI_GAP = re.compile(r"(?<=[\u0e01-\u0edf])(?= [\u0e01-\u0e2e\u0e40-\u0e44\u0e81-\u0edf])")
+_SHORTEST_THAI_SENTENCE = 60
+_LONGEST_SENTENCE = 2000
+_LONGEST_SPLITTER_INPUT = 20_000
+
+
+def clean(paragraph: str) -> tuple[str, int]:
+    """NFC text with single spaces, and the number of control characters removed from it."""
+    text, removed = paragraph.strip(), 0
+    if not text.isprintable():
+        text, removed = _CONTROL.subn("", text)
+        text = " ".join(text.split())
+    elif "  " in text:
+        text = " ".join(text.split())
+    return unicodedata.normalize("NFC", text), removed
+
+
+def last_break(text: str, limit: int) -> int:
+    """Where to cut at or before `limit`: after a full stop, else at a space, else at the limit."""
+    for mark in (". ", "。", " "):
+        if (found := text.rfind(mark, limit // 2, limit)) >= 0:
+            return found + len(mark.rstrip()) or limit
+    return limit
+
+
+def cut_up(text: str, limit: int) -> Iterator[str]:
+    """Parts of at most `limit` characters that join up to `text`."""
+    start = 0
+    while len(text) - start > limit:
+        length = last_break(text[start : start + limit], limit)
+        yield text[start : start + length]
+        start += length
+    yield text[start:]
+
+
+def split_sentences(paragraph: str, config: CorpusConfig) -> list[str]:
+    """Sentences that join up to a space and then the clean paragraph.
+
+    Each keeps the space before it, so that Japanese, which has none, is tokenized as it stands.
+    """
+    if config.line_layout == "sentence":
+        return list(cut_up(f" {paragraph}", _LONGEST_SENTENCE))
+    sentences, space = [], " "
+    for part in cut_up(paragraph, _LONGEST_SPLITTER_INPUT):
+        found = sentencex.segment(config.language, part)
+        for sentence in found if "".join(found) == part else [part]:
+            if text := sentence.rstrip(" "):
+                text = space + text
+                if len(text) <= 2 * _SHORTEST_THAI_SENTENCE or (
+                    text.isascii() and len(text) <= _LONGEST_SENTENCE
+                ):
+                    sentences.append(text)
+                else:
+                    sentences += _split_further(text)
+            space = " " if sentence.endswith(" ") else ""
+    return sentences
+
+
+def _split_further(text: str) -> Iterator[str]:
+    """Thai and Lao have no full stop: a space ends a sentence or a clause."""
+    start = 0
+    for gap in _THAI_GAP.finditer(text):
+        if min(gap.start() - start, 2 * (len(text) - gap.start())) >= _SHORTEST_THAI_SENTENCE:
+            yield from cut_up(text[start : gap.start()], _LONGEST_SENTENCE)
+            start = gap.start()
+    yield from cut_up(text[start:], _LONGEST_SENTENCE)

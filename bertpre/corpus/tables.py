@@ -1,0 +1,184 @@
+"""Tables of every format as numbered rows, and the choice of their text column."""
+
+import json
+import re
+import statistics
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import ijson
+
+from bertpre.corpus.compression import open_bytes
+from bertpre.corpus.delimited import TEXT_NAMES, read_delimited
+from bertpre.corpus.source import MAX_RECORD_CHARACTERS, Source
+from bertpre.errors import UserError
+
+Row = dict[str, Any]
+Rows = Iterator[tuple[int, Row]]  # by line in CSV, TSV and JSON Lines; otherwise by record
+
+
+def _as_row(record: object) -> Row:
+    return record if isinstance(record, dict) else {"text": record}
+
+
+def _json_lines(source: Source) -> Rows:
+    decode = json.JSONDecoder(strict=False).decode
+    for number, line in source.lines(whole=True):
+        if not line.strip():
+            continue
+        try:
+            yield number, _as_row(decode(line.rstrip().removesuffix(",")))
+        except (ValueError, RecursionError):
+            mend = "JSON Lines has one JSON value a line. For other text, set --input_format."
+            source.fault("broken lines", number, mend)
+
+
+class _JsonBytes:
+    """Feeds ijson UTF-8, whatever the file's encoding, and bounds the size of a record."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._lines = source.lines(whole=False)
+        self.line = 1
+        self.since_record = 0
+
+    def read(self, size: int) -> bytes:
+        if size == 0:  # ijson's probe for the type
+            return b""
+        self.line, text = next(self._lines, (self.line, ""))
+        self.since_record += len(text)
+        if self.since_record > MAX_RECORD_CHARACTERS:
+            raise self._source.too_long(self.line)
+        return text.encode()
+
+
+def _records_path(source: Source) -> str:
+    """ijson's path to the records: a top-level array, a wrapper's array, or top-level objects."""
+    events = ijson.parse(_JsonBytes(source), multiple_values=True)
+    for path, event, _ in events:
+        if event == "start_array" and (not path or next(events)[1] == "start_map"):
+            return f"{path}.item".lstrip(".")
+        if path.lower() in TEXT_NAMES or (not path and event == "end_map"):
+            break
+    return ""
+
+
+def _json_array(source: Source) -> Rows:
+    stream = _JsonBytes(source)
+    try:
+        records = ijson.items(stream, _records_path(source), use_float=True, multiple_values=True)
+        for number, record in enumerate(records, 1):
+            stream.since_record = 0
+            yield number, _as_row(record)
+    except (ijson.JSONError, UnicodeError) as error:
+        raise UserError(
+            f"{source.path}, line {stream.line}: broken JSON ({str(error).splitlines()[0]}). "
+            "Mend it or, if the file is not JSON, set --input_format."
+        ) from None
+
+
+def _parquet(source: Source) -> Rows:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise UserError(f"{source.path} is Parquet, which needs: pip install pyarrow") from None
+    size, number = source.path.stat().st_size, 0
+    try:
+        with open_bytes(source.path) as opened:
+            file = parquet.ParquetFile(opened.stream, buffer_size=1 << 20, pre_buffer=False)
+            for batch in file.iter_batches(batch_size=256, use_threads=False):
+                yield from enumerate(batch.to_pylist(), number + 1)
+                number += batch.num_rows
+                source.bytes_read = size * number // max(1, file.metadata.num_rows)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise UserError(f"{source.path} is not whole Parquet ({error}). Copy it again.") from None
+
+
+TABLE_READERS: dict[str, Callable[[Source], Rows]] = {
+    "csv": lambda source: read_delimited(source, ","),
+    "tsv": lambda source: read_delimited(source, "\t"),
+    "jsonl": _json_lines,
+    "json": _json_array,
+    "parquet": _parquet,
+}
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name).strip().casefold()
+
+
+def cell(row: Row, column: str) -> Any:
+    """The value, or None. Case is ignored, and `a.b` reaches into a nested object."""
+    if column in row:
+        return row[column]
+    for name, value in row.items():
+        if _key(name) == _key(column):
+            return value
+        if isinstance(value, dict) and _key(column).startswith(f"{_key(name)}."):
+            return cell(value, column[len(name) + 1 :])
+    return None
+
+
+def text_of(value: object) -> str:
+    """A list of strings is a list of lines."""
+    if isinstance(value, list):
+        return "\n".join(item for item in value if isinstance(item, str))
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return "" if value is None or isinstance(value, dict) or value != value else str(value)
+
+
+def column_names(rows: Sequence[Row]) -> list[str]:
+    names: dict[str, str] = {}
+    for row in rows:
+        for name, value in row.items():
+            inner = column_names([value]) if isinstance(value, dict) else []
+            for full in [f"{name}.{rest}" for rest in inner] or [name]:
+                names.setdefault(_key(full), full)
+    return list(names.values())
+
+
+def find_column(source: Source, rows: Sequence[Row], name: str, flag: str) -> str:
+    names = column_names(rows)
+    for candidate in names:
+        if _key(candidate) == _key(name):
+            return candidate
+    raise UserError(
+        f"{source.path} has no column {name!r}. Set --{flag} to one of: {', '.join(names)}."
+    )
+
+
+_NOT_PROSE = re.compile(r"\w+://\S+|[!-~]*\d[!-~]*|[\W\d]*")  # addresses, ids, numbers
+
+
+def prose_lengths(rows: Sequence[Row]) -> dict[str, float]:
+    """The mean length of each column that holds words."""
+    lengths = {}
+    for name in column_names(rows):
+        texts = [text_of(cell(row, name)).strip() for row in rows]
+        if mean := statistics.fmean(0 if _NOT_PROSE.fullmatch(t[:200]) else len(t) for t in texts):
+            lengths[name] = mean
+    return lengths
+
+
+def choose_text_columns(source: Source, rows: Sequence[Row]) -> list[str]:
+    """--text_column, or the one column that is plainly the text. `rows` are the first rows."""
+    if given := source.config.text_column:
+        whole = _key(given) in map(_key, column_names(rows))
+        names = [given] if whole else given.split(",")
+        return [find_column(source, rows, name, "text_column") for name in names]
+    lengths = prose_lengths(rows)
+    ranked = sorted(lengths, key=lambda name: -lengths[name])
+    named = [name for name in ranked if _key(name).rpartition(".")[2] in TEXT_NAMES]
+    for candidates, rivals in [(named, named[1:]), (ranked, ranked[1:])]:
+        if not candidates or 2 * lengths[candidates[0]] < lengths[ranked[0]]:
+            continue
+        length = lengths[candidates[0]]
+        if all(length >= (2 if lengths[rival] < 25 else 8) * lengths[rival] for rival in rivals):
+            return candidates[:1]
+    raise UserError(
+        f"{source.path}: it is not plain which column holds the text. Name one or more with "
+        f"--text_column; the columns are: {', '.join(column_names(rows))}."
+    )

@@ -1,0 +1,1 @@
+"""The token store, sentence pairs, masking, packing and padding. NumPy only."""

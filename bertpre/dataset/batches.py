@@ -1,0 +1,126 @@
+"""Batches for pretraining, as a pure function of the text, the seed and the row numbers."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bertpre.config import ExamplesConfig
+from bertpre.dataset.epochs import Block, Epochs
+from bertpre.dataset.masking import Masker
+from bertpre.dataset.store import Text
+from bertpre.vocab.tokenizer import Tokenizer
+
+_EVALUATION_SEED = 0
+_EVALUATION_SHARE = 0.15
+
+
+class Batch(NamedTuple):
+    token_ids: np.ndarray  # [rows, length]
+    type_ids: np.ndarray  # [rows, length] 0 in segment A, 1 in B
+    position_ids: np.ndarray  # [rows, length] from 0 in each pair
+    sequence_ids: np.ndarray  # [rows, length] 1 in a row's first pair, 2 in the next; 0 is padding
+    mlm_positions: np.ndarray  # [rows, predictions]
+    mlm_targets: np.ndarray  # [rows, predictions]
+    mlm_weights: np.ndarray  # [rows, predictions]
+    cls_positions: np.ndarray  # [rows, slots]
+    nsp_labels: np.ndarray  # [rows, slots]
+    nsp_weights: np.ndarray  # [rows, slots]
+
+
+class Batches:
+    def __init__(
+        self,
+        text: Text,
+        tokenizer: Tokenizer,
+        config: ExamplesConfig,
+        seed: int,
+        whole_sentences: bool = False,
+    ) -> None:
+        whole_sentences |= not config.pack or config.objective == "mlm_sop"
+        self.epochs = Epochs(text, config, seed, whole_sentences)
+        self._text, self._special, self._seed = text, tokenizer.special, seed
+        self._mask = Masker(tokenizer, config)
+
+    def rows(self, first: int, count: int) -> Batch:
+        """Step `s` of a run with batches of `n` trains on `rows(s * n, n)`."""
+        return self._build(self.epochs.rows(first, count), first)
+
+    def one_pass(self, batch_size: int, most_rows: int | None = None) -> Iterator[Batch]:
+        """Each row of the first epoch once. Empty rows fill the last batch."""
+        done = 0
+        for number in range(self.epochs.blocks):
+            block = self.epochs.block(number)
+            end = min(len(block.labels), most_rows - done) if most_rows else len(block.labels)
+            for start in range(0, end, batch_size):
+                stop = min(start + batch_size, end)
+                batch = self._build(Block(*(field[start:stop] for field in block)), done + start)
+                missing = batch_size - (stop - start)
+                yield Batch(*(np.pad(field, [(0, missing), (0, 0)]) for field in batch))
+            done += end
+            if done == most_rows:
+                return
+
+    def _build(self, block: Block, first_row: int) -> Batch:
+        rows, slots = block.labels.shape
+        length = self.epochs.layout.length
+        first_size, second_size = np.diff(block.first)[..., 0], np.diff(block.second)[..., 0]
+        first_part = np.where(first_size > 0, first_size + 2, 0)  # [CLS] A [SEP]
+        sizes = first_part + np.where(second_size > 0, second_size + 1, 0)  # B [SEP]
+        cls_positions = np.where(sizes > 0, sizes.cumsum(axis=1) - sizes, 0)
+
+        # One entry for each real token, in reading order.
+        flat_sizes = sizes.ravel()
+        pair = np.repeat(np.arange(rows * slots), flat_sizes)
+        position = np.arange(len(pair)) - (flat_sizes.cumsum() - flat_sizes)[pair]
+        past_first = position - first_part.ravel()[pair]
+        source = np.where(
+            past_first < 0,
+            block.first[..., 0].ravel()[pair] + position - 1,
+            block.second[..., 0].ravel()[pair] + past_first,
+        )
+        ids = self._text.tokens.take(source, mode="clip").astype(np.int32)
+        ids[position == 0] = self._special.cls
+        ids[(past_first == -1) | (position == flat_sizes[pair] - 1)] = self._special.sep
+
+        real = np.arange(length) < sizes.sum(axis=1, keepdims=True)  # [rows, length]
+        planes = np.zeros((4, rows, length), np.int32)
+        planes[0] = self._special.pad
+        for plane, values in zip(
+            planes, [ids, past_first >= 0, position, pair % slots + 1], strict=True
+        ):
+            plane[real] = values
+        masked = self._mask(planes[0], self._seed, first_row)
+        return Batch(
+            masked.token_ids,
+            planes[1],
+            planes[2],
+            planes[3],
+            masked.positions,
+            masked.targets,
+            masked.weights,
+            cls_positions.astype(np.int32),
+            np.maximum(block.labels, 0),
+            (block.labels >= 0).astype(np.float32),
+        )
+
+
+def evaluation_batches(
+    text: Text, tokenizer: Tokenizer, objective: str, length: int, pack: bool = True
+) -> Batches:
+    """The same test for every run: pairs of whole sentences, 15% of tokens masked, a fixed seed."""
+    config = ExamplesConfig(
+        objective=objective,
+        max_seq_length=length,
+        masked_lm_prob=_EVALUATION_SHARE,
+        max_predictions_per_seq=math.ceil(_EVALUATION_SHARE * (length - 2)),
+        short_seq_prob=0.0,
+        pack=pack,
+    )
+    return Batches(text, tokenizer, config, _EVALUATION_SEED, whole_sentences=True)
+
+
+def log_frequencies(counts: np.ndarray) -> np.ndarray:
+    """[vocabulary] the log probability of each piece to a model that ignores all context."""
+    return np.log((counts + 1) / (counts + 1).sum()).astype(np.float32)

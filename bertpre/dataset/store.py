@@ -1,0 +1,97 @@
+"""The token store: ids with sentence and document offsets, memory-mapped."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from bertpre.errors import UserError
+from bertpre.storage import hash_files, read_record, sha256_of, write_record
+
+FORMAT_VERSION = 1
+RECORD = "record.json"
+_PARTS = ("tokens", "sentences", "documents")
+_MEND = "Delete that folder, and run `bertpre prepare` to make it again."
+
+
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """Tokenized documents, end to end."""
+
+    tokens: np.ndarray  # [tokens]
+    sentences: np.ndarray  # [sentences + 1] offsets into `tokens`; the last is their number
+    documents: np.ndarray  # [documents + 1] likewise
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    train: Text
+    heldout: Text
+    counts: np.ndarray  # [vocabulary] of each id in `train`
+    record: dict[str, Any]
+
+
+def token_dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 1 << 16 else "<u4"
+
+
+class TextWriter(contextlib.ExitStack):
+    """Appends to one split's files. The last offsets are written on leaving the block."""
+
+    def __init__(self, folder: Path, split: str, vocab_size: int) -> None:
+        super().__init__()
+        self._files = {x: self.enter_context((folder / f"{split}.{x}").open("wb")) for x in _PARTS}
+        self._dtype = token_dtype(vocab_size)
+        self.counts = np.zeros(vocab_size, np.int64)
+        self.size = 0
+        self.callback(self._close_offsets)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def append(self, tokens: np.ndarray, lengths: np.ndarray, opens_document: np.ndarray) -> None:
+        """`lengths` and `opens_document` have an entry for each sentence."""
+        starts = (self.size + np.cumsum(lengths, dtype=np.int64) - lengths).astype("<i8")
+        self._files["tokens"].write(tokens.astype(self._dtype).tobytes())
+        self._files["sentences"].write(starts.tobytes())
+        self._files["documents"].write(starts[opens_document].tobytes())
+        self.counts += np.bincount(tokens, minlength=len(self.counts))
+        self.size += len(tokens)
+
+    def _close_offsets(self) -> None:
+        for part in ("sentences", "documents"):
+            self._files[part].write(np.array([self.size], "<i8").tobytes())
+
+
+def seal(folder: Path, counts: np.ndarray, facts: dict[str, Any]) -> None:
+    """Writes the token counts, and the record with a hash of every file."""
+    (folder / "train.counts").write_bytes(counts.astype("<i8").tobytes())
+    fields = {"token_dtype": token_dtype(len(counts)), "files": hash_files(folder), **facts}
+    write_record(folder / RECORD, FORMAT_VERSION, fields)
+
+
+def read_store_record(folder: Path) -> dict[str, Any]:
+    return read_record(folder / RECORD, FORMAT_VERSION, _MEND)
+
+
+def open_store(folder: Path, check: tuple[str, ...] = ("train", "heldout")) -> Store:
+    """Checks every byte of the splits in `check` against the record first."""
+    record = read_store_record(folder)
+
+    def mapped(name: str, dtype: str) -> np.ndarray:
+        path = folder / name
+        if not path.is_file() or (
+            name.startswith(check) and sha256_of(path) != record["files"][name]
+        ):
+            raise UserError(f"The token store's {path} is missing, truncated or altered. {_MEND}")
+        if not path.stat().st_size:  # an empty file cannot be mapped
+            return np.zeros(0, dtype)
+        return np.asarray(np.memmap(path, dtype, mode="r"))
+
+    def text(split: str) -> Text:
+        dtypes = (record["token_dtype"], "<i8", "<i8")
+        return Text(*(mapped(f"{split}.{x}", t) for x, t in zip(_PARTS, dtypes, strict=True)))
+
+    return Store(text("train"), text("heldout"), mapped("train.counts", "<i8"), record)

@@ -1,0 +1,1 @@
+"""The SentencePiece trainer, and the tokenizer that the rest uses. No TensorFlow."""

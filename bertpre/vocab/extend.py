@@ -1,0 +1,65 @@
+"""Adds a domain's terms to a vocabulary, after its existing ids."""
+
+import logging
+from collections.abc import Sequence
+
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2 as schema
+
+from bertpre.vocab.normalize import SPACE, words_of
+from bertpre.vocab.spiece import SentencePieceTokenizer
+from bertpre.vocab.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
+    distinct = list(dict.fromkeys(terms))
+    new = [term for term in distinct if not _is_one_piece(tokenizer, term)]
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        extended: Tokenizer = _with_pieces(tokenizer, new)
+    else:
+        engine = tokenizers.Tokenizer.from_str(tokenizer.spec)
+        # Latin terms must not match inside longer words; Korean ones have particles attached.
+        engine.add_tokens([tokenizers.AddedToken(x, single_word=x.isascii()) for x in new])
+        extended = Tokenizer(engine.to_str(), [tokenizer.pieces[i] for i in tokenizer.special])
+    log.info("Added %d terms; %d were single pieces already.", len(new), len(distinct) - len(new))
+    if split := [term for term in new if not _is_one_piece(extended, term)]:
+        log.warning("%d terms still take several pieces, such as %r.", len(split), split[0])
+    return extended
+
+
+def old_pieces(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
+    """For each added id, the old ids that spell it."""
+    texts = [piece.replace(SPACE, " ") for piece in extended.pieces[len(old) :]]
+    return [old.encode_corpus([text]).ids.tolist() or [old.special.unk] for text in texts]
+
+
+def _is_one_piece(tokenizer: Tokenizer, term: str) -> bool:
+    ids = tokenizer.encode_corpus([f" {term}"]).ids
+    return len(ids) == 1 and ids[0] != tokenizer.special.unk
+
+
+def _with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str]) -> SentencePieceTokenizer:
+    """Real pieces, so that SentencePiece and tokenizer.json go on agreeing."""
+    proto = schema.ModelProto.FromString(tokenizer.model)
+    scores = {piece.piece: piece.score for piece in proto.pieces}
+    lowest = min(scores.values())
+
+    def add(piece: str, score: float) -> None:
+        if piece not in scores:
+            scores[piece] = proto.pieces.add(piece=piece, score=score).score
+
+    for term in terms:
+        whole = SPACE + SPACE.join(words_of(term, tokenizer.lower_case))
+        for character in whole:  # one that was spelled in bytes could join nothing
+            add(character, lowest)
+        if proto.trainer_spec.model_type == schema.TrainerSpec.UNIGRAM:
+            add(whole, lowest / 2)  # as likely as a common word, which beats two pieces or more
+            continue
+        # BPE reaches a piece only by merging two others, so each step is a piece too.
+        so_far = SentencePieceTokenizer(proto.SerializeToString(), tokenizer.lower_case)
+        parts = [so_far.pieces[i] for i in so_far.encode_corpus([f" {term}"]).ids]
+        for count in range(2, len(parts) + 1):
+            add("".join(parts[:count]), lowest := lowest - 1)
+    return SentencePieceTokenizer(proto.SerializeToString(), tokenizer.lower_case)

@@ -1,0 +1,93 @@
+"""A tokenizer's files, in a run's vocab/ and in model folders, ours or published."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tokenizers.implementations import BertWordPieceTokenizer
+
+from bertpre import storage
+from bertpre.errors import UserError
+from bertpre.vocab.spiece import SentencePieceTokenizer
+from bertpre.vocab.tokenizer import SpecialIds, Tokenizer
+
+FORMAT_VERSION = 1
+SPIECE, SPEC, CONFIG, WORDS = "spiece.model", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
+RECORD = "record.json"
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None = None) -> None:
+    config: dict[str, Any] = {
+        # BertTokenizer would mean WordPiece, and without the names there are no segment ids.
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **{f"{role}_token": tokenizer.pieces[i] for role, i in tokenizer.special._asdict().items()},
+    }
+    if max_length:
+        config["model_max_length"] = max_length
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (folder / SPEC).write_text(tokenizer.spec, encoding="utf-8")
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        (folder / SPIECE).write_bytes(tokenizer.model)
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    return storage.read_json(path, "Restore it.") if path.exists() else {}
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    config = read_tokenizer_config(folder)
+    if config.get("tokenizer_class", "").startswith("BertJapanese"):
+        raise UserError(f"{folder} needs an outside word splitter, which bertpre does not run.")
+    if (folder / SPEC).exists():
+        spec = storage.read_json(folder / SPEC, "Restore it.")
+    elif (folder / WORDS).exists():
+        spec = json.loads(BertWordPieceTokenizer(str(folder / WORDS)).to_str())
+    else:
+        raise UserError(f"{folder} has no {SPEC} or {WORDS}. Save the tokenizer beside the model.")
+    normalizer = spec.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer":  # in transformers, the config has the last word
+        for ours, theirs in [
+            ("lowercase", "do_lower_case"),
+            ("strip_accents", "strip_accents"),
+            ("handle_chinese_chars", "tokenize_chinese_chars"),
+        ]:
+            normalizer[ours] = config.get(theirs, normalizer[ours])
+    names = [config.get(f"{role}_token") or f"[{role.upper()}]" for role in SpecialIds._fields]
+    try:
+        if (folder / SPIECE).exists():
+            lower_case = {"type": "Lowercase"} in normalizer.get("normalizers", [])
+            faster = SentencePieceTokenizer((folder / SPIECE).read_bytes(), lower_case)
+            if json.loads(faster.spec) == spec:
+                return faster
+        special = [name["content"] if isinstance(name, dict) else name for name in names]
+        return Tokenizer(json.dumps(spec, ensure_ascii=False), special)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(f"{folder} has no usable BERT tokenizer ({error}).") from None
+
+
+def save_vocabulary(folder: Path, tokenizer: Tokenizer, made_from: dict[str, Any]) -> None:
+    """A run's vocab/, with the hash of each file."""
+    with storage.new_folder(folder) as building:
+        write_tokenizer(building, tokenizer)
+        fields = {"pieces": len(tokenizer), "files": storage.hash_files(building)}
+        storage.write_record(building / RECORD, FORMAT_VERSION, fields | {"made_from": made_from})
+
+
+def read_vocabulary_record(folder: Path) -> dict[str, Any]:
+    """Refuses files that are not those that the record, and so the later stages, were made with."""
+    mend = "Run `bertpre vocab` first; to bring your own vocabulary, give it --vocab_file."
+    record = storage.read_record(folder / RECORD, FORMAT_VERSION, mend)
+    if changed := storage.first_changed(folder, record["files"]):
+        raise UserError(
+            f"{changed} is not the vocabulary that this run's token store and checkpoints are made "
+            "with. Put the original back, or start a new --output_dir with --vocab_file."
+        )
+    return record
+
+
+def vocabulary_hash(folder: Path) -> str:
+    """What later stages record, to tell this vocabulary from any other."""
+    return str(read_vocabulary_record(folder)["files"][SPEC])

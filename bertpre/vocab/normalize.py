@@ -1,0 +1,28 @@
+"""The normalization before SentencePiece, in Python and as tokenizer.json spells it."""
+
+import unicodedata
+from typing import Any
+
+SPACE = "▁"
+# What str.split() splits at, and SentencePiece's own mark for a space.
+_SPACES = r"[\t-\r\x{1c}- \x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}▁]+"  # noqa: E501
+
+
+def words_of(text: str, lower_case: bool) -> list[str]:
+    """NFC only: SentencePiece's usual NFKC would rewrite ㅋㅋ, 10² and ①."""
+    text = unicodedata.normalize("NFC", text)
+    if lower_case:  # tokenizers lowers a letter at a time, so it has no final sigma
+        text = text.replace("Σ", "σ").lower()
+    return text.replace(SPACE, " ").split()
+
+
+def normalizer_steps(lower_case: bool) -> list[dict[str, Any]]:
+    return [{"type": "NFC"}, *[{"type": "Lowercase"}] * lower_case, *space_steps()]
+
+
+def space_steps() -> list[dict[str, Any]]:
+    """A leading space stays: after `[MASK]`, it says that a new word begins."""
+    return [
+        {"type": "Replace", "pattern": {"Regex": _SPACES}, "content": " "},
+        {"type": "Replace", "pattern": {"Regex": r" \z"}, "content": ""},
+    ]

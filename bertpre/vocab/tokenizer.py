@@ -1,0 +1,105 @@
+"""The tokenizer that training and inference use, over Hugging Face's tokenizer.json."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+
+from bertpre.corpus.sentences import UNSPACED
+from bertpre.vocab.normalize import SPACE
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_UNSPACED = re.compile(f"[{UNSPACED}]")
+
+
+class SpecialIds(NamedTuple):
+    pad: int
+    unk: int
+    cls: int
+    sep: int
+    mask: int
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray  # [tokens] of all the texts, end to end
+    lengths: np.ndarray  # [texts]
+
+
+class Tokenizer:
+    """Turns text into ids and back. Only it knows which ids are special."""
+
+    def __init__(self, spec: str, special_pieces: Sequence[str]) -> None:
+        """`spec` is the content of tokenizer.json; `special_pieces` are in `SpecialIds`' order."""
+        self.spec = spec
+        self._engine = self._new_engine()
+        size = max(self._engine.get_vocab().values()) + 1
+        self.pieces: list[str] = [self._engine.id_to_token(i) or "" for i in range(size)]
+        self.special = SpecialIds(*map(self.pieces.index, special_pieces))
+
+    def _new_engine(self) -> tokenizers.Tokenizer:
+        engine = tokenizers.Tokenizer.from_str(self.spec)
+        engine.no_padding()
+        engine.no_truncation()
+        return engine
+
+    def __len__(self) -> int:
+        return len(self.pieces)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids that transformers gives, without `[CLS]` and `[SEP]`. `[MASK]` is the mask."""
+        return self._engine.encode(text, add_special_tokens=False).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._engine.decode([int(i) for i in ids], skip_special_tokens=False)
+
+    @functools.cached_property
+    def _literal_engine(self) -> tokenizers.Tokenizer:
+        engine = self._new_engine()
+        engine.encode_special_tokens = True
+        return engine
+
+    def encode_corpus(self, texts: Sequence[str]) -> Encoded:
+        """For users' data, in which `[MASK]` and `[SEP]` are ordinary text.
+
+        A text that does not begin with a space runs on from the one before it.
+        """
+        found = self._literal_engine.encode_batch_fast(list(texts), add_special_tokens=False)
+        rows = [encoding.ids for encoding in found]
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return Encoded(ids, np.array([len(row) for row in rows], np.int64))
+
+    @functools.cached_property
+    def is_ordinary(self) -> np.ndarray:
+        """[vocabulary] False for special and reserved pieces: never a target or a replacement."""
+        reserved = re.compile(r"\[unused\d+\]|\[SEG_[AB]\]|</?s>|")
+        ordinary = np.array([not reserved.fullmatch(piece) for piece in self.pieces])
+        added = self._engine.get_added_tokens_decoder()
+        ordinary[[*self.special, *(i for i, token in added.items() if token.special)]] = False
+        return ordinary
+
+    @functools.cached_property
+    def is_byte(self) -> np.ndarray:
+        return np.array([bool(_BYTE_PIECE.fullmatch(piece)) for piece in self.pieces])
+
+    @functools.cached_property
+    def starts_word(self) -> np.ndarray:
+        """[vocabulary] Punctuation is a word, and so is a piece of a script that has no spaces."""
+        if json.loads(self.spec)["model"].get("continuing_subword_prefix"):
+            return np.array([not p.startswith("##") or _is_unspaced(p[2:]) for p in self.pieces])
+        return np.array([_starts_word(piece) for piece in self.pieces])
+
+
+def _is_unspaced(piece: str) -> bool:
+    return bool(_UNSPACED.match(piece))
+
+
+def _starts_word(piece: str) -> bool:
+    if byte := _BYTE_PIECE.fullmatch(piece):
+        return 0xE0 <= int(byte[1], 16) <= 0xE9  # opens a character of Thai, kana or Han
+    is_punctuation = piece[:1] in tuple('.,;:!?()[]"“”。、，')
+    return piece.startswith(SPACE) or is_punctuation or _is_unspaced(piece)
