@@ -89,7 +89,7 @@ class Sections:
             raise UserError(f"The config {path} is not valid UTF-8 TOML: {error}.") from None
         check_version(path, document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
         derived = document.pop("derived", [])
-        settings, known = {}, cls.settings()
+        settings, known = dict[str, Any](), cls.settings()
         for key, value in document.items():
             is_table = isinstance(value, dict) and not (key in known and known[key].kind is dict)
             if is_table and key not in cls.sections():

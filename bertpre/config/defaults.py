@@ -11,6 +11,7 @@ from bertpre.config.presets import PRESETS
 from bertpre.errors import UserError
 
 _TOKENS_PER_PARAMETER = 20
+_FEWEST_STEPS = 1000
 _MOST_DEFAULT_EPOCHS = 40
 _EPOCHS_WITHOUT_DROPOUT = 8
 
@@ -32,13 +33,16 @@ def with_shapes(config: Config) -> Config:
     )
     constants = dataclasses.asdict(Architecture.of(config.as_dict()))
     config = config.fill({k: v for k, v in constants.items() if "dropout" not in k})
-    return _with_masking(config, length)
+    return _with_objective(config, length)
 
 
-def _with_masking(config: Config, length: int) -> Config:
-    share = config.examples.masked_lm_prob or 0.15
+def _with_objective(config: Config, length: int) -> Config:
+    is_fast = config.model.recipe == "fast" and not config.model.init_checkpoint
+    share = config.examples.masked_lm_prob or (0.25 if is_fast else 0.15)
     needed = max(1, math.ceil(share * (length - 2)))
-    return config.fill({"masked_lm_prob": share, "max_predictions_per_seq": needed})
+    config = config.fill({"masked_lm_prob": share, "max_predictions_per_seq": needed})
+    # A batch has some thirty times fewer pairs than masks, so NSP's gradient is mostly noise.
+    return config.fill({"nsp_loss_weight": 0.25 if is_fast else 1.0})
 
 
 def with_recipe(config: Config, vocab_size: int, tokens: int, flops_per_second: float) -> Config:
@@ -47,12 +51,21 @@ def with_recipe(config: Config, vocab_size: int, tokens: int, flops_per_second: 
     if not any(getattr(config.training, name) for name in BUDGETS):
         wanted = _TOKENS_PER_PARAMETER * shape.parameters / tokens
         config = config.replace(num_train_epochs=min(_MOST_DEFAULT_EPOCHS, math.ceil(wanted)))
-    config = config.fill({"train_batch_size": _batch_size(shape)})
-    planned = planned_tokens(config, shape, tokens, flops_per_second)
-    values = config.as_dict()
-    steps = planned / (values["train_batch_size"] * values["max_seq_length"])
     is_classic = config.model.recipe == "classic"
-    recipe = _classic(shape, steps) if is_classic else _fast(shape, steps, planned / tokens)
+    sized = config.fill({"train_batch_size": _batch_size(shape)})
+    planned = planned_tokens(sized, shape, tokens, flops_per_second)
+    rows, length = _batch_size(shape), config.examples.max_seq_length or 1
+    # A short run gains more from many small steps. A budget in steps leaves nothing to trade.
+    while rows > 16 and planned / (rows * length) < _FEWEST_STEPS:
+        if is_classic or config.training.num_train_steps:
+            break
+        rows //= 2
+    config = config.fill({"train_batch_size": rows})
+    steps = planned / ((config.training.train_batch_size or 1) * length)
+    if is_classic:
+        recipe = _classic(shape, steps)
+    else:
+        recipe = _fast(shape, steps, planned / tokens, config.optimization.optimizer or "muon")
     if config.model.init_checkpoint:
         recipe |= _continued(shape, steps)
     config = config.fill(recipe)
@@ -86,6 +99,7 @@ def _classic(shape: Architecture, steps: float) -> dict[str, Any]:
         "optimizer": "adamw",
         "learning_rate": 1e-4 if shape.hidden_size > 512 else round(0.128 / shape.hidden_size, 5),
         "embedding_rate_share": 1.0,
+        "head_rate_share": 1.0,
         "schedule": "linear",
         "num_warmup_steps": min(10_000, math.ceil(0.1 * steps)),
         "hidden_dropout_prob": 0.1,
@@ -93,11 +107,15 @@ def _classic(shape: Architecture, steps: float) -> dict[str, Any]:
     }
 
 
-def _fast(shape: Architecture, steps: float, epochs: float) -> dict[str, Any]:
+def _fast(shape: Architecture, steps: float, epochs: float, optimizer: str) -> dict[str, Any]:
+    """Tuned on tiny. The rate falls with width, depth and the run's length, to be cautious."""
+    width, depth = min(1.0, 128 / shape.hidden_size), min(1.0, 2 / shape.num_hidden_layers)
+    rate = 6e-3 * width**0.75 if optimizer == "muon" else 3e-3 * width
     return {
         "optimizer": "muon",
-        "learning_rate": 3e-3,
-        "embedding_rate_share": 0.4,
+        "learning_rate": _rounded(rate * depth**0.25 * min(1.0, 1000 / steps) ** 0.25),
+        "embedding_rate_share": 0.5,
+        "head_rate_share": 0.1,
         "schedule": "wsd",
         "num_warmup_steps": min(2000, math.ceil(0.04 * steps)),
         "hidden_dropout_prob": 0.1 if epochs > _EPOCHS_WITHOUT_DROPOUT else 0.0,
@@ -111,6 +129,7 @@ def _continued(shape: Architecture, steps: float) -> dict[str, Any]:
         "optimizer": "adamw",
         "learning_rate": _rounded(1e-4 * 768 / shape.hidden_size),
         "embedding_rate_share": 1.0,
+        "head_rate_share": 1.0,
         "schedule": "linear",
         "num_warmup_steps": min(2000, math.ceil(0.06 * steps)),
     }
@@ -131,6 +150,7 @@ def with_finetuning_recipe(
             "optimizer": "adamw",
             "learning_rate": _rounded(min(5e-4, 3e-5 * (768 / shape.hidden_size) ** 1.3)),
             "embedding_rate_share": 1.0,
+            "head_rate_share": 1.0,
             "schedule": "linear",
             "num_warmup_steps": math.ceil(0.06 * steps),
         }

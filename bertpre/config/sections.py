@@ -101,6 +101,9 @@ class ExamplesConfig(Section):
         None, "The most tokens to predict in a row. By default, as many as needed.", at_least=1
     )
     do_whole_word_mask: bool = setting(False, "Mask all the pieces of a word together.")
+    nsp_loss_weight: float | None = setting(
+        None, "Of the pair loss, beside the MLM loss. By default, the recipe's.", at_least=0
+    )
     short_seq_prob: float = setting(
         0.1, "The share of pairs that get a random, shorter length.", at_least=0, at_most=1
     )
@@ -116,8 +119,13 @@ class ModelConfig(Section):
     preset: str = setting("tiny", "The model's size, and defaults that suit it.", PRESETS)
     recipe: str = setting(
         "fast",
-        "Initial weights and the defaults for optimizer, dropout and masking: ours, or the paper's.",
+        "Initial weights, optimizer, dropout and masking: ours, or the paper's.",
         ["fast", "classic"],
+    )
+    word_matching: bool = setting(
+        True,
+        "In the fast recipe, start with two heads that find the words A and B share. Without "
+        "them a short run reaches a lower MLM loss, but NSP stays at chance.",
     )
     init_checkpoint: str | None = setting(
         None, "A model to start from, with its tokenizer: a run, an exported folder or a Hub name."
@@ -160,6 +168,9 @@ class OptimizerConfig(Section):
     learning_rate: float | None = setting(None, "The peak learning rate.", above=0, free=True)
     embedding_rate_share: float | None = setting(
         None, "The embedding tables' share of that rate. By default, the recipe's.", above=0
+    )
+    head_rate_share: float | None = setting(
+        None, "The same for the pooler and the head that reads it.", above=0
     )
     weight_decay: float = setting(0.01, "Not applied to norms and biases.", at_least=0)
     max_grad_norm: float = setting(1.0, "Clips the global gradient norm; 0 for none.", at_least=0)

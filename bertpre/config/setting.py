@@ -34,7 +34,7 @@ class Setting:
         if value is None and self.optional:
             return None
         value = self._converted(value)
-        if not isinstance(value, self.kind) or (isinstance(value, bool) and self.kind is not bool):
+        if not issubclass(type(value), self.kind) or (type(value) is bool) != (self.kind is bool):
             raise UserError(f"--{self.name} takes {_KIND_NAMES[self.kind]}, not {value!r}.")
         if self.choices and value not in self.choices:
             raise UserError(
@@ -99,5 +99,5 @@ class Section:
     """A frozen dataclass of settings, each checked when the section is made."""
 
     def __post_init__(self) -> None:
-        for name, declared in settings_of(self.__class__).items():
+        for name, declared in settings_of(typing.cast(type, type(self))).items():
             object.__setattr__(self, name, declared.checked(getattr(self, name)))

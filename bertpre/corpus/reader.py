@@ -28,7 +28,7 @@ class Passage(NamedTuple):
 
 
 class Corpus:
-    """The text of --input_file, or of --eval_file if `heldout`. Read it once, then see `summary`."""
+    """The text of --input_file, or of --eval_file if `heldout`. `summary` grows with it."""
 
     def __init__(self, config: CorpusConfig, heldout: bool = False) -> None:
         self._config = config

@@ -18,7 +18,7 @@ _HEAD_CHARACTERS = 1 << 19
 _HEAD_LINES = 2000
 
 _BAD = "\udcff"  # stands for undecodable bytes; no strict decoder gives a lone surrogate
-codecs.register_error("bertpre.mark", lambda error: (_BAD, error.end))  # type: ignore[attr-defined]
+codecs.register_error("bertpre.mark", lambda error: (_BAD, error.end))
 
 
 class Source:

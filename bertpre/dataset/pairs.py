@@ -16,6 +16,7 @@ from bertpre.dataset.windows import Windows
 FOLLOWS, RANDOM, NO_LABEL = 0, 1, -1
 _MATCHING_ROUNDS = 12
 _SHORTEST_FRAGMENT = 8
+_SIMILAR_LENGTHS = 8
 
 
 class Pairs(NamedTuple):
@@ -61,6 +62,15 @@ def sentence_order_pairs(text: Text, windows: Windows, rng: np.random.Generator)
     first, second, labels = _unlabelled(windows, points)
     edges = np.stack([windows.starts, points, windows.ends])
     whole = _is_at(text.sentences, edges).all(axis=0) & (points < windows.ends)
+    # Filling a window makes its first sentence longer than its last, on average. Labelling as
+    # many long-then-short pairs as short-then-long ones keeps length from telling the order.
+    sizes = np.diff(edges, axis=0)  # [2, pairs]
+    kinds = 2 * (sizes.min(axis=0) // _SIMILAR_LENGTHS) + (sizes[0] > sizes[1])
+    candidates = rng.permutation(np.flatnonzero(whole & (sizes[0] != sizes[1])))
+    candidates = candidates[np.argsort(kinds[candidates], kind="stable")]
+    kinds = kinds[candidates]
+    mirrored = np.bincount(kinds, minlength=kinds.max(initial=0) + 2)[kinds ^ 1]
+    whole[candidates[_rank_among_equals(kinds) >= mirrored]] = False
     labels[whole] = rng.integers(2, size=whole.sum())
     swapped = (labels == RANDOM)[:, None]
     return Pairs(np.where(swapped, second, first), np.where(swapped, first, second), labels)
@@ -98,12 +108,15 @@ def next_sentence_pairs(text: Text, windows: Windows, rng: np.random.Generator) 
     return pairs
 
 
+def _rank_among_equals(sorted_keys: np.ndarray) -> np.ndarray:
+    return np.arange(len(sorted_keys)) - sorted_keys.searchsorted(sorted_keys)
+
+
 def _equal_neighbours(items: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """[couples, 2] items with equal keys, each in one couple at most."""
     order = np.argsort(keys, kind="stable")
     keys = keys[order]
-    rank = np.arange(len(keys)) - keys.searchsorted(keys)  # among equal keys
-    left = np.flatnonzero((rank[:-1] % 2 == 0) & (keys[:-1] == keys[1:]))
+    left = np.flatnonzero((_rank_among_equals(keys)[:-1] % 2 == 0) & (keys[:-1] == keys[1:]))
     return items[order[np.stack([left, left + 1], axis=1)]]
 
 

@@ -1,0 +1,1 @@
+"""The command line: flags, then a config, then one library call, then print."""

@@ -1,0 +1,198 @@
+"""What each command does. Those that need TensorFlow load it after the cheap checks."""
+
+import io
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bertpre import storage
+from bertpre.cli import printing
+from bertpre.cli.flags import Arguments
+from bertpre.cli.process import load_tensorflow
+from bertpre.config import BUDGETS, Config, CorpusConfig, FinetuneConfig, ReadingConfig
+from bertpre.config.config import Sections
+from bertpre.config.setting import settings_of
+from bertpre.corpus.files import find_files
+from bertpre.corpus.summary import describe
+from bertpre.errors import UserError
+from bertpre.export.reading import open_model
+from bertpre.finetune.predictions import beside, formatter_for
+from bertpre.finetune.table import choose_text_columns, read_table
+from bertpre.pipeline import data, inspection
+from bertpre.pipeline.settings import Plan, make_plan
+from bertpre.pipeline.shapes import plan_examples, plan_pretraining
+from bertpre.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def _asked(arguments: Arguments, kind: type[Sections]) -> dict[str, Any]:
+    """The settings of --config, with the flags over them. A budget flag is the whole budget."""
+    typed = {name: value for name, value in arguments.given.items() if name in kind.settings()}
+    path = arguments.given.get("config")
+    in_file = kind.read_settings(Path(path).expanduser()) if path else {}
+    if typed.keys() & BUDGETS:
+        in_file = {name: value for name, value in in_file.items() if name not in BUDGETS}
+    return in_file | typed
+
+
+def _section(arguments: Arguments, kind: Any) -> Any:
+    return kind(**{k: v for k, v in arguments.given.items() if k in settings_of(kind)})
+
+
+def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) -> Plan[Config]:
+    run = RunFolder(arguments("output_dir"))
+    return plan_pretraining(run, _asked(arguments, Config), reads_text, trains)
+
+
+def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
+    load_tensorflow(arguments("verbose"))
+    if arguments("dry_run"):
+        from bertpre.pipeline.dry_run import forecast
+
+        print(printing.forecast(forecast(plan)))
+    return bool(arguments("dry_run"))
+
+
+def pretrain(arguments: Arguments) -> None:
+    plan = _plan(arguments)
+    if _is_dry_run(arguments, plan):
+        return
+    from bertpre.pipeline import pretraining, showcase
+
+    result = pretraining.pretrain(plan)
+    if result.export_dir:
+        print(printing.pretrained(result, showcase.filled_masks(plan.run)))
+
+
+def train(arguments: Arguments) -> None:
+    plan = _plan(arguments, reads_text=False)
+    if _is_dry_run(arguments, plan):
+        return
+    from bertpre.pipeline import pretraining
+
+    print(printing.trained(pretraining.train(plan)))
+
+
+def vocab(arguments: Arguments) -> None:
+    plan = _plan(arguments, trains=False)
+    print(f"{len(data.vocab(plan)):,} pieces in {plan.run.vocab}")
+
+
+def prepare(arguments: Arguments) -> None:
+    plan = _plan(arguments, trains=False)
+    print(f"{len(data.prepare(plan).train.tokens):,} training tokens in {plan.run.data}")
+
+
+def export(arguments: Arguments) -> None:
+    run, asked = RunFolder(arguments("output_dir")), _asked(arguments, Config)
+    if asked and arguments("format") != "tfrecord":
+        raise UserError(f"--{next(iter(asked))} applies only to --format=tfrecord.")
+    load_tensorflow(arguments("verbose"))
+    from bertpre.pipeline import exporting
+
+    if arguments("format") == "tfrecord":
+        plan = plan_examples(run, asked, share=0.15)
+        print(exporting.export_examples(plan, arguments("export_dir")))
+    else:
+        which, destination = arguments("checkpoint"), arguments("export_dir")
+        print(exporting.export(run, arguments("format"), which, destination))
+
+
+def inspect(arguments: Arguments) -> None:
+    run = RunFolder(arguments("output_dir") or "")
+    named = arguments("input_file")
+    if not arguments("output_dir") and len(named) == 1 and RunFolder(named[0]).exists:
+        run, named = RunFolder(named[0]), ()
+    corpus = _section(arguments, CorpusConfig)
+    if not named:
+        if not run.exists:
+            raise UserError("Name text with --input_file, or a prepared run with --output_dir.")
+        corpus = plan_examples(run, {}).config.corpus
+    if arguments("dump"):
+        for warning in inspection.inspect_text(corpus, sys.stdout.write)["warnings"]:
+            log.warning("%s", warning)
+        return
+    if arguments("output_dir") or not named:
+        facts = inspection.inspect_run(plan_examples(run, {}))
+    else:
+        facts = inspection.inspect_text(corpus)
+    print(printing.as_json(facts) if arguments("json") else printing.inspected(facts))
+
+
+def evaluate(arguments: Arguments) -> None:
+    find_files(arguments("input_file"))
+    saved = open_model(arguments("model"))
+    load_tensorflow(arguments("verbose"))
+    from bertpre import inference
+
+    corpus = _section(arguments, CorpusConfig)
+    figures = inference.evaluate(
+        saved, corpus, arguments("max_seq_length"), arguments("eval_batch_size")
+    )
+    for line in describe(figures.pop("corpus")):
+        log.info("%s", line)
+    print(json.dumps(figures) if arguments("json") else printing.table(figures))
+
+
+def _load(arguments: Arguments, saved: Any = None) -> Any:
+    saved = saved or open_model(arguments("model"))
+    load_tensorflow(arguments("verbose"))
+    from bertpre.inference import Model
+
+    return Model(saved)
+
+
+def fill_mask(arguments: Arguments) -> None:
+    if not arguments.texts:
+        raise UserError(f"Give a text, as in: bertpre fill_mask {arguments.command.example}")
+    model = _load(arguments)
+    filled = {text: model.fill_mask(text, arguments("top_k")) for text in arguments.texts}
+    print(printing.guesses_as_json(filled) if arguments("json") else printing.guesses(filled))
+
+
+def _output_file(arguments: Arguments) -> Path:
+    path = Path(arguments("output_file")).expanduser()
+    if path.is_dir() or (path.exists() and not arguments("overwrite")):
+        raise UserError(f"--output_file={path} exists. Choose another name, or add --overwrite.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def embed(arguments: Arguments) -> None:
+    path, reading = _output_file(arguments), _section(arguments, ReadingConfig)
+    table = read_table(arguments("input_file"), reading, "input_file", lines_are_rows=True)
+    texts = [
+        " ".join(parts) for parts in zip(*table.texts(choose_text_columns(table, [])), strict=True)
+    ]
+    vectors = _load(arguments).embed(texts, arguments("pooling"), arguments("layer"))
+    content = io.BytesIO()
+    np.save(content, vectors)
+    storage.write_file(path, content.getvalue())
+    print(f"{len(vectors):,} vectors of {vectors.shape[1]} numbers in {path}")
+
+
+def finetune(arguments: Arguments) -> None:
+    run = RunFolder(arguments("output_dir"))
+    plan = make_plan(FinetuneConfig, run, _asked(arguments, FinetuneConfig), imports=True)
+    load_tensorflow(arguments("verbose"))
+    from bertpre.pipeline import finetuning
+
+    result = finetuning.finetune(plan)
+    if result.export_dir:
+        print(printing.finetuned(result))
+
+
+def predict(arguments: Arguments) -> None:
+    path, saved = _output_file(arguments), open_model(arguments("model"))
+    format_rows, reading = formatter_for(path), _section(arguments, ReadingConfig)
+    table = read_table(arguments("input_file"), reading, "input_file", lines_are_rows=True)
+    trained_on = saved.task_head.text_columns if saved.task_head else []
+    texts = table.texts(choose_text_columns(table, [], trained_on))
+    rows = beside(table.rows, _load(arguments, saved).predict(*texts))
+    storage.write_file(path, format_rows(rows).encode(errors="replace"))
+    print(f"{len(rows):,} predictions in {path}")

@@ -1,0 +1,171 @@
+"""The table of commands, with the flags that each takes."""
+
+import dataclasses
+from typing import NamedTuple
+
+from bertpre import config
+from bertpre.config.setting import Section, Setting, setting, settings_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options(Section):
+    """Flags that steer a command, and are no part of a run's config."""
+
+    output_dir: str | None = setting(None, "The run's folder.")
+    config: str | None = setting(None, "A TOML file of settings. Flags override it.")
+    dry_run: bool = setting(False, "Print the resolved config and the plan, and do nothing.")
+    json: bool = setting(False, "Print the result as JSON.")
+    dump: bool = setting(False, "Print the text as read: a sentence a line.")
+    format: str = setting(
+        "huggingface",
+        "What to write. tfrecord is the run's examples, for Google's run_pretraining.py.",
+        ["huggingface", "keras", "saved_model", "onnx", "tfrecord"],
+    )
+    checkpoint: str | None = setting(
+        None, "best, last or a step. By default last; for a fine-tuning run, best."
+    )
+    export_dir: str | None = setting(None, "By default RUN/export, or RUN/export_FORMAT.")
+    top_k: int = setting(5, "How many pieces to show for each mask.", at_least=1)
+    input_file: str | None = setting(None, "A table, or a file with one text a line.")
+    output_file: str | None = setting(None, "Where to write the result.")
+    overwrite: bool = setting(False, "Replace --output_file if it exists.")
+    pooling: str = setting("mean", "The mean over tokens, or the state of [CLS].", ["mean", "cls"])
+    layer: int = setting(-1, "0 is the embeddings, 1 the first layer, and -1 the last.")
+    verbose: bool = setting(False, "Show TensorFlow's own messages, and tracebacks.")
+
+
+Groups = dict[str, list[Setting]]
+
+
+class Command(NamedTuple):
+    summary: str
+    example: str
+    groups: Groups  # of flags, by heading
+    required: tuple[str, ...] = ()
+    takes_texts: bool = False
+
+    @property
+    def flags(self) -> dict[str, Setting]:
+        return {flag.name: flag for group in self.groups.values() for flag in group}
+
+
+def _some(section: type, names: str) -> list[Setting]:
+    return [settings_of(section)[name] for name in names.split()]
+
+
+def _options(names: str) -> list[Setting]:
+    return _some(_Options, f"{names} verbose")
+
+
+def _whole(*sections: type, without: str = "") -> Groups:
+    return {
+        str(section.__doc__): [
+            x for x in settings_of(section).values() if x.name not in without.split()
+        ]
+        for section in sections
+    }
+
+
+_MODEL = _some(config.TaskConfig, "model")
+_SEED = _some(config.TrainingConfig, "random_seed")
+_LOOP = (config.OptimizerConfig, config.TrainingConfig, config.DeviceConfig)
+_DATA_STAGE: Groups = {
+    "Run": [*_options("output_dir config"), *_SEED],
+    **_whole(config.CorpusConfig, config.VocabConfig),
+    "Model": _some(config.ModelConfig, "preset bert_config_file init_checkpoint"),
+}
+
+COMMANDS = {
+    "pretrain": Command(
+        "From raw text to an exported BERT. Run it again, and it carries on.",
+        "--input_file=news/ --output_dir=save_model/news --preset=mini --max_minutes=60",
+        {"Run": _options("output_dir config dry_run")}
+        | _whole(
+            config.CorpusConfig,
+            config.VocabConfig,
+            config.ExamplesConfig,
+            config.ModelConfig,
+            *_LOOP,
+        ),
+        ("output_dir",),
+    ),
+    "vocab": Command(
+        "Learn a run's vocabulary.",
+        "--input_file=news/ --output_dir=save_model/news --vocab_size=16000",
+        _DATA_STAGE,
+        ("output_dir",),
+    ),
+    "prepare": Command(
+        "Tokenize a run's text into its token store.",
+        "--input_file=news/ --output_dir=save_model/news",
+        _DATA_STAGE,
+        ("output_dir",),
+    ),
+    "train": Command(
+        "Train on a run's token store, or carry on.",
+        "--output_dir=save_model/news --num_train_steps=10000",
+        {"Run": _options("output_dir config dry_run")}
+        | _whole(config.ExamplesConfig, config.ModelConfig, *_LOOP),
+        ("output_dir",),
+    ),
+    "export": Command(
+        "Write a run's model, or its examples, for other tools.",
+        "--output_dir=save_model/news --format=keras --checkpoint=best",
+        {
+            "Export": _options("output_dir format checkpoint export_dir"),
+            "Examples, for --format=tfrecord": [
+                *_whole(config.ExamplesConfig, without="pack")["Examples"],
+                *_SEED,
+            ],
+        },
+        ("output_dir",),
+    ),
+    "inspect": Command(
+        "Show how text will be read or, given a run, what it trains on.",
+        "--input_file=news/ --dump",
+        {"Output": _options("output_dir json dump")}
+        | _whole(config.CorpusConfig, without="num_workers"),
+    ),
+    "evaluate": Command(
+        "Measure a model's MLM loss and accuracies on a text.",
+        "--model=save_model/news --input_file=heldout.txt --json",
+        {
+            "Evaluation": [
+                *_MODEL,
+                *_some(config.TaskConfig, "max_seq_length"),
+                *_some(config.TrainingConfig, "eval_batch_size"),
+                *_options("json"),
+            ]
+        }
+        | _whole(config.CorpusConfig, without="eval_file"),
+        ("model", "input_file"),
+    ),
+    "fill_mask": Command(
+        "Show the likeliest pieces for each [MASK].",
+        '--model=save_model/news "The capital of Korea is [MASK]."',
+        {"Model": [*_MODEL, *_options("top_k json")]},
+        ("model",),
+        takes_texts=True,
+    ),
+    "embed": Command(
+        "Write one vector for each line or row.",
+        "--model=save_model/news --input_file=titles.txt --output_file=titles.npy",
+        {"Embedding": [*_MODEL, *_options("input_file output_file overwrite pooling layer")]}
+        | _whole(config.ReadingConfig),
+        ("model", "input_file", "output_file"),
+    ),
+    "finetune": Command(
+        "Train a model on a labelled table.",
+        "--model=save_model/news --train_file=topics.csv --output_dir=save_model/topics",
+        {"Run": _options("output_dir config")}
+        | _whole(config.TaskConfig, config.ReadingConfig, *_LOOP, without="max_eval_rows"),
+        ("output_dir",),
+    ),
+    "predict": Command(
+        "Add a fine-tuned model's predictions to a table.",
+        "--model=save_model/topics --input_file=new.csv --output_file=labelled.csv",
+        {"Prediction": [*_MODEL, *_options("input_file output_file overwrite")]}
+        | _whole(config.ReadingConfig),
+        ("model", "input_file", "output_file"),
+    ),
+}

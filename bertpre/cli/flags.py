@@ -1,0 +1,118 @@
+"""Parses a command's flags with absl, and writes its help."""
+
+import json
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from absl import flags
+
+from bertpre.cli.commands import COMMANDS, Command
+from bertpre.config.setting import Setting
+from bertpre.errors import UserError, suggest
+
+_DEFINERS: dict[type, Callable[..., Any]] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+    dict: flags.DEFINE_string,
+    tuple: flags.DEFINE_multi_string,
+}
+_PLACEHOLDERS = {
+    bool: "",
+    int: "=N",
+    float: "=X",
+    str: "=TEXT",
+    dict: "=KEY=VALUE,...",
+    tuple: "=NAME",
+}
+
+
+class Arguments(NamedTuple):
+    command: Command
+    given: dict[str, Any]  # the flags that were typed
+    texts: list[str]
+
+    def __call__(self, name: str) -> Any:
+        return self.given.get(name, self.command.flags[name].default)
+
+
+def parse(name: str, argv: Sequence[str]) -> Arguments:
+    command, values = COMMANDS[name], flags.FlagValues()
+    for flag in command.flags.values():
+        _DEFINERS[flag.kind](flag.name, None, flag.help, flag_values=values)
+    try:
+        texts = values([name, *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise UserError(_unknown(name, error.flagname)) from None
+    except flags.Error as error:
+        raise UserError(f"{str(error).strip()}. See `bertpre {name} --help`.") from None
+    if texts and not command.takes_texts:
+        raise UserError(
+            f"{texts[0]!r} belongs to no flag. Write --flag=value, and put a glob or a path with "
+            "spaces in quotes."
+        )
+    given = {}
+    for flag in command.flags.values():
+        if (value := values[flag.name].value) is not None:
+            given[flag.name] = flag.checked(
+                _table(flag.name, value) if flag.kind is dict else value
+            )
+    if missing := [flag for flag in command.required if not given.get(flag)]:
+        raise UserError(f"--{missing[0]} is needed, as in: bertpre {name} {command.example}")
+    return Arguments(command, given, texts)
+
+
+def _unknown(name: str, flag: str) -> str:
+    if takers := [other for other, command in COMMANDS.items() if flag in command.flags]:
+        return f"`bertpre {name}` has no --{flag}. These have it: {', '.join(takers)}."
+    return f"`bertpre {name}` has no --{flag}. {suggest(flag, COMMANDS[name].flags, '--')}"
+
+
+def _table(name: str, text: str) -> dict[str, Any]:
+    """`a=1,b=true` or `500:1e-4,1000:1e-5`."""
+    table = {}
+    for part in filter(None, text.split(",")):
+        if not (match := re.fullmatch(r"\s*(\w+)\s*[=:]\s*(.+?)\s*", part)):
+            raise UserError(f"--{name}: write {part!r} as name=value.")
+        try:
+            table[match[1]] = json.loads(re.sub(r"^(-?)\.", r"\g<1>0.", match[2].lower()))
+        except ValueError:
+            table[match[1]] = match[2]
+    return table
+
+
+def describe_flag(flag: Setting) -> str:
+    choices = f" One of: {', '.join(flag.choices)}." if flag.choices else ""
+    has_default = flag.default not in (None, (), {}) and flag.kind is not bool
+    return f"{flag.help}{choices}{f' Default: {flag.default}.' * has_default}"
+
+
+def flag_name(flag: Setting) -> str:
+    return f"--[no]{flag.name}" if flag.default is True else f"--{flag.name}"
+
+
+def command_help(name: str) -> str:
+    command = COMMANDS[name]
+    lines = [command.summary, "", f"  bertpre {name} {command.example}"]
+    for heading, group in command.groups.items():
+        lines += ["", f"{heading}:"]
+        for flag in group:
+            lines.append(f"  {flag_name(flag)}{_PLACEHOLDERS[flag.kind]}")
+            lines += (f"      {line}" for line in textwrap.wrap(describe_flag(flag), 92))
+    return "\n".join([*lines, "", "--flagfile=FILE reads more flags, one a line."])
+
+
+def general_help() -> str:
+    rows = (f"  {name:<10} {command.summary}" for name, command in COMMANDS.items())
+    return "\n".join(
+        [
+            "bertpre pretrains BERT on your own text.\n",
+            f"  bertpre pretrain {COMMANDS['pretrain'].example}\n",
+            "Commands:",
+            *rows,
+            "\n`bertpre COMMAND --help` lists a command's flags.",
+        ]
+    )

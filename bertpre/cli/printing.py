@@ -1,0 +1,116 @@
+"""Results as text for standard output."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from bertpre.corpus.summary import describe
+from bertpre.pipeline.result import Result
+from bertpre.training.display import in_words
+
+if TYPE_CHECKING:
+    from bertpre.inference import Guess
+    from bertpre.pipeline.dry_run import Forecast
+    from bertpre.pipeline.showcase import Filled
+
+_LITTLE_GAIN = 0.3  # in loss
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def table(figures: Mapping[str, Any]) -> str:
+    shown = {
+        k: f"{v:.4f}" if isinstance(v, float) else v for k, v in figures.items() if v is not None
+    }
+    return "\n".join(f"{name:<22} {value}" for name, value in shown.items())
+
+
+def trained(result: Result) -> str:
+    metrics = result.metrics
+    if metrics.get("mlm_loss") is None:
+        return f"No held-out loss could be measured at step {result.step:,}."
+    lines = [
+        f"Held-out MLM loss {metrics['mlm_loss']:.2f} after {result.step:,} steps; guessing by "
+        f"frequency gives {metrics['frequency_loss']:.2f}.",
+        f"Masked tokens guessed right: {metrics['mlm_accuracy']:.1%}.",
+    ]
+    if metrics["nsp_accuracy"] is not None:
+        lines[1] += f" Sentence pairs: {metrics['nsp_accuracy']:.1%}."
+    if metrics["mlm_loss"] > metrics["frequency_loss"] - _LITTLE_GAIN:
+        lines.append(
+            "The model has learned little beyond frequencies: it needs more text or steps."
+        )
+    return "\n".join(lines)
+
+
+def pretrained(result: Result, examples: list["Filled"]) -> str:
+    lines = [trained(result), ""]
+    for example in examples:
+        best = ", ".join(f"{guess.piece} {guess.probability:.0%}" for guess in example.guesses)
+        lines += [f"  {example.text}", f"    was {example.truth}; guessed {best}", ""]
+    text = examples[0].text if examples else "Your text with a [MASK]."
+    lines += [
+        f"The model is in {result.export_dir}, ready for transformers. Next, try:",
+        f"  bertpre fill_mask {shlex.quote(f'--model={result.output_dir}')} {shlex.quote(text)}",
+    ]
+    return "\n".join(lines)
+
+
+def finetuned(result: Result) -> str:
+    model = shlex.quote(f"--model={result.output_dir}")
+    return (
+        f"Held out, at the best step ({result.step:,}): {in_words(result.metrics)}\n"
+        f"The figures are in {result.output_dir / 'results.json'}, and the model in "
+        f"{result.export_dir}. Next, try:\n"
+        f"  bertpre predict {model} --input_file=new.csv --output_file=labelled.csv"
+    )
+
+
+def guesses(filled: Mapping[str, list[list["Guess"]]]) -> str:
+    lines = []
+    for text, masks in filled.items():
+        lines.append(text)
+        for number, best in enumerate(masks, 1):
+            lines += [f" mask {number}:"] * (len(masks) > 1)
+            lines += [f"  {guess.probability:6.4f}  {guess.piece}" for guess in best]
+    return "\n".join(lines)
+
+
+def guesses_as_json(filled: Mapping[str, list[list["Guess"]]]) -> str:
+    return as_json(
+        [
+            {"text": text, "masks": [[guess._asdict() for guess in best] for best in masks]}
+            for text, masks in filled.items()
+        ]
+    )
+
+
+def inspected(facts: dict[str, Any]) -> str:
+    lines = describe(facts)
+    for name in ("sentences_per_document", "characters_per_sentence"):
+        figures = ", ".join(f"{kind} {value:,}" for kind, value in facts[name].items())
+        lines.append(f"{name.replace('_', ' ')}: {figures}")
+    if "examples" in facts:
+        of_run = list(facts)[list(facts).index("vocab_size") : -1]
+        lines += ["", table({name: facts[name] for name in of_run})]
+        for example in facts["examples"]:
+            lines += ["", example["text"], f"  targets: {' '.join(example['targets'])}"]
+            lines += [f"  label: {example['label']}"] * bool(example["label"])
+    return "\n".join(lines + [f"warning: {warning}" for warning in facts["warnings"]])
+
+
+def forecast(plan: "Forecast") -> str:
+    """Valid TOML, with the plan in comments."""
+    about = "about " * plan.is_estimate
+    return (
+        f"{plan.config.to_toml()}\n"
+        f"# devices: {plan.devices}\n"
+        f"# parameters: {plan.parameters:,}\n"
+        f"# tokens in the text: {about}{plan.corpus_tokens:,}\n"
+        f"# tokens planned: about {plan.planned_tokens:,.0f}\n"
+        f"# epochs planned: about {plan.planned_tokens / plan.corpus_tokens:.3g}\n"
+        f"# memory on each device: about {plan.memory_bytes / 1e9:.1f} GB"
+    )

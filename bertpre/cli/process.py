@@ -1,0 +1,67 @@
+"""Settings of the whole process, which the command line may make but a library may not."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+def show_notices() -> None:
+    logger = logging.getLogger("bertpre")
+    logger.handlers, logger.propagate = [_AboveTheBar()], False
+    logger.setLevel(logging.INFO)
+
+
+def keep_freed_memory() -> None:
+    """XLA frees its buffers after each step. If glibc gave them back, every step would fault."""
+    with contextlib.suppress(OSError, AttributeError):  # not glibc
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_ARENA_MAX, 1)  # other arenas map each large block afresh
+
+
+@contextlib.contextmanager
+def _native_stderr_hidden() -> Iterator[None]:
+    sys.stderr.flush()
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def load_tensorflow(verbose: bool) -> None:
+    if "tensorflow" in sys.modules:
+        return
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    # Compiles a third sooner, and the step is no slower: its time goes to library products.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE")
+    keep_freed_memory()
+    if verbose:
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    warnings.simplefilter("ignore")
+    with _native_stderr_hidden():  # what it prints while loading obeys no setting
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+    for name in ("tensorflow", "absl", "tf2onnx"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)

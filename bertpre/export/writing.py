@@ -1,0 +1,69 @@
+"""Writes a model folder in any format, which takes its name only once it has been checked."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertpre import storage
+from bertpre.errors import UserError
+from bertpre.export.huggingface import write_huggingface
+from bertpre.export.reading import FORMAT_VERSION, RECORD, read_export_record
+from bertpre.export.saved import Saved
+from bertpre.export.tensorflow_formats import write_keras, write_onnx, write_saved_model
+from bertpre.vocab.agreement import check_same_ids
+from bertpre.vocab.files import SPEC, write_tokenizer
+
+log = logging.getLogger(__name__)
+
+_WRITERS = {
+    "huggingface": write_huggingface,
+    "keras": write_keras,
+    "saved_model": write_saved_model,
+    "onnx": write_onnx,
+}
+
+
+@contextlib.contextmanager
+def export_folder(path: Path, fields: dict[str, Any]) -> Iterator[Path]:
+    """Replaces an earlier export only if that is as bertpre left it; otherwise it is kept."""
+    is_taken = path.exists() and (path.is_file() or any(path.iterdir()))
+    if is_taken and not (path / RECORD).exists() and not path.name.startswith("export"):
+        raise UserError(f"{path} exists, and is not an export. Choose another --export_dir.")
+    with storage.new_folder(path) as folder:
+        yield folder
+        record = fields | {"files": storage.hash_files(folder)}
+        storage.write_record(folder / RECORD, FORMAT_VERSION, record)
+        if is_taken and not _is_untouched(path):
+            log.warning("%s had been changed. It is kept as %s.", path, storage.set_aside(path))
+
+
+def _is_untouched(path: Path) -> bool:
+    if not (path / RECORD).exists():
+        return False
+    found = storage.hash_files(path)
+    del found[RECORD]
+    return bool(found == read_export_record(path)["files"])
+
+
+def is_up_to_date(path: Path, facts: dict[str, Any]) -> bool:
+    if not (path / RECORD).exists():
+        return False
+    record = read_export_record(path)
+    same = all(record.get(name) == facts[name] for name in ("weights_sha256", "run_step"))
+    model_files = {k: v for k, v in record["files"].items() if k != "README.md"}
+    return same and not storage.first_changed(path, model_files)
+
+
+def write_export(
+    saved: Saved, path: Path, format_name: str, facts: dict[str, Any], texts: Sequence[str]
+) -> None:
+    """`facts` go into the record and the card. The tokenizer is checked on `texts`."""
+    task_head = saved.task_head and dataclasses.asdict(saved.task_head)
+    fields = {"format": format_name, "objective": saved.objective, "task_head": task_head, **facts}
+    with export_folder(path, fields) as folder:
+        write_tokenizer(folder, saved.tokenizer, saved.max_length)
+        check_same_ids(saved.tokenizer, (folder / SPEC).read_text(encoding="utf-8"), texts)
+        _WRITERS[format_name](saved, folder, facts)

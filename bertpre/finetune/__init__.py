@@ -1,0 +1,1 @@
+"""Labelled tables and their tasks. Training goes through `training`."""

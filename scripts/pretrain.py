@@ -1,0 +1,46 @@
+"""What `make pretrain` runs: `bertpre pretrain` on INPUT, else on data_in/, else on the demo.
+
+INPUT and OUTPUT come through the environment, so that no shell reads the paths.
+"""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from bertpre.cli.main import run
+from bertpre.config import BUDGETS
+from scripts.demo_corpus import fetch_demo
+
+DATA = Path("data_in")
+_DEMO_MINUTES = 2.5
+
+
+def own_files(folder: Path) -> list[Path]:
+    ours = ("sample", "demo")
+    return sorted(x for x in folder.glob("*") if x.name not in ours and not x.name.startswith("."))
+
+
+def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> list[str]:
+    given = {flag.lstrip("-").partition("=")[0] for flag in extra}
+    if text:
+        flags, name = (
+            [f"--input_file={text}"],
+            Path(text).name.partition(".")[0].strip("*?") or "run",
+        )
+    elif given & {"input_file", "config"}:
+        flags, name = [], "run"
+    elif files := own_files(folder):
+        flags, name = [f"--input_file={path}" for path in files], folder.name
+    else:
+        flags, name = [f"--input_file={fetch_demo(folder / 'demo')}"], "demo"
+        flags += [f"--max_minutes={_DEMO_MINUTES}"] * given.isdisjoint(BUDGETS)
+    return ["pretrain", *flags, f"--output_dir={output or Path('save_model', name)}", *extra]
+
+
+if __name__ == "__main__":
+    sys.argv[1:] = arguments(
+        os.environ.get("INPUT", ""), os.environ.get("OUTPUT", ""), sys.argv[1:]
+    )
+    print(shlex.join(["bertpre", *sys.argv[1:]]), file=sys.stderr)
+    run()
