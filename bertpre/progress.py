@@ -34,7 +34,7 @@ class Progress:
         done, now = min(done, 1.0), time.monotonic()
         if seconds_left is None and done > self._first_done:
             seconds_left = (now - self._started) * (1 - done) / (done - self._first_done)
-        left = "" if seconds_left is None else f"{tqdm.format_interval(seconds_left)} left"
+        left = "" if seconds_left is None else f"{tqdm.format_interval(max(0, seconds_left))} left"
         text = " | ".join(filter(None, [left, details]))
         if not self._bar.disable:
             self._bar.set_postfix_str(text, refresh=False)

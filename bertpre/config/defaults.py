@@ -38,11 +38,11 @@ def with_shapes(config: Config) -> Config:
 
 def _with_objective(config: Config, length: int) -> Config:
     is_fast = config.model.recipe == "fast" and not config.model.init_checkpoint
-    share = config.examples.masked_lm_prob or (0.25 if is_fast else 0.15)
+    share = config.examples.masked_lm_prob or (0.3 if is_fast else 0.15)
     needed = max(1, math.ceil(share * (length - 2)))
     config = config.fill({"masked_lm_prob": share, "max_predictions_per_seq": needed})
     # A batch has some thirty times fewer pairs than masks, so NSP's gradient is mostly noise.
-    return config.fill({"nsp_loss_weight": 0.25 if is_fast else 1.0})
+    return config.fill({"nsp_loss_weight": 0.15 if is_fast else 1.0})
 
 
 def with_recipe(config: Config, vocab_size: int, tokens: int, flops_per_second: float) -> Config:

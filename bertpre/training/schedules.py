@@ -24,7 +24,7 @@ def _linear(final_share: float = 0.0) -> Curve:
     return schedules.PolynomialDecay(1.0, 1, _within("final_share", final_share, 0, 1))
 
 
-def _warmup_stable_decay(decay_share: float = 0.5, final_share: float = 0.0) -> Curve:
+def _warmup_stable_decay(decay_share: float = 0.8, final_share: float = 0.0) -> Curve:
     decay, share = _linear(final_share), _within("decay_share", decay_share, 1e-6, 1)
     return lambda done: decay(max(0.0, 1 - (1 - done) / share))
 

@@ -1,0 +1,57 @@
+"""What the benchmarks share: running the command line, and printing figures."""
+
+import json
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import loky
+
+
+def command(*arguments: object, **flags: object) -> list[str]:
+    named = [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    return [sys.executable, "-m", "bertpre", *map(str, arguments), *named]
+
+
+def timed(argv: Sequence[str], **options: Any) -> float:
+    """The wall time of a whole process, which must succeed."""
+    started = time.perf_counter()
+    done = subprocess.run(argv, capture_output=True, text=True, check=False, **options)
+    if done.returncode:
+        sys.exit(f"{' '.join(argv)}\n{done.stderr}")
+    return time.perf_counter() - started
+
+
+def last_evaluation(run: Path) -> dict[str, Any]:
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [record for record in records if record["split"] == "eval"][-1]
+
+
+def memory_field(pid: int | str, name: str) -> int:
+    """A field of Linux's /proc/PID/status, in bytes; 0 if the process has gone."""
+    try:
+        found = re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    except OSError:
+        return 0
+    return 1024 * int(found[1]) if found else 0
+
+
+def with_spread(values: Sequence[float], form: str = ",.0f") -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{loky.cpu_count()} cores of {name[1] if name else platform.processor()}"

@@ -1,0 +1,138 @@
+"""The two PyTorch peers, and the judge that scores any BertForPreTraining on held-out text."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tokenizers
+import torch
+import transformers
+from torch.nn import functional
+
+from bertpre.config import Architecture, ExamplesConfig
+from bertpre.dataset.batches import Batch, Batches, evaluation_batches
+from bertpre.dataset.store import Text
+from bertpre.vocab.tokenizer import Tokenizer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+Step = Callable[[float], int]  # takes a learning rate, trains on a batch, counts its real tokens
+
+
+def new_model(shape: Architecture, dropout: float) -> Any:
+    rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    config = transformers.BertConfig(**dataclasses.asdict(shape) | rates)
+    return transformers.BertForPreTraining(config).to(DEVICE)
+
+
+def padded_batches(
+    text: Text, tokenizer: Tokenizer, examples: ExamplesConfig, size: int
+) -> Iterator[Batch]:
+    """One pair a row. Pairs run to the row's end where they can, as Google's builder makes them."""
+    batches = Batches(text, tokenizer, dataclasses.replace(examples, pack=False), seed=0)
+    batches.epochs.layout = batches.epochs.layout._replace(whole_sentences=False)
+    return (batches.rows(first, size) for first in itertools.count(0, size))
+
+
+def _updater(model: Any) -> Callable[[torch.Tensor, float], None]:
+    """What transformers' Trainer does by default: fused AdamW after clipping at 1."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+
+    def update(loss: torch.Tensor, learning_rate: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return update
+
+
+def stock_step(model: Any, batches: Iterator[Batch], tokenizer: Tokenizer) -> Step:
+    """BertForPreTraining with transformers' collator, which masks and pads."""
+    names = {
+        f"{role}_token": tokenizer.pieces[i] for role, i in tokenizer.special._asdict().items()
+    }
+    engine = tokenizers.Tokenizer.from_str(tokenizer.spec)
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=engine, **names)
+    wrapped.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
+    collate = transformers.DataCollatorForLanguageModeling(wrapped, mlm_probability=0.15)
+    update = _updater(model)
+
+    def step(learning_rate: float) -> int:
+        batch = next(batches)
+        ids, lengths = batch.token_ids.copy(), (batch.sequence_ids > 0).sum(axis=1)
+        real = batch.mlm_weights > 0
+        ids[np.nonzero(real)[0], batch.mlm_positions[real]] = batch.mlm_targets[real]
+        examples = [
+            {
+                "input_ids": ids[row, :length].tolist(),
+                "token_type_ids": batch.type_ids[row, :length].tolist(),
+                "special_tokens_mask": (~tokenizer.is_ordinary[ids[row, :length]]).tolist(),
+                "next_sentence_label": int(batch.nsp_labels[row, 0]),
+            }
+            for row, length in enumerate(lengths)
+        ]
+        model.train()
+        update(model(**collate(examples).to(DEVICE)).loss, learning_rate)
+        return int(lengths.sum())
+
+    return step
+
+
+def _logits(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    """MLM logits at the masked positions only, and NSP logits."""
+    output = model.bert(batch.token_ids, batch.sequence_ids, batch.type_ids)
+    read = torch.take_along_dim(output.last_hidden_state, batch.mlm_positions[..., None], dim=1)
+    return model.cls(read.flatten(0, 1), output.pooler_output)
+
+
+def _mean(values: torch.Tensor, weights: Any) -> torch.Tensor:
+    return (values * weights.flatten()).sum() / weights.sum().clamp(min=1)
+
+
+def _tensors(batch: Batch) -> Any:
+    tensors = (torch.from_numpy(np.ascontiguousarray(field)).to(DEVICE) for field in batch)
+    return Batch._make(x if x.is_floating_point() else x.long() for x in tensors)
+
+
+def tuned_step(model: Any, batches: Iterator[Batch], compiled: bool) -> Step:
+    """Logits at masked positions only, on batches that are already masked."""
+
+    def loss_of(batch: Any) -> torch.Tensor:
+        mlm, nsp = _logits(model, batch)
+        mlm = functional.cross_entropy(mlm, batch.mlm_targets.flatten(), reduction="none")
+        nsp = functional.cross_entropy(nsp, batch.nsp_labels.flatten(), reduction="none")
+        return _mean(mlm, batch.mlm_weights) + _mean(nsp, batch.nsp_weights)
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+    update = _updater(model)
+
+    def step(learning_rate: float) -> int:
+        batch = next(batches)
+        update(forward(_tensors(batch)), learning_rate)
+        return int((batch.sequence_ids > 0).sum())
+
+    return step
+
+
+@torch.no_grad()
+def judge(model: Any, text: Text, tokenizer: Tokenizer, length: int) -> dict[str, float]:
+    """Held-out MLM loss and NSP accuracy, on the first 2,048 padded pairs."""
+    model.eval()
+    loss = targets = right = pairs = 0.0
+    heldout = evaluation_batches(text, tokenizer, "mlm_nsp", length, pack=False)
+    for batch in map(_tensors, heldout.one_pass(32, most_rows=2048)):
+        mlm, nsp = _logits(model, batch)
+        losses = functional.cross_entropy(mlm, batch.mlm_targets.flatten(), reduction="none")
+        loss += float(losses @ batch.mlm_weights.flatten())
+        right += float((nsp.argmax(1) == batch.nsp_labels[:, 0]).float() @ batch.nsp_weights[:, 0])
+        targets += float(batch.mlm_weights.sum())
+        pairs += float(batch.nsp_weights.sum())
+    return {"mlm_loss": loss / targets, "nsp_accuracy": right / pairs}

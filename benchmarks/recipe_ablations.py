@@ -1,0 +1,43 @@
+"""What each part of the recipe is worth: held-out figures after the same tokens without it."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks import common
+from benchmarks.time_to_quality import Arena, corpus_parser
+
+_FAST_BUT_FOR_THE_START = (
+    "--optimizer=muon --learning_rate=6e-3 --embedding_rate_share=0.5 --head_rate_share=0.1 "
+    "--schedule=wsd --masked_lm_prob=0.3 --nsp_loss_weight=0.15 --train_batch_size=16 "
+    "--hidden_dropout_prob=0 --attention_probs_dropout_prob=0"
+)
+CHANGES = {
+    "none": "",
+    "another seed": "--random_seed=1",
+    "classic initial weights": f"--recipe=classic {_FAST_BUT_FOR_THE_START}",
+    "no word matching": "--noword_matching",
+    "AdamW for Muon": "--optimizer=adamw",
+    "15% masking for 30%": "--masked_lm_prob=0.15",
+    "batch 32 for 16": "--train_batch_size=32",
+    "NSP weight 1 for 0.15": "--nsp_loss_weight=1",
+}
+
+
+def main() -> None:
+    parser = corpus_parser(__doc__)
+    parser.add_argument("--tokens", type=float, default=1e6)
+    options = parser.parse_args()
+    # Nothing is timed, so two runs go at once.
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        arena = Arena(options, Path(scratch))
+        points = pool.map(lambda flags: arena.ours(options.tokens, *flags.split()), CHANGES.values())
+        rows = [
+            [name, f"{point['mlm_loss']:.2f}", f"{point['nsp_accuracy']:.1%}"]
+            for name, point in zip(CHANGES, points, strict=True)
+        ]
+    common.print_table(["change", "MLM loss", "NSP accuracy"], rows)
+
+
+if __name__ == "__main__":
+    main()

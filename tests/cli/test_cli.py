@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from bertpre.cli.commands import COMMANDS
+from bertpre.storage import sha256_of
+from scripts import demo_corpus, pretrain
+from tests.helpers import ROOT, SAMPLE, refusal, succeeds
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_lists_a_commands_own_flags_and_an_example(command):
+    text = succeeds(command, "--help").out
+    assert f"bertpre {command} --" in text
+    assert ("--learning_rate" in text) == (command in ("pretrain", "train", "finetune"))
+    assert command in succeeds("--help").out
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["pretrian"], "Did you mean pretrain?"),
+        (["pretrain", "--input-file=x"], "Did you mean --input_file?"),
+        (["inspect", "--learning_rate=1"], "These have it: pretrain, train, finetune"),
+        (["pretrain", "--input_file=x"], "--output_dir is needed"),
+        (["pretrain", "--num_train_steps=many"], "num_train_steps"),
+        (["pretrain", "--num_train_steps=0"], "must be at least 1"),
+        (["inspect", "--input_file", "a.txt", "b.txt"], "'b.txt' belongs to no flag"),
+        (["inspect", "--flagfile=nowhere"], "nowhere"),
+        (["inspect", "--input_file=x", "--encoding=base64"], "is unknown"),
+    ],
+)
+def test_a_mistyped_command_line_exits_2_with_the_mend(argv, message):
+    assert message in refusal(*argv)
+
+
+def test_flags_come_from_a_flagfile_and_inputs_repeat(tmp_path):
+    (tmp_path / "flags").write_text(f"--input_file={SAMPLE / 'english.txt'}\n--json\n")
+    facts = json.loads(
+        succeeds("inspect", flagfile=tmp_path / "flags", input_file=SAMPLE / "korean.txt").out
+    )
+    assert (facts["documents"], facts["files"], facts["warnings"]) == (20, 2, [])
+
+
+def test_the_data_commands_do_not_import_tensorflow(tmp_path):
+    flags = [f"--input_file={SAMPLE}", f"--output_dir={tmp_path}"]
+    commands = [
+        ["--help"],
+        ["--version"],
+        ["inspect", flags[0]],
+        ["vocab", *flags],
+        ["prepare", *flags],
+        ["inspect", flags[1]],
+    ]
+    program = (
+        "import sys; from bertpre.cli.main import main\n"
+        f"assert not any(map(main, {commands}))\n"
+        "assert not {'tensorflow', 'keras'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_make_pretrain_takes_input_then_the_users_files_then_the_demo(tmp_path):
+    (tmp_path / "sample").mkdir()
+    (tmp_path / "demo").mkdir()
+    (tmp_path / "demo" / "speech.txt").touch()
+    demo = [
+        "pretrain",
+        f"--input_file={tmp_path / 'demo'}",
+        "--max_minutes=2.5",
+        "--output_dir=save_model/demo",
+    ]
+    assert pretrain.arguments("", "", [], tmp_path) == demo
+    assert "--max_minutes=2.5" not in pretrain.arguments("", "", ["--num_train_steps=5"], tmp_path)
+    (tmp_path / "mine.txt").touch()
+    assert pretrain.arguments("", "out", [], tmp_path)[1:] == [
+        f"--input_file={tmp_path / 'mine.txt'}",
+        "--output_dir=out",
+    ]
+    assert pretrain.arguments("a $b/news.txt.gz", "", [])[1:] == [
+        "--input_file=a $b/news.txt.gz",
+        "--output_dir=save_model/news",
+    ]
+
+
+def test_the_demo_takes_only_text_from_a_wheel_with_the_right_hash(tmp_path):
+    wheel = tmp_path / "w.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name in [
+            "p/__init__.py",
+            "p/speeches/a.txt",
+            "../speeches/b.txt",
+            "p/speeches/c.py",
+            "p/x.txt",
+        ]:
+            archive.writestr(name, "text")
+    with pytest.raises(SystemExit, match="expected hash"):
+        demo_corpus.unpack_speeches(wheel, "0" * 64, tmp_path / "demo")
+    demo_corpus.unpack_speeches(wheel, sha256_of(wheel), tmp_path / "demo")
+    assert sorted(path.name for path in tmp_path.rglob("*.*")) == ["a.txt", "b.txt", "w.whl"]

@@ -1,0 +1,92 @@
+import json
+
+import pytest
+
+from bertpre.config import Architecture, Config, FinetuneConfig
+from bertpre.config.defaults import with_recipe, with_shapes
+from bertpre.config.presets import PRESETS
+from bertpre.config.setting import settings_of
+from bertpre.errors import UserError
+
+
+def test_a_config_survives_toml(tmp_path):
+    config = Config().replace(
+        input_file=['a "b".txt', "한글/*"],
+        optimizer="lamb",
+        optimizer_args={"beta_1": 0.8},
+        pack=False,
+    )
+    config.save(tmp_path / "c.toml")
+    assert Config.load(tmp_path / "c.toml") == config
+
+
+@pytest.mark.parametrize("kind", [Config, FinetuneConfig])
+def test_no_two_sections_share_a_name(kind):
+    assert sum(len(settings_of(section)) for section in kind.sections().values()) == len(
+        kind.settings()
+    )
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("lerning_rate = 1", "Did you mean learning_rate?"),
+        ("[traning]\nlog_steps = 1", "Did you mean training?"),
+        ('preset = "tini"', "Did you mean tiny?"),
+        ('train_batch_size = "8"', "takes a whole number"),
+        ("masked_lm_prob = 15", "must be below 1"),
+        ("learning_rate = nan", "finite"),
+        ("format_version = 99", "Upgrade bertpre"),
+        ("a = ", "not valid UTF-8 TOML"),
+    ],
+)
+def test_a_mistake_in_toml_is_named_with_its_file(tmp_path, toml, message):
+    (tmp_path / "c.toml").write_text(toml)
+    with pytest.raises(UserError, match=r"c\.toml") as caught:
+        Config.load(tmp_path / "c.toml")
+    assert message in str(caught.value)
+
+
+def test_flags_beat_the_bert_config_which_beats_the_preset(tmp_path):
+    (tmp_path / "bert.json").write_text(json.dumps({"hidden_size": 64, "num_hidden_layers": 5}))
+    asked = Config().replace(preset="mini", bert_config_file=tmp_path / "bert.json", hidden_size=32)
+    model = with_shapes(asked).model
+    assert (model.hidden_size, model.num_hidden_layers, model.intermediate_size) == (32, 5, 1024)
+
+
+def test_base_has_the_published_number_of_parameters():
+    assert Architecture(30522, 768, 12, 12, 3072, 512).parameters == 110_106_428
+
+
+def resolved(tokens=10**7, **settings):
+    return with_recipe(with_shapes(Config().replace(**settings)), 8192, tokens, 1e11)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_preset_resolves_to_a_whole_recipe(preset):
+    config = resolved(preset=preset)
+    assert None not in vars(config.optimization).values()
+    assert config.training.num_train_epochs >= 1
+
+
+def test_dropout_follows_the_number_of_epochs():
+    assert resolved(num_train_epochs=1).model.hidden_dropout_prob == 0
+    assert resolved(num_train_epochs=40).model.hidden_dropout_prob > 0
+    assert resolved(tokens=10**4, max_minutes=5).model.hidden_dropout_prob > 0
+
+
+def test_the_classic_recipe_is_the_papers():
+    values = resolved(recipe="classic", preset="base", num_train_steps=10**6).as_dict()
+    paper = {
+        "optimizer": "adamw",
+        "optimizer_args": {"beta_2": 0.999, "epsilon": 1e-6},
+        "learning_rate": 1e-4,
+        "num_warmup_steps": 10_000,
+        "schedule": "linear",
+        "weight_decay": 0.01,
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.1,
+        "masked_lm_prob": 0.15,
+        "train_batch_size": 256,
+    }
+    assert {name: values[name] for name in paper} == paper

@@ -1,0 +1,54 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from bertpre.cli.process import load_tensorflow
+from tests.helpers import SAMPLE, SMALL, bertpre
+
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+load_tensorflow(verbose=False)
+
+import tensorflow as tf  # noqa: E402
+
+# Two logical CPUs stand in for two GPUs.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A finished run of 40 steps. Tests that change it take `run` instead."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    done = bertpre("pretrain", *SMALL, input_file=SAMPLE, output_dir=folder)
+    assert done.code == 0, done.err
+    folder.with_name("stdout").write_text(done.out, encoding="utf-8")
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def tokenizer(trained):
+    from bertpre.vocab.files import read_tokenizer
+
+    return read_tokenizer(trained / "vocab")
+
+
+@pytest.fixture(scope="session")
+def bert_tiny():
+    from huggingface_hub import hf_hub_download
+
+    name = "google/bert_uncased_L-2_H-128_A-2"
+    try:
+        hf_hub_download(name, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
+    return name

@@ -1,0 +1,34 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bertpre.config import CorpusConfig
+from bertpre.corpus.sentences import clean, split_sentences
+
+
+def split(text, **settings):
+    return split_sentences(text, CorpusConfig(**settings))
+
+
+def test_abbreviations_end_no_sentence_and_japanese_gets_no_space():
+    assert split("Dr. Kim paid $3.50. 그는 갔다. 雨だ。寒い。") == [
+        " Dr. Kim paid $3.50.",
+        " 그는 갔다.",
+        " 雨だ。",
+        "寒い。",
+    ]
+    assert split("One. Two.", line_layout="sentence") == [" One. Two."]
+
+
+def test_thai_is_split_at_spaces():
+    clause = "เรือไปเกาะออกตอนเจ็ดโมงเช้า" * 3
+    assert split(" ".join([clause] * 4)) == [f" {clause}"] * 4
+
+
+def test_cleaning_keeps_joiners():
+    assert clean(" می\u200cخواهم\x07 \xa0👩\u200d🔬 ") == ("می\u200cخواهم 👩\u200d🔬", 1)
+
+
+@given(st.text(max_size=300) | st.text(' a.A!"(。ก', max_size=300))
+def test_sentences_join_up_to_the_paragraph(raw):
+    paragraph, _ = clean(raw)
+    assert "".join(split(paragraph)).strip() == paragraph

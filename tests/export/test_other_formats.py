@@ -1,0 +1,83 @@
+import json
+
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import tensorflow as tf
+import torch
+import transformers
+
+import bertpre as api
+from bertpre.dataset.store import open_store
+from tests.helpers import succeeds
+
+
+@pytest.fixture(scope="module")
+def inputs(trained):
+    return api.load(trained).tokenize(
+        ["The ferry leaves at seven.", "서울"], ["It is dark.", "수도"]
+    )
+
+
+@pytest.fixture(scope="module")
+def expected(trained, inputs):
+    model = transformers.AutoModel.from_pretrained(trained / "export")
+    with torch.no_grad():
+        return model(**{name: torch.tensor(x).long() for name, x in inputs.items()})
+
+
+def assert_same(found, expected):
+    for name in ("last_hidden_state", "pooler_output"):
+        np.testing.assert_allclose(found[name], expected[name], atol=1e-4)
+
+
+def assert_trains_with_dropout(forward, variables):
+    with tf.GradientTape() as tape:
+        first = forward()["pooler_output"]
+    assert all(gradient is not None for gradient in tape.gradient(first, variables))
+    assert (first.numpy() != forward()["pooler_output"].numpy()).any()
+
+
+def test_the_keras_export_needs_no_custom_layer(run, inputs, expected):
+    succeeds("export", output_dir=run, format="keras")
+    model = keras.models.load_model(run / "export_keras" / "model.keras")
+    assert "bertpre" not in model.to_json()
+    assert_same(model(inputs), expected)
+    assert_trains_with_dropout(lambda: model(inputs, training=True), model.trainable_weights)
+
+
+def test_the_saved_model_serves_and_trains(run, inputs, expected):
+    succeeds("export", output_dir=run, format="saved_model")
+    model = tf.saved_model.load(str(run / "export_saved_model"))
+    assert_same(model.serve(*inputs.values()), expected)
+    assert len(model.trainable_variables) == 5 + 16 + 2
+    assert_trains_with_dropout(
+        lambda: model.train(*inputs.values()), list(model.trainable_variables)
+    )
+
+
+def test_the_onnx_export_serves(run, inputs, expected):
+    succeeds("export", output_dir=run, format="onnx")
+    session = onnxruntime.InferenceSession(run / "export_onnx" / "model.onnx")
+    names = ["last_hidden_state", "pooler_output"]
+    assert_same(dict(zip(names, session.run(names, inputs), strict=True)), expected)
+
+
+def test_tfrecords_have_the_features_of_googles_run_pretraining(run):
+    succeeds(
+        "export", output_dir=run, format="tfrecord", max_seq_length=64, max_predictions_per_seq=12
+    )
+    sizes = {"input_ids": 64, "input_mask": 64, "segment_ids": 64, "next_sentence_labels": 1}
+    sizes |= {"masked_lm_positions": 12, "masked_lm_ids": 12}
+    features = {name: tf.io.FixedLenFeature([size], tf.int64) for name, size in sizes.items()}
+    features["masked_lm_weights"] = tf.io.FixedLenFeature([12], tf.float32)
+    folder = run / "export_tfrecord"
+    records = next(iter(tf.data.TFRecordDataset(str(folder / "train.tfrecord")).batch(10**4)))
+    found = {name: x.numpy() for name, x in tf.io.parse_example(records, features).items()}
+    ids, real = found["input_ids"], found["masked_lm_weights"] > 0
+    assert (found["input_mask"] == (ids != 0)).all()
+    assert set(found["next_sentence_labels"].ravel()) == {0, 1}
+    ids[np.nonzero(real)[0], found["masked_lm_positions"][real]] = found["masked_lm_ids"][real]
+    assert sorted(ids[ids > 8]) == sorted(open_store(run / "data").train.tokens)
+    assert json.loads((folder / "bert_config.json").read_text())["max_position_embeddings"] >= 64

@@ -1,0 +1,155 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+import transformers
+
+from bertpre.config import Architecture
+from bertpre.config.presets import PRESETS
+from bertpre.dataset.batches import Batches
+from bertpre.model import initial, parts
+from bertpre.model.encoder import Encoder, Tokens
+from bertpre.model.pretraining import PretrainingModel
+from bertpre.training.pretraining import pretraining_counts, pretraining_sums
+from tests.helpers import examples, random_text
+
+
+def twins(shape):
+    """Our model and transformers', with the same weights, large enough for every part to matter."""
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**dataclasses.asdict(shape), attn_implementation="eager")
+    theirs = transformers.BertForPreTraining(config).eval()
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    ours = PretrainingModel(shape)
+    parts.set_weights(ours, {name: x.numpy() for name, x in theirs.state_dict().items()})
+    return ours, theirs
+
+
+def one_pair_a_row(batch):
+    """The plain padded inputs of transformers for the pairs in any batch."""
+    rows = []
+    for row, slot in np.ndindex(batch.cls_positions.shape):
+        if (here := batch.sequence_ids[row] == slot + 1).any():
+            labels, real = np.full(len(here), -100), batch.mlm_weights[row] > 0
+            labels[batch.mlm_positions[row, real]] = batch.mlm_targets[row, real]
+            fields = [
+                (batch.token_ids[row], 0),
+                (here, 0),
+                (batch.type_ids[row], 0),
+                (labels, -100),
+            ]
+            padded = [
+                np.pad(x[here].astype(int), (0, (~here).sum()), constant_values=v)
+                for x, v in fields
+            ]
+            rows.append(
+                [*padded, batch.nsp_labels[row, slot] if batch.nsp_weights[row, slot] else -100]
+            )
+    names = ["input_ids", "attention_mask", "token_type_ids", "labels", "next_sentence_label"]
+    return {
+        name: torch.tensor(np.array(x)).long()
+        for name, x in zip(names, zip(*rows, strict=True), strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    ("pack", "recompute", "activation"),
+    [(False, False, "gelu"), (True, False, "gelu"), (True, True, "gelu_new")],
+)
+def test_the_compiled_shortcuts_give_the_loss_and_gradients_of_transformers(
+    tokenizer, pack, recompute, activation
+):
+    ours, theirs = twins(Architecture(len(tokenizer), 32, 2, 4, 48, 48, hidden_act=activation))
+    ours.encoder.recompute = recompute
+    text = random_text(tokenizer, 200, (2, 5), (3, 12))
+    batch = Batches(text, tokenizer, examples(48, pack=pack), 1, whole_sentences=True).rows(0, 6)
+    assert (batch.sequence_ids == 0).any()
+    assert (batch.sequence_ids.max() > 1) == pack
+    variables = parts.named_variables(ours)
+
+    @tf.function(jit_compile=True)
+    def loss_and_gradients(batch):
+        with tf.GradientTape() as tape:
+            sums, counts = pretraining_sums(ours, batch), pretraining_counts(batch)
+            loss = sum(sums[name] / counts[name] for name in ("mlm_loss", "nsp_loss"))
+        found = tape.gradient(loss, {name: x.value for name, x in variables.items()})
+        return loss, {name: tf.convert_to_tensor(x) for name, x in found.items()}
+
+    loss, gradients = loss_and_gradients(batch)
+    expected = theirs(**one_pair_a_row(batch)).loss
+    expected.backward()
+    assert float(loss) == pytest.approx(expected.item(), abs=1e-4)
+    assert gradients.keys() == dict(theirs.named_parameters()).keys()
+    for name, parameter in theirs.named_parameters():
+        found = gradients[name].numpy().T if variables[name].name == "kernel" else gradients[name]
+        np.testing.assert_allclose(found, parameter.grad, atol=1e-5, err_msg=name)
+
+
+def test_all_hidden_states_and_attentions_are_those_of_transformers():
+    ours, theirs = twins(Architecture(50, 20, 3, 5, 20, 16))
+    ids = np.random.default_rng(0).integers(9, 50, (2, 12))
+    mask, types = np.arange(12) < np.array([[12], [7]]), np.arange(24).reshape(2, 12) % 12 > 4
+    found = ours.encoder(Tokens.padded(ids, mask, types))
+    inputs = (torch.tensor(x).long() for x in (ids, mask, types))
+    expected = theirs.bert(*inputs, output_hidden_states=True, output_attentions=True)
+    for name in ("hidden_states", "attentions"):
+        np.testing.assert_allclose(
+            getattr(found, name), torch.stack(expected[name]).detach(), atol=1e-5
+        )
+    assert ours.shape.parameters == theirs.num_parameters()
+
+
+def test_dropout_drops_its_share_and_depends_on_its_key_alone():
+    def dropped(*key):
+        return parts.dropout(tf.ones([400, 128]), 0.1, tf.constant(key, tf.int64)).numpy()
+
+    first = dropped(1, 2)
+    assert (first == 0).mean() == pytest.approx(0.1, abs=0.005)
+    assert first.mean() == pytest.approx(1, abs=0.005)
+    assert (first == dropped(1, 2)).all()
+    for other in (dropped(1, 3), dropped(2, 2), np.roll(first, 1, 0), np.roll(first, 1, 1)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02
+
+
+def test_classic_weights_are_a_truncated_normal_with_plain_norms():
+    shapes = {"a.weight": (200, 200), "a.bias": (5,), "LayerNorm.weight": (5,)}
+    weights = initial.classic_weights(shapes, 0.02, 1)
+    assert weights["a.weight"].std() == pytest.approx(0.02 * 0.8796, rel=0.02)
+    assert np.abs(weights["a.weight"]).max() <= 0.04
+    assert (weights["a.bias"].tolist(), weights["LayerNorm.weight"].tolist()) == ([0] * 5, [1] * 5)
+
+
+@pytest.mark.parametrize(
+    ("preset", "length"), [("toy", 100), ("tiny", 128), ("tiny", 512), ("mini", 128), ("base", 128)]
+)
+def test_the_neighbour_start_looks_at_neighbours_and_guesses_by_frequency(preset, length):
+    sizes = PRESETS[preset]._asdict() | {"vocab_size": 300, "num_hidden_layers": 1}
+    model = PretrainingModel(Architecture.of(sizes | {"max_position_embeddings": length}))
+    rng = np.random.default_rng(0)
+    frequencies = rng.dirichlet(np.ones(300))
+    weights = initial.neighbour_weights(
+        parts.weight_shapes(model), model.shape, np.log(frequencies), 1
+    )
+    parts.set_weights(model, weights)
+    ids = rng.integers(300, size=(2, length))
+    tokens = Tokens.padded(ids, np.ones_like(ids), np.zeros_like(ids))
+    attention = model.encoder(tokens).attentions[0].numpy().mean(axis=0)
+    for head, offset in enumerate([-1, 1]):
+        assert np.diagonal(attention[head], offset).mean() > 0.3
+    logits = model(tokens, tokens.position_ids, tokens.position_ids[:, :1]).mlm
+    loss = -(tf.nn.log_softmax(logits).numpy() @ frequencies).mean()
+    assert loss == pytest.approx(-frequencies @ np.log(frequencies), abs=0.15)
+    assert weights[initial.TOKEN_TABLE].std() < 0.05  # so that one fine-tuning rate suits all
+
+
+def test_an_encoder_without_a_key_has_no_dropout():
+    encoder = Encoder(Architecture(20, 8, 1, 2, 8, 8, hidden_dropout_prob=0.5))
+    parts.set_weights(encoder, initial.classic_weights(parts.weight_shapes(encoder), 0.02, 1))
+    tokens = Tokens.padded(*np.ones((3, 1, 8)))
+    plain, again = (encoder(tokens).hidden_states[-1].numpy() for _ in range(2))
+    assert (plain == again).all()
+    assert (plain != encoder(tokens, key=tf.constant([1, 2])).hidden_states[-1].numpy()).any()

@@ -1,0 +1,39 @@
+import math
+import re
+
+import pytest
+
+from bertpre.cli.commands import COMMANDS
+from tests.helpers import ROOT, records, succeeds
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def python_example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)[1]
+
+
+def test_the_python_example_runs(tmp_path, monkeypatch):
+    (tmp_path / "data_in").symlink_to(ROOT / "data_in")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(python_example("models.md"), names)
+    assert (names["result"].step, len(names["guesses"]), names["vectors"].shape) == (20, 5, (2, 100))
+    assert math.isfinite(names["history"].history["loss"][0])
+
+
+def test_the_callback_example_adds_its_metric(run, tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(python_example("runs.md"))
+    monkeypatch.chdir(tmp_path)
+    succeeds("train", output_dir=run, num_train_steps=42, callbacks="mine:Perplexity")
+    last = records(run, "eval")[-1]
+    assert last["perplexity"] == pytest.approx(math.exp(last["mlm_loss"]))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_documented_command_has_its_flags(page):
+    text = page.read_text("utf-8").replace("\\\n", "")
+    for command, rest in re.findall(r"bertpre ([a-z_]+)( --[^`\n#]*)", text):
+        assert set(re.findall(r" --(\w+)", rest)) <= COMMANDS[command].flags.keys()
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists()

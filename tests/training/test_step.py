@@ -1,0 +1,139 @@
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels
+
+from bertpre.config import Architecture, DeviceConfig, OptimizerConfig, TrainingConfig
+from bertpre.dataset.batches import Batches
+from bertpre.model import initial, parts
+from bertpre.model.pretraining import PretrainingModel
+from bertpre.training.devices import Devices
+from bertpre.training.pretraining import PretrainingTask
+from bertpre.training.step import TrainStep
+from tests.helpers import assert_same_weights, examples, random_text
+
+
+@pytest.fixture(scope="module")
+def make_step(tokenizer):
+    text = random_text(tokenizer, 100, (1, 4), (2, 12))
+    batches = Batches(text, tokenizer, examples(24, pack=False), 1)
+    frequencies = np.zeros(len(tokenizer), np.float32)
+
+    def make(
+        replicas=1, accumulations=1, precision="float32", optimizer="sgd", dropout=0.0, rows=8
+    ):
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas == 2 else None
+        devices = Devices(DeviceConfig(precision=precision), strategy)
+        shape = Architecture(len(tokenizer), 16, 1, 2, 16, 24, hidden_dropout_prob=dropout)
+        shape = dataclasses.replace(shape, attention_probs_dropout_prob=dropout)
+        with devices.strategy.scope():
+            model = PretrainingModel(shape, devices.policy)
+        parts.set_weights(model, initial.classic_weights(parts.weight_shapes(model), 0.1, 1))
+        training = TrainingConfig(train_batch_size=rows, max_eval_rows=8)
+        task = PretrainingTask(model, batches, batches, frequencies, training)
+        step = TrainStep(
+            task, devices, OptimizerConfig(optimizer=optimizer), training, accumulations
+        )
+        return step, model
+
+    return make
+
+
+def three_steps(step, rate=0.5):
+    results = [step(step.batch(index), rate, index) for index in range(3)]
+    return [float(x.sums["mlm_loss"] / x.counts["mlm_loss"]) for x in results]
+
+
+@pytest.fixture(scope="module")
+def plain(make_step):
+    step, model = make_step()
+    return step, three_steps(step), parts.get_weights(model)
+
+
+def test_the_step_is_traced_once(plain):
+    step = plain[0]
+    assert step.compiled.experimental_get_tracing_count() == 1
+    assert step.gradients.experimental_get_tracing_count() == 1
+
+
+@pytest.mark.parametrize(("replicas", "accumulations"), [(2, 1), (1, 2), (2, 3)])
+def test_replicas_and_accumulation_give_the_same_update(make_step, plain, replicas, accumulations):
+    step, model = make_step(replicas, accumulations)
+    targets = [plain[0].batch(index).mlm_weights for index in range(3)]
+    assert any(x[:4].sum() != x[4:].sum() for x in targets)
+    assert three_steps(step) == pytest.approx(plain[1], abs=1e-5)
+    assert_same_weights(parts.get_weights(model), plain[2], 1e-5)
+
+
+def test_an_infinite_gradient_on_one_replica_changes_nothing_on_any(make_step):
+    step, model = make_step(replicas=2, optimizer="muon")
+    step(step.batch(0), 0.01, 0)
+    weights, state = parts.get_weights(model), step.updaters[1].get_state()
+    batch = step.batch(1)
+    batch.mlm_weights[-1, 0] = np.inf
+    assert not np.isfinite(step(batch, 0.01, 1).gradient_norm)
+    assert_same_weights(parts.get_weights(model), weights)
+    assert_same_weights(step.updaters[1].get_state(), state)
+    assert np.isfinite(step(step.batch(2), 0.01, 2).gradient_norm)
+    for variable in model.weights:
+        np.testing.assert_array_equal(*variable.value.values)
+
+
+def test_each_replica_and_step_draws_its_own_dropout(make_step):
+    step, _ = make_step(replicas=2, dropout=0.3, rows=2)
+    row = step.batch(0)._make(field[:1] for field in step.batch(0))
+
+    def loss(first, second, index=0):
+        halves = (np.concatenate([x * first, x * second]) for x in row)
+        return float(step(row._make(halves), 0.0, index).sums["mlm_loss"])
+
+    assert loss(1, 0) == loss(1, 0)
+    assert len({loss(1, 0), loss(0, 1), loss(1, 0, index=1)}) == 3
+
+
+def operations(function, *arguments):
+    graph = function.get_concrete_function(*arguments).graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def has_kernel(node, device):
+    def accepts(kernel):
+        types = ((node.attr[x.name], x.allowed_values.list.type) for x in kernel.constraint)
+        return all(not attr.type or attr.type in allowed for attr, allowed in types)
+
+    found = kernels.get_registered_kernels_for_op(node.op).kernel
+    return any(x.device_type in (device, "DEFAULT") and accepts(x) for x in found)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("float32", "f32"), ("bfloat16", "bf16"), ("float16", "f16")]
+)
+def test_each_precision_has_gpu_kernels_its_own_products_and_the_same_loss(
+    make_step, plain, precision, dtype
+):
+    step, model = make_step(precision=precision, dropout=1e-9)
+    assert three_steps(step) == pytest.approx(plain[1], abs=0.02)
+    assert {variable.dtype for variable in model.weights} == {"float32"}
+    assert_same_weights(parts.get_weights(model), plain[2], 0.03)
+
+    batch = step.batch(0)
+    arguments = (batch, step._task.counts(batch), tf.constant(1.0), tf.constant([1, 2], tf.int64))
+    text = step.gradients.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
+    assert set(re.findall(r"stablehlo\.dot.*x(\w+)>\) ->", text)) == {dtype}
+    assert set(re.findall(r"stablehlo\.(?:exponential|rsqrt) .*x32?x?\w*?(b?f\d+)>", text)) <= {
+        "f32"
+    }
+
+    muon = make_step(precision=precision, optimizer="muon")[0].updaters[0]
+    zeros = {name: tf.zeros(x.shape) for name, x in parts.named_variables(model).items()}
+    compiled = operations(step.gradients, *arguments) + operations(
+        muon.apply, zeros, tf.constant(0.1)
+    )
+    whole = step.compiled.get_concrete_function(
+        batch, np.float32(0), np.int64(0)
+    ).graph.as_graph_def()
+    for nodes, device in [(compiled, "XLA_GPU_JIT"), (whole.node, "GPU")]:
+        assert {x.op for x in nodes if not has_kernel(x, device)} <= {"Placeholder"}
