@@ -31,7 +31,9 @@ def main() -> None:
     # Nothing is timed, so two runs go at once.
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         arena = Arena(options, Path(scratch))
-        points = pool.map(lambda flags: arena.ours(options.tokens, *flags.split()), CHANGES.values())
+        points = pool.map(
+            lambda flags: arena.ours(options.tokens, *flags.split()), CHANGES.values()
+        )
         rows = [
             [name, f"{point['mlm_loss']:.2f}", f"{point['nsp_accuracy']:.1%}"]
             for name, point in zip(CHANGES, points, strict=True)

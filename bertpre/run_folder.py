@@ -9,7 +9,7 @@ import filelock
 
 from bertpre.errors import UserError
 
-_LOCK = ".lock"
+LOCK_NAME = ".bertpre.lock"
 
 
 class RunFolder:
@@ -30,7 +30,7 @@ class RunFolder:
     @property
     def exists(self) -> bool:
         """Whether bertpre has worked here."""
-        if (self.path / _LOCK).exists() or (self.vocab / "record.json").exists():
+        if (self.path / LOCK_NAME).exists() or (self.vocab / "record.json").exists():
             return True
         return any(self.checkpoints.glob("step-*/state.json"))
 
@@ -50,7 +50,7 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system frees the lock when the process ends, however it ends."""
         self._check_nothing_is_in_the_way()
-        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        lock = filelock.FileLock(self.path / LOCK_NAME, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bertpre.cli.main import run
 from bertpre.config import BUDGETS
+from bertpre.corpus.files import is_hidden
 from scripts.demo_corpus import fetch_demo
 
 DATA = Path("data_in")
@@ -18,16 +19,14 @@ _DEMO_MINUTES = 2.5
 
 def own_files(folder: Path) -> list[Path]:
     ours = ("sample", "demo")
-    return sorted(x for x in folder.glob("*") if x.name not in ours and not x.name.startswith("."))
+    return sorted(x for x in folder.glob("*") if x.name not in ours and not is_hidden(x.name))
 
 
 def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> list[str]:
     given = {flag.lstrip("-").partition("=")[0] for flag in extra}
     if text:
-        flags, name = (
-            [f"--input_file={text}"],
-            Path(text).name.partition(".")[0].strip("*?") or "run",
-        )
+        flags = [f"--input_file={text}"]
+        name = Path(text).name.partition(".")[0].strip("*?") or "run"
     elif given & {"input_file", "config"}:
         flags, name = [], "run"
     elif files := own_files(folder):

@@ -18,7 +18,11 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(python_example("models.md"), names)
-    assert (names["result"].step, len(names["guesses"]), names["vectors"].shape) == (20, 5, (2, 100))
+    assert (names["result"].step, len(names["guesses"]), names["vectors"].shape) == (
+        20,
+        5,
+        (2, 100),
+    )
     assert math.isfinite(names["history"].history["loss"][0])
 
 

@@ -51,7 +51,7 @@ def _dialect(head: list[str], delimiter: str) -> Dialect | None:
         width = widths.most_common(1)[0][0]
         start = _first_row(rows, width)
         line, first = rows[start]
-        has_header = _is_header(first)
+        has_header = _is_header(first) and not _recurs(first, [row for _, row in rows[start + 1 :]])
         regularity = sum(len(row) == width for _, row in rows[start:]) / len(rows[start:])
         if start > 20 or start > 2 * len(rows[start:]) + 4:
             continue
@@ -86,10 +86,19 @@ def _is_header(row: list[str]) -> bool:
     cells = [cell.strip() for cell in row if cell.strip()]
     names = [
         len(cell) <= 40 and cell.count(" ") <= 3 and not _NUMBER.fullmatch(cell)
-        and not cell.endswith((".", "!", "。"))
+        and not cell.endswith(tuple(".!?。！？"))
         for cell in cells
     ]  # fmt: skip
     return all(names) or (_has_text_name(row) and sum(names) > 0.6 * len(names))
+
+
+def _recurs(first: list[str], rest: list[list[str]]) -> bool:
+    """A row whose label comes again below it is data. A header that comes again comes whole."""
+    others = [row for row in rest if row != first]
+    return not _has_text_name(first) and any(
+        cell.strip() and sum(row[index : index + 1] == [cell] for row in others) >= 2
+        for index, cell in enumerate(first)
+    )
 
 
 def _names(header: list[str]) -> tuple[str, ...]:
@@ -116,10 +125,17 @@ def _is_quoted(source: Source, dialect: Dialect) -> bool:
     for line in itertools.islice((line for line in source.raw_lines() if '"' in line), 500):
         cells = line.rstrip("\n").split("\t")
         if len(cells) != len(dialect.columns):
-            spanning += 1
+            spanning += any(cell.startswith('"') or cell.endswith('"') for cell in cells)
         elif any('"' in cell and not _WELL_QUOTED.fullmatch(cell) for cell in cells):
             stray += 1
     return spanning >= 0.5 * stray
+
+
+def _is_by_chance(dialect: Dialect) -> bool:
+    """A single column has the odd comma too. Under a first-line header, rows may well be short."""
+    if dialect.has_header:
+        return dialect.lines_above > 1 and dialect.regularity <= 0.5
+    return dialect.regularity < 0.8
 
 
 def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -128,8 +144,12 @@ def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, 
     dialect = sniff(source, given or _DELIMITERS)
     if dialect is None or not (dialect.has_header and dialect.regularity > 0.5):
         dialect = _single_column(source, given or usual_delimiter) or dialect
-    if dialect is None or (not dialect.has_header and dialect.regularity < 0.8):
-        dialect = Dialect(given or usual_delimiter, ("1",), False, 0, 1.0)
+    if dialect is None or _is_by_chance(dialect):
+        name = source.head[0].strip() if source.head else ""
+        is_named = bool(re.fullmatch(r"[A-Za-z_]\w{0,29}", name))
+        dialect = Dialect(
+            given or usual_delimiter, (name if is_named else "1",), is_named, is_named, 1
+        )
     source.guesses["delimiter"] = repr(dialect.delimiter)
     for number, line in enumerate(source.head[: max(0, dialect.lines_above - 1)], 1):
         if line.strip(_DELIMITERS + " \n"):
@@ -140,6 +160,13 @@ def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, 
             source.drop("repeated headers", number)
         elif _filled(cells):
             yield number, dict(itertools.zip_longest(dialect.columns, cells, fillvalue=""))
+
+
+def _are_rows(lines: list[tuple[int, str]], dialect: Dialect) -> bool:
+    """Whether lines between two stray quotes are rows of their own, and not one cell's text."""
+    width, split = len(dialect.columns), [line.split(dialect.delimiter) for _, line in lines]
+    rows = sum(len(cells) == width and any(" " not in x for x in cells) for cells in split)
+    return width > 1 and rows >= max(3, 0.8 * len(lines))
 
 
 def _records(
@@ -171,7 +198,7 @@ def _records(
                 )
             except csv.Error:
                 cells = []
-            if not cells or not fits(cells):
+            if not cells or not fits(cells) or _are_rows(taken[1:], dialect):
                 again.extendleft(reversed(taken[1:]))
                 cells = plain
         number = taken[0][0]

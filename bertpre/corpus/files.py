@@ -3,10 +3,12 @@
 import dataclasses
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bertpre.errors import UserError
+from bertpre.run_folder import LOCK_NAME
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success", "icon\r"}
 
@@ -26,10 +28,10 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
         for match in _matches(pattern, flag):
             if match.is_dir():
                 files = list(_walk(match))
-                visible = [f for f in files if not any(map(_is_hidden, f.relative_to(match).parts))]
+                visible = [f for f in files if not any(map(is_hidden, f.relative_to(match).parts))]
             else:
                 files = [match]
-                visible = [] if _is_hidden(match.name) and not _exists(pattern) else files
+                visible = [] if is_hidden(match.name) and not _exists(pattern) else files
             passed_over += len(files) - len(visible)
             found += visible
         if not found:
@@ -46,6 +48,8 @@ def absolute_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
     """One entry for each file, folder or glob, that means the same from any working folder."""
     parts = [os.path.expanduser(part) for whole in patterns for part in _split_at_commas(whole)]
     here = os.getcwd()
+    if odd := next((x for x in [here, *parts] if re.search("[\udc80-\udcff]", x)), None):
+        raise UserError(f"The name {odd!r} is not UTF-8. Rename it, or name the folder around it.")
     return tuple(
         os.path.normpath(
             os.path.join(glob.escape(here) if not _exists(x) and glob.glob(x) else here, x)
@@ -78,7 +82,8 @@ def _matches(pattern: str, flag: str) -> list[Path]:
 
 
 def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if folder.resolve() in ancestors:  # a link that leads back up
+    # A link may lead back up, and --output_dir may lie inside the input.
+    if folder.resolve() in ancestors or (ancestors and (folder / LOCK_NAME).exists()):
         return
     for entry in sorted(folder.iterdir()):
         if entry.is_dir():
@@ -87,7 +92,7 @@ def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
             yield entry
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _SYSTEM_NAMES
 
 

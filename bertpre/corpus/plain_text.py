@@ -12,7 +12,7 @@ from bertpre.corpus.source import Source
 # What every format's reader yields: paragraphs, and None where a document ends.
 Paragraphs = Iterator[str | None]
 
-_DOCUMENT_CHARACTERS = 1000  # lines or wrapped blocks this long are documents, not paragraphs
+_DOCUMENT_CHARACTERS = 1000  # lines this long are documents, not paragraphs
 _DOCUMENT_FILE_BYTES = 1 << 19
 _LONGEST_PARAGRAPH = 1 << 17
 _SENTENCE_END = re.compile(r"[.!?。！？…:][\"'”’)\]」』]*$")
@@ -45,9 +45,9 @@ def _guess_separator(source: Source, blocks: list[list[str]], wrapped: bool, fil
     one_of_many = files >= 3 and source.path.stat().st_size < _DOCUMENT_FILE_BYTES
     if len(blocks) <= 1:
         long_lines = blocks and statistics.median(map(len, blocks[0])) >= _DOCUMENT_CHARACTERS
-        return "line" if long_lines and not one_of_many else "blank_line"
+        return "line" if long_lines and (not one_of_many or len(blocks[0]) >= 20) else "blank_line"
     if wrapped:
-        long_blocks = statistics.median(lengths) >= _DOCUMENT_CHARACTERS
+        long_blocks = statistics.median(lengths) >= 0.6 * _DOCUMENT_CHARACTERS
         return "blank_line" if long_blocks and not one_of_many else "file"
     blocks_are_paragraphs = sum(len(block) == 1 for block in blocks) >= 0.5 * len(blocks)
     return "file" if one_of_many and blocks_are_paragraphs else "blank_line"

@@ -35,10 +35,14 @@ class Corpus:
         self._heldout = heldout
         self._flag = "eval_file" if heldout else "input_file"
         files = find_files(getattr(config, self._flag), self._flag)
-        self.paths = files.paths
+        self._files_in_all = len(find_files([*config.input_file, *config.eval_file]).paths)
+        eval_files = find_files(config.eval_file, "eval_file").paths if config.eval_file else ()
+        left_out = set() if heldout else {path.resolve() for path in eval_files}
+        self.paths = [path for path in files.paths if path.resolve() not in left_out]
         self.size = sum(path.stat().st_size for path in self.paths)
         self.summary = CorpusSummary(files=len(self.paths))
         self.summary.count_dropped("hidden or system files", files.passed_over)
+        self.summary.count_dropped("files in --eval_file", len(files.paths) - len(self.paths))
         self._bytes_done = 0
         self._source: Source | None = None
 
@@ -71,7 +75,7 @@ class Corpus:
             )
 
     def _read_file(self, source: Source, seen: sqlite3.Connection) -> Iterator[Passage]:
-        paragraph_stream, is_empty = read_paragraphs(source, self._config, len(self.paths)), True
+        paragraph_stream, is_empty = read_paragraphs(source, self._config, self._files_in_all), True
         for digest, stretches in _documents(source, paragraph_stream):
             is_empty = False
             if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", (digest,)).rowcount:

@@ -77,7 +77,7 @@ class Source:
         """UTF-8 recovers after a bad byte. Other encodings may not, so there the line goes."""
         mend = f"It was read as {self.encoding}: name its encoding with --encoding."
         bad = line.count(_BAD)
-        if self.encoding == "utf-8" and bad <= 2 + len(line) // 10_000:
+        if self.encoding == "utf-8" and bad <= 2 + len(line) // 1000:
             self.fault("undecodable bytes", number, mend, bad)
             return line.replace(_BAD, "")
         self.fault("undecodable lines", number, mend)

@@ -101,8 +101,8 @@ class CorpusSummary:
         if self.documents == 1:
             yield (
                 "The text is one document, so the second half of a random pair comes from far "
-                "away in it. If each line is a document, use --document_separator=line; "
-                "otherwise put a blank line between documents, or use --objective=mlm_sop."
+                "away in it. If each line or block is a document, use --document_separator=line "
+                "or blank_line; for a book, --objective=mlm_sop suits better."
             )
         elif single > 0.5 * self.documents:
             yield (

@@ -1,5 +1,6 @@
 """Tables of every format as numbered rows, and the choice of their text column."""
 
+import collections
 import json
 import re
 import statistics
@@ -13,6 +14,9 @@ from bertpre.corpus.compression import open_bytes
 from bertpre.corpus.delimited import TEXT_NAMES, read_delimited
 from bertpre.corpus.source import MAX_RECORD_CHARACTERS, Source
 from bertpre.errors import UserError
+
+# Python writes these, and JSON has no such values. No string can hold a bare quote.
+_NOT_A_NUMBER = re.compile(r'(?<=[^\\]": )(NaN|-?Infinity)')
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[int, Row]]  # by line in CSV, TSV and JSON Lines; otherwise by record
@@ -50,18 +54,36 @@ class _JsonBytes:
         self.since_record += len(text)
         if self.since_record > MAX_RECORD_CHARACTERS:
             raise self._source.too_long(self.line)
-        return text.encode()
+        return _NOT_A_NUMBER.sub("null", text).encode()
 
 
 def _records_path(source: Source) -> str:
     """ijson's path to the records: a top-level array, a wrapper's array, or top-level objects."""
-    events = ijson.parse(_JsonBytes(source), multiple_values=True)
-    for path, event, _ in events:
-        if event == "start_array" and (not path or next(events)[1] == "start_map"):
-            return f"{path}.item".lstrip(".")
-        if path.lower() in TEXT_NAMES or (not path and event == "end_map"):
+    stream, array = _JsonBytes(source), None
+    characters: collections.Counter[str | None] = collections.Counter()  # by outermost array
+    for path, event, value in ijson.parse(stream, multiple_values=True):
+        stream.since_record = 0
+        if not path and event in ("start_array", "end_map"):
             break
-    return ""
+        if array is None and event == "start_array":
+            array = path
+        elif path == array and event == "end_array":
+            array = None
+        elif event == "string":
+            characters[array] += len(value)
+    if not characters:
+        return "item" if event == "start_array" else ""
+    arrays = [
+        name for name, n in characters.most_common() if name and n > 0.05 * characters.total()
+    ]
+    if not arrays or characters[None] > 0.5 * characters.total():
+        return ""
+    if len(arrays) > 1:
+        raise UserError(
+            f"{source.path} has several arrays ({', '.join(arrays[:5])}), and it is not plain "
+            "which hold the records. Save those as JSON Lines."
+        )
+    return f"{arrays[0]}.item"
 
 
 def _json_array(source: Source) -> Rows:
@@ -109,32 +131,40 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
+def _objects_in(value: object) -> list[Row]:
+    """An object keyed by numbers, as pandas writes a column, is a list of values instead."""
+    items = value if isinstance(value, list) else [value]
+    return [x for x in items if isinstance(x, dict) and not all(map(str.isdigit, x))]
+
+
 def cell(row: Row, column: str) -> Any:
-    """The value, or None. Case is ignored, and `a.b` reaches into a nested object."""
+    """The value, or None. Case is ignored, and `a.b` reaches into nested objects."""
     if column in row:
         return row[column]
     for name, value in row.items():
         if _key(name) == _key(column):
             return value
-        if isinstance(value, dict) and _key(column).startswith(f"{_key(name)}."):
-            return cell(value, column[len(name) + 1 :])
+        if _key(column).startswith(f"{_key(name)}.") and (inner := _objects_in(value)):
+            found = [cell(one, column[len(name) + 1 :]) for one in inner]
+            return found[0] if isinstance(value, dict) else found
     return None
 
 
 def text_of(value: object) -> str:
     """A list of strings is a list of lines."""
-    if isinstance(value, list):
-        return "\n".join(item for item in value if isinstance(item, str))
+    if isinstance(value, list | dict):
+        items = value if isinstance(value, list) else value.values()
+        return "\n".join(text_of(item) for item in items if isinstance(item, str | list))
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    return "" if value is None or isinstance(value, dict) or value != value else str(value)
+    return "" if value is None or value != value else str(value)
 
 
 def column_names(rows: Sequence[Row]) -> list[str]:
     names: dict[str, str] = {}
     for row in rows:
         for name, value in row.items():
-            inner = column_names([value]) if isinstance(value, dict) else []
+            inner = column_names(_objects_in(value))
             for full in [f"{name}.{rest}" for rest in inner] or [name]:
                 names.setdefault(_key(full), full)
     return list(names.values())

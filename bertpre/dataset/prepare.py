@@ -104,7 +104,7 @@ def _heldout_target(sizes: np.ndarray) -> float:
 
 
 def _choose_buckets(sizes: np.ndarray) -> np.ndarray:
-    """[buckets] True for those held out. None are, if each would take over half of the text."""
+    """[buckets] True for those held out. None are, if each is too much of the text to spare."""
     target, total = _heldout_target(sizes), 0
     chosen = np.zeros(_BUCKETS, bool)
     for bucket in np.flatnonzero(sizes):
@@ -115,7 +115,7 @@ def _choose_buckets(sizes: np.ndarray) -> np.ndarray:
             total += sizes[bucket]
     if total < target / 2:  # few documents, all long: take the shortest of them
         smallest = np.where(chosen | (sizes == 0), sizes.sum() + 1, sizes).argmin()
-        if total + sizes[smallest] > 0.55 * sizes.sum():
+        if total + sizes[smallest] > min(0.4 * sizes.sum(), 8 * _MOST_HELDOUT_TOKENS):
             return np.zeros(_BUCKETS, bool)
         chosen[smallest] = True
     return chosen

@@ -55,6 +55,7 @@ def write_saved_model(saved: Saved, folder: Path, facts: dict[str, Any]) -> None
         key = tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32)
         return forward(input_ids, attention_mask, token_type_ids, key)
 
+    forward(**building.probe(saved))  # Keras takes a layer for built only once it has run
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", serve, _INPUTS)

@@ -8,9 +8,12 @@ from bertpre.dataset.batches import Batches
 from bertpre.errors import TrainingError
 
 
-def write_tfrecord(batches: Batches, path: Path) -> int:
-    """One pass over `batches`, which hold one pair a row. Returns the number of examples."""
-    count = 0
+def write_tfrecord(batches: Batches, path: Path, needs_label: bool) -> tuple[int, int]:
+    """One pass over `batches`, which hold one pair a row. Counts those written and left out.
+
+    The format has no way to say that a pair has no NSP label.
+    """
+    count = left_out = 0
     with tf.io.TFRecordWriter(str(path)) as writer:
         for batch in batches.one_pass(256):
             whole_numbers = {
@@ -21,7 +24,9 @@ def write_tfrecord(batches: Batches, path: Path) -> int:
                 "masked_lm_ids": batch.mlm_targets,
                 "next_sentence_labels": batch.nsp_labels,
             }
-            for row in batch.sequence_ids[:, 0].nonzero()[0]:
+            wanted = (batch.nsp_weights if needs_label else batch.sequence_ids)[:, 0].nonzero()[0]
+            left_out += int(batch.sequence_ids[:, 0].sum()) - len(wanted)
+            for row in wanted:
                 example = tf.train.Example()
                 features = example.features.feature
                 for name, values in whole_numbers.items():
@@ -34,4 +39,4 @@ def write_tfrecord(batches: Batches, path: Path) -> int:
     read_back = sum(len(records) for records in tf.data.TFRecordDataset(str(path)).batch(4096))
     if read_back != count:
         raise TrainingError(f"{path} holds {read_back:,} of {count:,} examples. Is the disk full?")
-    return count
+    return count, left_out

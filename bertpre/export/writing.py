@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,13 @@ _WRITERS = {
 
 
 @contextlib.contextmanager
-def export_folder(path: Path, fields: dict[str, Any]) -> Iterator[Path]:
-    """Replaces an earlier export only if that is as bertpre left it; otherwise it is kept."""
+def export_folder(
+    path: Path, fields: dict[str, Any], kept_weights: Collection[str] = ()
+) -> Iterator[Path]:
+    """An earlier export is replaced only if it can be made again, and is otherwise moved aside.
+
+    `kept_weights` are the hashes of the run's checkpoints.
+    """
     is_taken = path.exists() and (path.is_file() or any(path.iterdir()))
     if is_taken and not (path / RECORD).exists() and not path.name.startswith("export"):
         raise UserError(f"{path} exists, and is not an export. Choose another --export_dir.")
@@ -36,16 +41,18 @@ def export_folder(path: Path, fields: dict[str, Any]) -> Iterator[Path]:
         yield folder
         record = fields | {"files": storage.hash_files(folder)}
         storage.write_record(folder / RECORD, FORMAT_VERSION, record)
-        if is_taken and not _is_untouched(path):
-            log.warning("%s had been changed. It is kept as %s.", path, storage.set_aside(path))
+        if is_taken and not _is_replaceable(path, fields["format"], kept_weights):
+            log.warning("The earlier %s is kept as %s.", path, storage.set_aside(path))
 
 
-def _is_untouched(path: Path) -> bool:
+def _is_replaceable(path: Path, format_name: str, kept_weights: Collection[str]) -> bool:
     if not (path / RECORD).exists():
         return False
     found = storage.hash_files(path)
     del found[RECORD]
-    return bool(found == read_export_record(path)["files"])
+    record = read_export_record(path)
+    has_source = record.get("weights_sha256") in (None, *kept_weights)
+    return has_source and record["format"] == format_name and found == record["files"]
 
 
 def is_up_to_date(path: Path, facts: dict[str, Any]) -> bool:
@@ -58,12 +65,17 @@ def is_up_to_date(path: Path, facts: dict[str, Any]) -> bool:
 
 
 def write_export(
-    saved: Saved, path: Path, format_name: str, facts: dict[str, Any], texts: Sequence[str]
+    saved: Saved,
+    path: Path,
+    format_name: str,
+    facts: dict[str, Any],
+    texts: Sequence[str],
+    kept_weights: Collection[str],
 ) -> None:
     """`facts` go into the record and the card. The tokenizer is checked on `texts`."""
     task_head = saved.task_head and dataclasses.asdict(saved.task_head)
     fields = {"format": format_name, "objective": saved.objective, "task_head": task_head, **facts}
-    with export_folder(path, fields) as folder:
+    with export_folder(path, fields, kept_weights) as folder:
         write_tokenizer(folder, saved.tokenizer, saved.max_length)
         check_same_ids(saved.tokenizer, (folder / SPEC).read_text(encoding="utf-8"), texts)
         _WRITERS[format_name](saved, folder, facts)

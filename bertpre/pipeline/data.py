@@ -9,6 +9,7 @@ from typing import Any
 
 from bertpre import storage
 from bertpre.config import Config, CorpusConfig, ReadingConfig
+from bertpre.corpus.files import is_hidden
 from bertpre.corpus.fingerprint import (
     Fingerprint,
     difference,
@@ -138,6 +139,13 @@ def _make_tokenizer(config: Config) -> Tokenizer:
 def ensure_store(plan: Plan[Config], tokenizer: Tokenizer) -> Store:
     run, config = plan.run, plan.config
     stored = _store_made_from(run)
+    ours = {RECORD, *read_store_record(run.data)["files"]} if stored else set()
+    strangers = [x for x in run.data.glob("*") if x.name not in ours and not is_hidden(x.name)]
+    if strangers or run.data.is_file():
+        raise UserError(
+            f"{run.data} is where the token store goes, but {[*strangers, run.data][0]} is not "
+            "part of one. Move it, or choose another --output_dir."
+        )
     now = fingerprint_corpus(config.corpus, stored)
     now["vocabulary"] = files.vocabulary_hash(run.vocab)
     trained = Checkpoints(run.checkpoints).made_from()
@@ -185,6 +193,12 @@ def store_warnings(store: Store, tokenizer: Tokenizer) -> list[str]:
         )
     elif store.record["heldout_by"] == "end":
         warnings.append("No whole document could be spared, so the end of the text is held out.")
+    elif store.record["heldout_by"] == "document" and len(store.heldout.tokens) > 0.2 * len(
+        store.train.tokens
+    ):
+        warnings.append(
+            "The documents are few, so much text is held out. Name a small --eval_file."
+        )
     shares = store.counts / store.counts.sum()
     if (unknown := shares[tokenizer.special.unk]) > 0.005:
         warnings.append(f"{unknown:.1%} of the tokens are unknown to the vocabulary. Use another.")

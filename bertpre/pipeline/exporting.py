@@ -55,7 +55,7 @@ def _export(run: RunFolder, which: str, format_name: str, path: Path, unless_the
         return path
     saved = Saved.from_checkpoint(run, checkpoint)
     texts = heldout_sentences(run, saved.tokenizer, _CHECKED_SENTENCES)
-    writing.write_export(saved, path, format_name, facts, texts)
+    writing.write_export(saved, path, format_name, facts, texts, checkpoints.weight_hashes())
     log.info("Exported step %s; its ids and outputs match the trained model's.", f"{state.step:,}")
     loss = facts["heldout"].get("mlm_loss")
     if loss and state.best_score and loss > state.best_score + _OVERFITTED:
@@ -99,8 +99,9 @@ def export_examples(plan: Plan[Config], destination: str | None) -> Path:
         for name, text in [("train", store.train), ("heldout", store.heldout)]:
             if len(text.tokens):
                 batches = Batches(text, tokenizer, examples, config.training.random_seed)
-                count = write_tfrecord(batches, folder / f"{name}.tfrecord")
-                log.info("%s.tfrecord: %s examples", name, f"{count:,}")
+                needs_label = examples.objective != "mlm"
+                counts = write_tfrecord(batches, folder / f"{name}.tfrecord", needs_label)
+                log.info("%s.tfrecord: %d examples; %d left out for want of a label", name, *counts)
         shape = for_fine_tuning(Architecture.of(config.as_dict() | {"vocab_size": len(tokenizer)}))
         (folder / "bert_config.json").write_text(json.dumps(dataclasses.asdict(shape), indent=2))
         write_tokenizer(folder, tokenizer, examples.max_seq_length)

@@ -12,6 +12,7 @@ from bertpre.errors import UserError
 from bertpre.export.reading import open_model
 from bertpre.pipeline.settings import Plan, make_plan
 from bertpre.run_folder import RunFolder
+from bertpre.vocab.files import read_vocabulary_record
 from bertpre.vocab.trainer import check_size
 
 _MAY_DIFFER = {"hidden_dropout_prob", "attention_probs_dropout_prob", "max_position_embeddings"}
@@ -40,6 +41,9 @@ def plan_pretraining(
         config = _with_shape_of_start(config)
     elif config.vocab.add_tokens:
         raise UserError("--add_tokens extends a trained model: name one with --init_checkpoint.")
+    elif not reads_text and run.vocab.exists():  # whatever the preset, the vocabulary is made
+        learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
+        config = config.fill({"vocab_size": learned.get("vocab_size")})
     config = with_shapes(config)
     if not (config.vocab.vocab_file or config.model.init_checkpoint):
         check_size(config.vocab.vocab_size or 0)

@@ -122,6 +122,13 @@ class Checkpoints:
         self.latest()
         return {}
 
+    def weight_hashes(self) -> set[str]:
+        hashes = set()
+        for step in self.steps():
+            with contextlib.suppress(UserError):
+                hashes.add(self._record(step)["files"][_MODEL])
+        return hashes
+
     def open(self, step: int) -> Checkpoint:
         """Checks every byte first."""
         folder, fields = self._path(step), self._record(step)

@@ -234,3 +234,49 @@ def test_no_text_is_lost_duplicated_or_reordered(tmp_path_factory, kind, texts):
     settings = {"text_column": "text", "document_separator": "blank_line", "keep_duplicates": True}
     documents, _ = read(path, input_format=kind, **settings)
     assert ["".join("".join(x).split()) for x in documents] == ["".join(x.split()) for x in texts]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps({"id": 1, "authors": [{"name": "Ann Lee"}], "text": DOCUMENTS[0]}, indent=1),
+        json.dumps({"title": "Ferry", "parts": [{"text": x} for x in DOCUMENTS[0].splitlines()]}),
+        json.dumps({"text": dict(enumerate(DOCUMENTS[0].splitlines()))}),
+        json.dumps([{"score": float("nan"), "text": DOCUMENTS[0]}]),
+    ],
+)
+def test_text_is_found_wherever_json_nests_it(tmp_path, content):
+    (tmp_path / "f").write_text(content)
+    assert read(tmp_path / "f")[0] == EXPECTED[:1]
+
+
+def test_json_with_two_arrays_of_records_is_refused(tmp_path):
+    (tmp_path / "f.json").write_text(json.dumps({"train": ROWS[:4], "test": ROWS[4:]}))
+    with pytest.raises(UserError, match=r"several arrays \(test, train\)"):
+        read(tmp_path / "f.json")
+
+
+PLAIN = [f"plain row number {number} of it" for number in range(12)]
+ODD = [*PLAIN[:5], "Thanks, everyone", "Markets fall | Reuters", *PLAIN[5:], "yes, and more, too"]
+STRAY = ['"never closed here', *PLAIN, 'a disk of 15"']
+
+
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("\n".join(["tweet", *ODD]), ODD),
+        ("id,text\n" + "".join(f"{n},{text}\n" for n, text in enumerate(STRAY)), STRAY),
+        ("".join(f"ham\t{text}\n" for text in ["Call me", *PLAIN]), ["Call me", *PLAIN]),
+    ],
+    ids=["one column", "two stray quotes", "no header"],
+)
+def test_no_row_is_taken_for_a_header_or_for_part_of_another(tmp_path, content, texts):
+    (tmp_path / "f.csv").write_text(content)
+    assert read(tmp_path / "f.csv")[0] == [[text] for text in texts]
+
+
+def test_an_eval_file_inside_the_input_folder_is_not_trained_on(tmp_path):
+    for index, document in enumerate(DOCUMENTS):
+        (tmp_path / f"{index:02}.txt").write_text(document.replace("\n", "\n\n"))
+    (tmp_path / "copy.txt").write_text((tmp_path / "00.txt").read_text())
+    assert read(tmp_path, eval_file=tmp_path / "00.txt")[0] == EXPECTED[1:]

@@ -153,3 +153,11 @@ def test_a_published_bert_matches_transformers_before_and_after_a_round_trip(ber
     )
     assert_same_as_transformers(tmp_path, bert_tiny)
     assert_same_as_transformers(bert_tiny, tmp_path / "export")
+
+
+def test_an_export_whose_checkpoint_is_gone_is_not_replaced(run):
+    shutil.rmtree(run / "checkpoints" / "step-00000040")
+    succeeds("export", output_dir=run)
+    succeeds("export", output_dir=run)
+    assert [x.name for x in sorted(run.glob("export*"))] == ["export", "export.old1"]
+    assert json.loads((run / "export.old1" / "bertpre.json").read_text())["step"] == 40

@@ -79,5 +79,8 @@ def test_tfrecords_have_the_features_of_googles_run_pretraining(run):
     assert (found["input_mask"] == (ids != 0)).all()
     assert set(found["next_sentence_labels"].ravel()) == {0, 1}
     ids[np.nonzero(real)[0], found["masked_lm_positions"][real]] = found["masked_lm_ids"][real]
-    assert sorted(ids[ids > 8]) == sorted(open_store(run / "data").train.tokens)
+    assert found["next_sentence_labels"].mean() == pytest.approx(0.5, abs=0.03)
+    counts = open_store(run / "data").counts
+    assert (np.bincount(ids[ids > 8], minlength=len(counts)) <= counts).all()
+    assert (ids > 8).sum() > 0.5 * counts.sum()
     assert json.loads((folder / "bert_config.json").read_text())["max_position_embeddings"] >= 64

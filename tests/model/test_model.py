@@ -9,7 +9,7 @@ import transformers
 from bertpre.config import Architecture
 from bertpre.config.presets import PRESETS
 from bertpre.dataset.batches import Batches
-from bertpre.model import initial, parts
+from bertpre.model import initial, parts, word_matching
 from bertpre.model.encoder import Encoder, Tokens
 from bertpre.model.pretraining import PretrainingModel
 from bertpre.training.pretraining import pretraining_counts, pretraining_sums
@@ -153,3 +153,20 @@ def test_an_encoder_without_a_key_has_no_dropout():
     plain, again = (encoder(tokens).hidden_states[-1].numpy() for _ in range(2))
     assert (plain == again).all()
     assert (plain != encoder(tokens, key=tf.constant([1, 2])).hidden_states[-1].numpy()).any()
+
+
+@pytest.mark.parametrize("preset", ["toy", "tiny", "mini"])
+def test_word_matching_tells_pairs_that_share_rare_words_before_any_training(preset):
+    sizes = PRESETS[preset]._asdict() | {"vocab_size": 8000, "max_position_embeddings": 64}
+    model = PretrainingModel(Architecture.of(sizes))
+    rng = np.random.default_rng(0)
+    frequencies = np.log(rng.dirichlet(np.full(8000, 100)))
+    weights = initial.neighbour_weights(parts.weight_shapes(model), model.shape, frequencies, 1)
+    word_matching.add_word_matching(weights, model.shape, frequencies)
+    parts.set_weights(model, weights)
+    ids = rng.integers(8000, size=(60, 64))
+    ids[:30, 40:50] = ids[:30, 5:15]
+    tokens = Tokens.padded(ids, np.ones_like(ids), np.tile(np.arange(64) >= 32, (60, 1)))
+    first = tokens.position_ids[:, :1]
+    follows = -np.diff(model(tokens, first, first).nsp)[:, 0]
+    assert (follows[:30, None] > follows[30:]).mean() > 0.9

@@ -152,3 +152,14 @@ def test_continuing_extends_positions_adds_terms_and_names_fresh_weights(
     assert config["model_max_length"] == 96
     shutil.rmtree(start)
     assert "is finished" in succeeds("pretrain", output_dir=tmp_path / "run").err
+
+
+def test_a_run_inside_its_input_is_not_read_and_text_in_its_way_is_not_deleted(tmp_path):
+    (tmp_path / "a.txt").write_text(ENGLISH)
+    run = tmp_path / "run"
+    succeeds("vocab", input_file=tmp_path, output_dir=run)
+    (run / "data").mkdir()
+    (run / "data" / "mine.txt").write_text("mine")
+    assert "mine.txt is not part of one" in refusal("prepare", output_dir=run)
+    (run / "data" / "mine.txt").unlink()
+    assert "1 file, 12 documents" in succeeds("prepare", output_dir=run).err

@@ -145,3 +145,16 @@ def test_the_plateau_schedule_reduces_the_rate_after_each_patient_wait():
     )
     assert [schedule.reduction_after(waited) for waited in range(5)] == [1, 1, 0.1, 1, 0.1]
     assert schedule.rate(5, 0.5, reduction=0.01) == pytest.approx(0.02)
+
+
+@pytest.mark.parametrize("name", ["muon", "adamw"])
+def test_held_units_stay_as_they_are_while_the_rest_move(name):
+    variables = {name: tf.Variable(x, dtype=tf.float32) for name, x in START.items()}
+    config = OptimizerConfig(optimizer=name, weight_decay=0)
+    updater = Updater(variables, config, False, {MATRIX: np.array([1]), BIAS: np.array([-1])})
+    updater.apply(
+        {k: tf.constant(x, tf.float32) for k, x in GRADIENTS[0].items()}, tf.constant(0.1)
+    )
+    moved = {key: np.abs(variable - START[key]) > 1e-6 for key, variable in variables.items()}
+    assert moved[MATRIX].any(axis=0).tolist() == [True, False, True, True]
+    assert moved[BIAS].tolist() == [True, True, True, False]
