@@ -8,6 +8,10 @@ from bertpre.cli.process import load_tensorflow
 from tests.helpers import SAMPLE, SMALL, bertpre
 
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+# The tests' models are so small that compiling them is most of the time.
+os.environ["XLA_FLAGS"] = (
+    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE --xla_backend_optimization_level=0"
+)
 load_tensorflow(verbose=False)
 
 import tensorflow as tf  # noqa: E402

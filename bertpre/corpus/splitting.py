@@ -43,4 +43,4 @@ def split_shard(shard: list[Passage], config: CorpusConfig) -> Sentences:
             texts += split_sentences(paragraph, config)
     characters = np.array([len(text) - text.startswith(" ") for text in texts], np.int32)
     opens = [passage.opens_document for passage in shard]
-    return Sentences(texts, characters, starts, starts[opens], sum(map(count_garbled, texts)))
+    return Sentences(texts, characters, starts, starts[opens], count_garbled("".join(texts)))

@@ -27,8 +27,8 @@ _SPECIAL_NAMES = {
     "sep": ["[SEP]", "<sep>"],
     "mask": ["[MASK]", "<mask>"],
 }
-_MOST_CACHED_WORDS = 200_000
-_LONGEST_CACHED_WORD = 40
+_MOST_REMEMBERED_CHARACTERS = 2_000_000
+_RUNS_ON = "\n"  # marks a word that has no space before it
 
 
 def import_model(path: Path) -> bytes:
@@ -55,22 +55,37 @@ def import_model(path: Path) -> bytes:
     return proto.SerializeToString()
 
 
-class _WordIds(dict[str, bytes]):
-    """Each word's ids as int32 bytes. Most words recur, and a look-up beats encoding tenfold."""
+class _WordIds:
+    """Encodes a word at a time, and remembers: most words recur, and a look-up is much quicker."""
 
     def __init__(self, processor: sentencepiece.SentencePieceProcessor) -> None:
-        self._encode = processor.encode_as_ids
+        self._processor = processor
+        self._known: dict[str, bytes] = {}  # int32 ids
+        self._characters = 0
 
-    def packed(self, text: str) -> bytes:
-        return array.array("i", self._encode(text)).tobytes()
+    def encode(self, texts: Sequence[str], lower_case: bool) -> Encoded:
+        words: list[str] = []
+        ends = [0]
+        for text in texts:
+            own = words_of(text, lower_case)
+            if own and not text.startswith(" "):
+                own[0] = _RUNS_ON + own[0]
+            words += own
+            ends.append(len(words))
+        self._learn(words)
+        packed = list(map(self._known.__getitem__, words))
+        sizes = np.fromiter(map(len, packed), np.int64, len(packed)) // 4
+        lengths = np.diff(np.append(0, sizes.cumsum())[ends])
+        return Encoded(np.frombuffer(b"".join(packed), np.int32), lengths)
 
-    def __missing__(self, word: str) -> bytes:
-        ids = self.packed(f" {word}")
-        if len(word) <= _LONGEST_CACHED_WORD:
-            if len(self) >= _MOST_CACHED_WORDS:
-                self.clear()
-            self[word] = ids
-        return ids
+    def _learn(self, words: list[str]) -> None:
+        if self._characters > _MOST_REMEMBERED_CHARACTERS:
+            self._known, self._characters = {}, 0
+        new = list(set(words).difference(self._known))
+        spelled = [word[1:] if word[0] == _RUNS_ON else f" {word}" for word in new]
+        for word, ids in zip(new, self._processor.encode(spelled, num_threads=1), strict=True):
+            self._known[word] = array.array("i", ids).tobytes()
+        self._characters += sum(map(len, new))
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -78,6 +93,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.model = model
         self.lower_case = lower_case
         self._proto = proto = schema.ModelProto.FromString(model)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         names = {piece.piece for piece in proto.pieces}
         special = {k: next(n for n in known if n in names) for k, known in _SPECIAL_NAMES.items()}
         special["unk"] = next(p.piece for p in proto.pieces if p.type == _Piece.UNKNOWN)
@@ -99,19 +115,10 @@ class SentencePieceTokenizer(Tokenizer):
         return _WordIds(sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString()))
 
     def encode_corpus(self, texts: Sequence[str]) -> Encoded:
-        cache, lower_case = self._word_ids, self.lower_case
-        if cache is None:
-            processor = sentencepiece.SentencePieceProcessor(model_proto=self.model)
-            found = processor.encode([" ".join(words_of(text, lower_case)) for text in texts])
-            rows = [array.array("i", ids).tobytes() for ids in found]
-        else:
-            rows = []
-            for text in texts:
-                words = words_of(text, lower_case)
-                run_on = b"" if text.startswith(" ") or not words else cache.packed(words.pop(0))
-                rows.append(run_on + b"".join(map(cache.__getitem__, words)))
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows)) // 4
-        return Encoded(np.frombuffer(b"".join(rows), np.int32), lengths)
+        if self._word_ids:
+            return self._word_ids.encode(texts, self.lower_case)
+        normal = [" ".join(words_of(text, self.lower_case)) for text in texts]
+        return Encoded.of(self._processor.encode(normal, num_threads=1))
 
     @functools.cached_property
     def is_ordinary(self) -> np.ndarray:
