@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator
 
 from bertpre.config import CorpusConfig
-from bertpre.corpus.sentences import UNSPACED, last_break
+from bertpre.corpus.sentences import UNSPACED, last_break, split_sentences
 from bertpre.corpus.source import Source
 
 # What every format's reader yields: paragraphs, and None where a document ends.
@@ -16,6 +16,7 @@ _DOCUMENT_CHARACTERS = 1000  # lines this long are documents, not paragraphs
 _DOCUMENT_FILE_BYTES = 1 << 19
 _LONGEST_PARAGRAPH = 1 << 17
 _SENTENCE_END = re.compile(r"[.!?。！？…:][\"'”’)\]」』]*$")
+_SPEECH = re.compile(r"\s*[\"“‘«「—]")
 _UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，]{{2}}")
 
 
@@ -40,6 +41,17 @@ def _is_wrapped(blocks: list[list[str]]) -> bool:
     return unfinished > 0.6 * len(full) and has_prose > 0.2 * len(full)
 
 
+def _is_sentences(blocks: list[list[str]], language: str) -> bool:
+    """Lines that someone has split already, in which the splitter finds little more to do."""
+    lines = [line for block in blocks for line in block][:300]
+    finished = [line for line in lines if _SENTENCE_END.search(line)]
+    if len(finished) < max(20, 0.8 * len(lines), 3 * min(len(blocks), 50)):
+        return False
+    return sum(len(split_sentences(line[:2000], language)) for line in finished) <= 1.2 * len(
+        finished
+    )
+
+
 def _guess_separator(source: Source, blocks: list[list[str]], wrapped: bool, files: int) -> str:
     lengths = [sum(map(len, block)) for block in blocks]
     one_of_many = files >= 3 and source.path.stat().st_size < _DOCUMENT_FILE_BYTES
@@ -50,7 +62,8 @@ def _guess_separator(source: Source, blocks: list[list[str]], wrapped: bool, fil
         long_blocks = statistics.median(lengths) >= 0.6 * _DOCUMENT_CHARACTERS
         return "blank_line" if long_blocks and not one_of_many else "file"
     blocks_are_paragraphs = sum(len(block) == 1 for block in blocks) >= 0.5 * len(blocks)
-    return "file" if one_of_many and blocks_are_paragraphs else "blank_line"
+    is_story = sum(bool(_SPEECH.match(block[0])) for block in blocks) >= max(10, 0.2 * len(blocks))
+    return "file" if blocks_are_paragraphs and (one_of_many or is_story) else "blank_line"
 
 
 def read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
@@ -58,7 +71,8 @@ def read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragra
     blocks = _blocks(source.head)
     layout, separator = config.line_layout, config.document_separator
     if layout == "auto":
-        layout = "wrapped" if separator != "line" and _is_wrapped(blocks) else "paragraph"
+        layout = "sentence" if _is_sentences(blocks, config.language) else "paragraph"
+        layout = "wrapped" if separator != "line" and _is_wrapped(blocks) else layout
     if separator == "auto":
         separator = _guess_separator(source, blocks, layout == "wrapped", files)
     source.guesses.update(line_layout=layout, document_separator=separator)

@@ -25,6 +25,7 @@ class Passage(NamedTuple):
     paragraphs: list[str]
     digest: int  # of the whole document
     opens_document: bool
+    is_split: bool  # each paragraph is a sentence already
 
 
 class Corpus:
@@ -87,8 +88,9 @@ class Corpus:
                     source.drop("duplicate documents")
                     continue
             self.summary.documents += 1
+            is_split = source.guesses.get("line_layout", self._config.line_layout) == "sentence"
             for index, paragraphs in enumerate(stretches):
-                yield Passage(paragraphs, digest, opens_document=index == 0)
+                yield Passage(paragraphs, digest, index == 0, is_split)
         if is_empty:
             source.drop("files with no text")
 

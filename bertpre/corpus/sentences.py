@@ -6,8 +6,6 @@ from collections.abc import Iterator
 
 import sentencex
 
-from bertpre.config import CorpusConfig
-
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han: scripts that put no spaces between words.
 UNSPACED = (
     r"\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff"
@@ -50,16 +48,17 @@ def cut_up(text: str, limit: int) -> Iterator[str]:
     yield text[start:]
 
 
-def split_sentences(paragraph: str, config: CorpusConfig) -> list[str]:
+def split_sentences(paragraph: str, language: str | None) -> list[str]:
     """Sentences that join up to a space and then the clean paragraph.
 
     Each keeps the space before it, so that Japanese, which has none, is tokenized as it stands.
+    With no `language`, the paragraph is known to be one sentence.
     """
-    if config.line_layout == "sentence":
+    if language is None:
         return list(cut_up(f" {paragraph}", _LONGEST_SENTENCE))
     sentences, space = [], " "
     for part in cut_up(paragraph, _LONGEST_SPLITTER_INPUT):
-        found = sentencex.segment(config.language, part)
+        found = sentencex.segment(language, part)
         for sentence in found if "".join(found) == part else [part]:
             if text := sentence.rstrip(" "):
                 text = space + text

@@ -39,8 +39,9 @@ def split_shard(shard: list[Passage], config: CorpusConfig) -> Sentences:
     starts = np.zeros(len(shard), np.int64)
     for index, passage in enumerate(shard):
         starts[index] = len(texts)
+        language = None if passage.is_split else config.language
         for paragraph in passage.paragraphs:
-            texts += split_sentences(paragraph, config)
+            texts += split_sentences(paragraph, language)
     characters = np.array([len(text) - text.startswith(" ") for text in texts], np.int32)
     opens = [passage.opens_document for passage in shard]
     return Sentences(texts, characters, starts, starts[opens], count_garbled("".join(texts)))

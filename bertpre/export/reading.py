@@ -9,7 +9,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which some models are stored in)
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -130,6 +129,8 @@ def read_folder(folder: Path, name: str) -> Saved:
 
 
 def _read_weights(folder: Path, name: str) -> dict[str, np.ndarray]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16; slow to import)
+
     files = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else [WEIGHTS]
     if not (folder / files[0]).exists():
         raise UserError(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import tokenizers
 from sentencepiece import sentencepiece_model_pb2 as schema
 
-from bertpre.vocab.normalize import SPACE, words_of
+from bertpre.vocab.normalize import SPACE, normalize
 from bertpre.vocab.spiece import SentencePieceTokenizer
 from bertpre.vocab.tokenizer import Tokenizer
 
@@ -51,7 +51,7 @@ def _with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str]) -> Sentenc
             scores[piece] = proto.pieces.add(piece=piece, score=score).score
 
     for term in terms:
-        whole = SPACE + SPACE.join(words_of(term, tokenizer.lower_case))
+        whole = normalize(f" {term}", tokenizer.lower_case).replace(" ", SPACE)
         for character in whole:  # one that was spelled in bytes could join nothing
             add(character, lowest)
         if proto.trainer_spec.model_type == schema.TrainerSpec.UNIGRAM:

@@ -8,12 +8,14 @@ SPACE = "▁"
 _SPACES = r"[\t-\r\x{1c}- \x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}▁]+"  # noqa: E501
 
 
-def words_of(text: str, lower_case: bool) -> list[str]:
-    """NFC only: SentencePiece's usual NFKC would rewrite ㅋㅋ, 10² and ①."""
+def normalize(text: str, lower_case: bool) -> str:
+    """NFC and single spaces, none at the end. The usual NFKC would rewrite ㅋㅋ, 10² and ①."""
     text = unicodedata.normalize("NFC", text)
     if lower_case:  # tokenizers lowers a letter at a time, so it has no final sigma
         text = text.replace("Σ", "σ").lower()
-    return text.replace(SPACE, " ").split()
+    if text.isprintable() and "  " not in text and SPACE not in text:  # as most text is
+        return text.rstrip()
+    return f"{' ' * text.startswith(' ')}{' '.join(text.replace(SPACE, ' ').split())}".rstrip()
 
 
 def normalizer_steps(lower_case: bool) -> list[dict[str, Any]]:

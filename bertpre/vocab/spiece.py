@@ -1,6 +1,5 @@
 """A SentencePiece model as a Tokenizer, with a tokenizer.json that gives the same ids."""
 
-import array
 import base64
 import functools
 import json
@@ -15,7 +14,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2 as schema
 
 from bertpre.errors import UserError
-from bertpre.vocab.normalize import SPACE, normalizer_steps, space_steps, words_of
+from bertpre.vocab.normalize import SPACE, normalize, normalizer_steps, space_steps
 from bertpre.vocab.tokenizer import Encoded, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -27,8 +26,6 @@ _SPECIAL_NAMES = {
     "sep": ["[SEP]", "<sep>"],
     "mask": ["[MASK]", "<mask>"],
 }
-_MOST_REMEMBERED_CHARACTERS = 2_000_000
-_RUNS_ON = "\n"  # marks a word that has no space before it
 
 
 def import_model(path: Path) -> bytes:
@@ -55,45 +52,13 @@ def import_model(path: Path) -> bytes:
     return proto.SerializeToString()
 
 
-class _WordIds:
-    """Encodes a word at a time, and remembers: most words recur, and a look-up is much quicker."""
-
-    def __init__(self, processor: sentencepiece.SentencePieceProcessor) -> None:
-        self._processor = processor
-        self._known: dict[str, bytes] = {}  # int32 ids
-        self._characters = 0
-
-    def encode(self, texts: Sequence[str], lower_case: bool) -> Encoded:
-        words: list[str] = []
-        ends = [0]
-        for text in texts:
-            own = words_of(text, lower_case)
-            if own and not text.startswith(" "):
-                own[0] = _RUNS_ON + own[0]
-            words += own
-            ends.append(len(words))
-        self._learn(words)
-        packed = list(map(self._known.__getitem__, words))
-        sizes = np.fromiter(map(len, packed), np.int64, len(packed)) // 4
-        lengths = np.diff(np.append(0, sizes.cumsum())[ends])
-        return Encoded(np.frombuffer(b"".join(packed), np.int32), lengths)
-
-    def _learn(self, words: list[str]) -> None:
-        if self._characters > _MOST_REMEMBERED_CHARACTERS:
-            self._known, self._characters = {}, 0
-        new = list(set(words).difference(self._known))
-        spelled = [word[1:] if word[0] == _RUNS_ON else f" {word}" for word in new]
-        for word, ids in zip(new, self._processor.encode(spelled, num_threads=1), strict=True):
-            self._known[word] = array.array("i", ids).tobytes()
-        self._characters += sum(map(len, new))
-
-
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, model: bytes, lower_case: bool) -> None:
         self.model = model
         self.lower_case = lower_case
         self._proto = proto = schema.ModelProto.FromString(model)
-        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        rules = proto.normalizer_spec  # an imported model may have its own way with spaces
+        self._keeps_spaces = rules.add_dummy_prefix and not rules.precompiled_charsmap
         names = {piece.piece for piece in proto.pieces}
         special = {k: next(n for n in known if n in names) for k, known in _SPECIAL_NAMES.items()}
         special["unk"] = next(p.piece for p in proto.pieces if p.type == _Piece.UNKNOWN)
@@ -104,21 +69,21 @@ class SentencePieceTokenizer(Tokenizer):
         return type(self), (self.model, self.lower_case)
 
     @functools.cached_property
-    def _word_ids(self) -> _WordIds | None:
-        """None for an imported model whose ids depend on more than one word at a time."""
-        rules = self._proto.normalizer_spec
-        if rules.precompiled_charsmap or not rules.add_dummy_prefix or _spans_words(self._proto):
-            return None
+    def _processor(self) -> sentencepiece.SentencePieceProcessor:
+        """One that leaves the first space to the caller, so that a text can run on."""
         proto = schema.ModelProto.FromString(self.model)
-        proto.normalizer_spec.add_dummy_prefix = False
-        proto.normalizer_spec.remove_extra_whitespaces = False
-        return _WordIds(sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString()))
+        if self._keeps_spaces:
+            proto.normalizer_spec.add_dummy_prefix = False
+            proto.normalizer_spec.remove_extra_whitespaces = False
+        return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
 
     def encode_corpus(self, texts: Sequence[str]) -> Encoded:
-        if self._word_ids:
-            return self._word_ids.encode(texts, self.lower_case)
-        normal = [" ".join(words_of(text, self.lower_case)) for text in texts]
-        return Encoded.of(self._processor.encode(normal, num_threads=1))
+        normal = [normalize(text, self.lower_case) for text in texts]
+        if not self._keeps_spaces:
+            normal = [text.lstrip() for text in normal]
+        rows = self._processor.encode(normal, num_threads=1, return_type="numpy")
+        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+        return Encoded(np.concatenate([np.zeros(0, np.int32), *rows], dtype=np.int32), lengths)
 
     @functools.cached_property
     def is_ordinary(self) -> np.ndarray:

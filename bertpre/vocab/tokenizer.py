@@ -29,11 +29,6 @@ class Encoded(NamedTuple):
     ids: np.ndarray  # [tokens] of all the texts, end to end
     lengths: np.ndarray  # [texts]
 
-    @classmethod
-    def of(cls, rows: Sequence[Sequence[int]]) -> "Encoded":
-        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
-        return cls(ids, np.array([len(row) for row in rows], np.int64))
-
 
 class Tokenizer:
     """Turns text into ids and back. Only it knows which ids are special."""
@@ -74,7 +69,9 @@ class Tokenizer:
         A text that does not begin with a space runs on from the one before it.
         """
         found = self._literal_engine.encode_batch_fast(list(texts), add_special_tokens=False)
-        return Encoded.of([encoding.ids for encoding in found])
+        rows = [encoding.ids for encoding in found]
+        ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        return Encoded(ids, np.array([len(row) for row in rows], np.int64))
 
     @functools.cached_property
     def is_ordinary(self) -> np.ndarray:

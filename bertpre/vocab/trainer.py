@@ -13,7 +13,7 @@ import sentencepiece
 from bertpre.config import VocabConfig
 from bertpre.corpus.sentences import cut_up
 from bertpre.errors import UserError
-from bertpre.vocab.normalize import words_of
+from bertpre.vocab.normalize import normalize
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def train_vocabulary(paragraphs: Iterable[str], config: VocabConfig, seed: int) 
     check_size(size)
     characters = config.vocab_sample_characters or _SAMPLE_CHARACTERS_PER_PIECE * max(size, 4000)
     sample = sample_lines(paragraphs, characters, seed)
-    lines = [" ".join(words_of(line, config.do_lower_case)) for line in sample]
+    lines = [normalize(line, config.do_lower_case) for line in sample]
     log.info("Learning %s pieces from %s characters", f"{size:,}", f"{sum(map(len, lines)):,}")
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(seed)

@@ -280,3 +280,15 @@ def test_an_eval_file_inside_the_input_folder_is_not_trained_on(tmp_path):
         (tmp_path / f"{index:02}.txt").write_text(document.replace("\n", "\n\n"))
     (tmp_path / "copy.txt").write_text((tmp_path / "00.txt").read_text())
     assert read(tmp_path, eval_file=tmp_path / "00.txt")[0] == EXPECTED[1:]
+
+
+def test_lines_that_are_sentences_already_are_not_split_again(tmp_path):
+    documents = [*EXPECTED, ["A fallen star! said he.", "It fell. Down."]]
+    (tmp_path / "f").write_text("\n\n".join(map("\n".join, documents)))
+    assert read(tmp_path / "f")[0] == documents
+
+
+def test_a_story_with_a_blank_line_after_each_speech_is_one_document(tmp_path):
+    lines = [line for document in EXPECTED for line in [f"“{document[0]}”", " ".join(document[1:])]]
+    (tmp_path / "f").write_text("\n\n".join(lines))
+    assert read(tmp_path / "f")[1]["documents"] == 1

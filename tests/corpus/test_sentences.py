@@ -1,12 +1,11 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertpre.config import CorpusConfig
 from bertpre.corpus.sentences import clean, split_sentences
 
 
-def split(text, **settings):
-    return split_sentences(text, CorpusConfig(**settings))
+def split(text, language="en"):
+    return split_sentences(text, language)
 
 
 def test_abbreviations_end_no_sentence_and_japanese_gets_no_space():
@@ -16,7 +15,7 @@ def test_abbreviations_end_no_sentence_and_japanese_gets_no_space():
         " 雨だ。",
         "寒い。",
     ]
-    assert split("One. Two.", line_layout="sentence") == [" One. Two."]
+    assert split("One. Two.", language=None) == [" One. Two."]
 
 
 def test_thai_is_split_at_spaces():
