@@ -17,7 +17,7 @@ help: ## List these targets
 install: $(VENV)/.installed ## Build .venv, with the gpu extra where there is an NVIDIA GPU
 
 pretrain: $(VENV)/.installed ## Train on INPUT=path, data_in/ or the demo; OUTPUT=folder, ARGS="flags"
-	@PATH="$(abspath $(BIN)):$$PATH" exec $(BIN)/python -m scripts.pretrain $(ARGS)
+	@exec $(BIN)/python -m scripts.pretrain $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the tests
 	$(BIN)/python -m pytest $(ARGS)

@@ -98,7 +98,7 @@ def corpus_parser(description: str | None) -> argparse.ArgumentParser:
 
 def main() -> None:
     parser = corpus_parser(__doc__)
-    parser.add_argument("--tokens", default="2e5,6e5,2e6,1e7", help="our budgets")
+    parser.add_argument("--tokens", default="2e5,3e5,2e6,1e7", help="our budgets")
     parser.add_argument("--stock_minutes", type=float, default=30)
     parser.add_argument("--stock_file", type=Path, help="keeps stock's run, to use it again")
     parser.add_argument("--plot", default="time_to_quality.png")

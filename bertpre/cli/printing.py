@@ -1,7 +1,10 @@
 """Results as text for standard output."""
 
 import json
+import os
 import shlex
+import shutil
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +18,13 @@ if TYPE_CHECKING:
     from bertpre.pipeline.showcase import Filled
 
 _LITTLE_GAIN = 0.3  # in loss
+
+
+def _program() -> str:
+    """How to call bertpre from the user's shell, where `make` leaves .venv inactive."""
+    if shutil.which("bertpre"):
+        return "bertpre"
+    return f"{shlex.quote(os.path.relpath(sys.executable))} -m bertpre"
 
 
 def as_json(value: Any) -> str:
@@ -54,7 +64,7 @@ def pretrained(result: Result, examples: list["Filled"]) -> str:
     text = examples[0].text if examples else "Your text with a [MASK]."
     lines += [
         f"The model is in {result.export_dir}, ready for transformers. Next, try:",
-        f"  bertpre fill_mask {shlex.quote(f'--model={result.output_dir}')} {shlex.quote(text)}",
+        f"  {_program()} fill_mask {shlex.quote(f'--model={result.output_dir}')} {shlex.quote(text)}",
     ]
     return "\n".join(lines)
 
@@ -65,7 +75,7 @@ def finetuned(result: Result) -> str:
         f"Held out, at the best step ({result.step:,}): {in_words(result.metrics)}\n"
         f"The figures are in {result.output_dir / 'results.json'}, and the model in "
         f"{result.export_dir}. Next, try:\n"
-        f"  bertpre predict {model} --input_file=new.csv --output_file=labelled.csv"
+        f"  {_program()} predict {model} --input_file=new.csv --output_file=labelled.csv"
     )
 
 

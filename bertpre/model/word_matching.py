@@ -85,7 +85,7 @@ def _mark_embeddings(weights: dict[str, np.ndarray], log_frequencies: np.ndarray
 def held_units(shape: Architecture) -> dict[str, np.ndarray]:
     """The output units that get no gradient at first, or masked LM would take the heads over."""
     matching, averaging = _heads(shape)
-    units = {}
+    units: dict[str, np.ndarray] = {}
     for layer, head in enumerate([matching, averaging]):
         prefix = f"bert.encoder.layer.{layer}.attention.self"
         units |= {f"{prefix}.query": head, f"{prefix}.key": head, f"{prefix}.value": head[:1]}
