@@ -62,9 +62,10 @@ def pretrained(result: Result, examples: list["Filled"]) -> str:
         best = ", ".join(f"{guess.piece} {guess.probability:.0%}" for guess in example.guesses)
         lines += [f"  {example.text}", f"    was {example.truth}; guessed {best}", ""]
     text = examples[0].text if examples else "Your text with a [MASK]."
+    flag = shlex.quote(f"--model={result.output_dir}")
     lines += [
         f"The model is in {result.export_dir}, ready for transformers. Next, try:",
-        f"  {_program()} fill_mask {shlex.quote(f'--model={result.output_dir}')} {shlex.quote(text)}",
+        f"  {_program()} fill_mask {flag} {shlex.quote(text)}",
     ]
     return "\n".join(lines)
 
