@@ -12,7 +12,10 @@ UNSPACED = (
     r"\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
 )
 # Joiners and zero-width spaces stay: Persian, Hindi, Thai and emoji need them.
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff\ufffe\uffff]")
+_CONTROL = re.compile(
+    r"\x1b\[[\d;]*m|"  # a terminal's colour code goes whole
+    r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff\ufffe\uffff]"
+)
 _THAI_GAP = re.compile(r"(?<=[\u0e01-\u0edf])(?= [\u0e01-\u0e2e\u0e40-\u0e44\u0e81-\u0edf])")
 _SHORTEST_THAI_SENTENCE = 60
 _LONGEST_SENTENCE = 2000

@@ -180,6 +180,7 @@ def find_column(source: Source, rows: Sequence[Row], name: str, flag: str) -> st
     )
 
 
+_SHORTEST_UNNAMED_TEXT = 12
 _NOT_PROSE = re.compile(r"\w+://\S+|[!-~]*\d[!-~]*|[\W\d]*")  # addresses, ids, numbers
 
 
@@ -202,7 +203,11 @@ def choose_text_columns(source: Source, rows: Sequence[Row]) -> list[str]:
     lengths = prose_lengths(rows)
     ranked = sorted(lengths, key=lambda name: -lengths[name])
     named = [name for name in ranked if _key(name).rpartition(".")[2] in TEXT_NAMES]
-    for candidates, rivals in [(named, named[1:]), (ranked, ranked[1:])]:
+    # Without a known name, only something longer than a label passes for the text.
+    unnamed = [
+        name for name in ranked if lengths[name] >= _SHORTEST_UNNAMED_TEXT or len(rows[0]) == 1
+    ]
+    for candidates, rivals in [(named, named[1:]), (unnamed, ranked[1:])]:
         if not candidates or 2 * lengths[candidates[0]] < lengths[ranked[0]]:
             continue
         length = lengths[candidates[0]]

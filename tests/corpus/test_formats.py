@@ -292,3 +292,9 @@ def test_a_story_with_a_blank_line_after_each_speech_is_one_document(tmp_path):
     lines = [line for document in EXPECTED for line in [f"“{document[0]}”", " ".join(document[1:])]]
     (tmp_path / "f").write_text("\n\n".join(lines))
     assert read(tmp_path / "f")[1]["documents"] == 1
+
+
+def test_labels_are_not_taken_for_the_text_when_that_is_missing(tmp_path):
+    (tmp_path / "f.csv").write_text("id,text,label\n1,,spam\n2,,ham\n3,,ham\n")
+    with pytest.raises(UserError, match="--text_column"):
+        read(tmp_path / "f.csv")

@@ -23,7 +23,8 @@ def test_thai_is_split_at_spaces():
     assert split(" ".join([clause] * 4)) == [f" {clause}"] * 4
 
 
-def test_cleaning_keeps_joiners():
+def test_cleaning_keeps_joiners_and_drops_colour_codes():
+    assert clean("\x1b[32mgreen\x1b[0m") == ("green", 2)
     assert clean(" می\u200cخواهم\x07 \xa0👩\u200d🔬 ") == ("می\u200cخواهم 👩\u200d🔬", 1)
 
 
