@@ -61,7 +61,8 @@ def write_saved_model(saved: Saved, folder: Path, facts: dict[str, Any]) -> None
     archive.add_endpoint("serve", serve, _INPUTS)
     archive.add_endpoint("train", train, _INPUTS)
     archive.write_out(str(folder), verbose=False)
-    found = tf.saved_model.load(str(folder)).serve(*building.probe(saved).values())
+    loaded = tf.saved_model.load(str(folder))  # it owns the variables, so it must stay referenced
+    found = loaded.serve(*building.probe(saved).values())
     _check(found, forward, saved, "SavedModel")
 
 

@@ -151,8 +151,9 @@ class Loop:
                 saves = evaluates or state.seconds - saved_at >= _MOST_SECONDS_BETWEEN_SAVES
             if logs or evaluates or saves or signal_number:
                 details = in_words(self._log_window(window, finished))
-            left = state.seconds * (1 / self._done() - 1) if state.seconds else None
-            progress.update(self._done(), f"step {state.step:,} | {details}".strip("| "), left)
+            if state.seconds:
+                left = state.seconds * (1 / self._done() - 1)
+                progress.update(self._done(), f"step {state.step:,} | {details}".strip("| "), left)
             if evaluates:
                 self._evaluate()
                 finished |= state.stopped_early
