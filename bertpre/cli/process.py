@@ -51,7 +51,7 @@ def load_tensorflow(verbose: bool) -> None:
     if "tensorflow" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    # Compiles a third sooner, and the step is no slower: its time goes to library products.
+    # Compiles about a quarter sooner, and the step is no slower: its time goes to library products.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE")
     keep_freed_memory()
     if verbose:
