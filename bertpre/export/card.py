@@ -48,7 +48,6 @@ def model_card(saved: Saved, facts: dict[str, Any]) -> str:
         "Longest input": f"{saved.max_length} tokens",
         "Labels": _plain(", ".join(head.labels)) if head else "",
         "Started from": _plain(facts.get("started_from") or ""),
-        "Text": facts.get("text", ""),
         "Training": f"{facts['step']:,} steps, {facts['tokens']:,} tokens",
         "Held out": in_words(facts["heldout"]).replace(" |", ";"),
     }

@@ -1,7 +1,6 @@
 """A trained model as plain data, wherever it came from."""
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -13,8 +12,6 @@ from bertpre.run_folder import RunFolder
 from bertpre.training.checkpoints import Checkpoint
 from bertpre.vocab.files import read_tokenizer, vocabulary_hash
 from bertpre.vocab.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
