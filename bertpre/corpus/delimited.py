@@ -70,25 +70,39 @@ def _filled(row: list[str]) -> int:
 def _first_row(rows: list[tuple[int, list[str]]], width: int) -> int:
     """Passes over a title, which a spreadsheet pads with empty cells to the table's width."""
     for index, (_, row) in enumerate(rows[:12]):
-        if _has_text_name(row) and _is_header(row) and len(row) > 1:
+        if not (_has_text_name(row) and _is_header(row) and len(row) > 1):
+            continue
+        follows_a_row = any(_filled(above) >= len(row) for _, above in rows[:index])
+        below = [cells for _, cells in rows[index + 1 :]]
+        if not follows_a_row or all(_are_names(row)) or _names_the_longest(row, below):
             return index
     full = [index for index, (_, row) in enumerate(rows) if len(row) == width]
     most = max(_filled(rows[index][1]) for index in full[:12])
     return next(index for index in full if _filled(rows[index][1]) >= max(min(2, most), most - 1))
 
 
+def _names_the_longest(row: list[str], below: list[list[str]]) -> bool:
+    """In a header, a text's name stands over text. In data, a label such as `review` does not."""
+    sizes = [sum(len(cells[i]) for cells in below if i < len(cells)) for i in range(len(row))]
+    return any(sizes) and _has_text_name([row[sizes.index(max(sizes))]])
+
+
 def _has_text_name(row: list[str]) -> bool:
     return any(cell.strip().lower() in TEXT_NAMES for cell in row)
 
 
-def _is_header(row: list[str]) -> bool:
+def _are_names(row: list[str]) -> list[bool]:
     """Names are short, and are neither numbers nor sentences."""
     cells = [cell.strip() for cell in row if cell.strip()]
-    names = [
+    return [
         len(cell) <= 40 and cell.count(" ") <= 3 and not _NUMBER.fullmatch(cell)
         and not cell.endswith(tuple(".!?。！？"))
         for cell in cells
     ]  # fmt: skip
+
+
+def _is_header(row: list[str]) -> bool:
+    names = _are_names(row)
     return all(names) or (_has_text_name(row) and sum(names) > 0.6 * len(names))
 
 
@@ -139,7 +153,7 @@ def _is_by_chance(dialect: Dialect) -> bool:
 
 
 def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not empty, with the number of its first line."""
+    """Each row, with the number of its first line. A blank line is no row."""
     given = source.config.delimiter and source.config.delimiter.replace("\\t", "\t")
     dialect = sniff(source, given or _DELIMITERS)
     if dialect is None or not (dialect.has_header and dialect.regularity > 0.5):
@@ -158,7 +172,7 @@ def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, 
     for number, cells in _records(source, lines, dialect):
         if dialect.has_header and _names(cells) == dialect.columns:
             source.drop("repeated headers", number)
-        elif _filled(cells):
+        elif _filled(cells) or source.keeps_empty_rows:
             yield number, dict(itertools.zip_longest(dialect.columns, cells, fillvalue=""))
 
 
@@ -203,6 +217,8 @@ def _records(
                 cells = plain
         number = taken[0][0]
         taken.clear()
+        if not line.strip(" \n"):
+            continue
         if width == 1 and not fits(cells):
             yield number, [line.rstrip("\n")]
         elif fits(cells):

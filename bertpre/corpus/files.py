@@ -23,7 +23,7 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
     """Expands files, folders, globs and comma-separated lists of them, in a stable order."""
     paths: dict[Path, Path] = {}  # by real path: a file that is named twice is read once
     passed_over = 0
-    for pattern in (part for whole in patterns for part in _split_at_commas(whole)):
+    for pattern in (part for whole in patterns for part in split_at_commas(whole)):
         found = []
         for match in _matches(pattern, flag):
             if match.is_dir():
@@ -46,7 +46,7 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
 
 def absolute_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
     """One entry for each file, folder or glob, that means the same from any working folder."""
-    parts = [os.path.expanduser(part) for whole in patterns for part in _split_at_commas(whole)]
+    parts = [os.path.expanduser(part) for whole in patterns for part in split_at_commas(whole)]
     here = os.getcwd()
     if odd := next((x for x in [here, *parts] if re.search("[\udc80-\udcff]", x)), None):
         raise UserError(f"The name {odd!r} is not UTF-8. Rename it, or name the folder around it.")
@@ -62,7 +62,7 @@ def _exists(pattern: str) -> bool:
     return os.path.exists(os.path.expanduser(pattern))
 
 
-def _split_at_commas(whole: str) -> Iterator[str]:
+def split_at_commas(whole: str) -> Iterator[str]:
     """The longest run of parts that names something wins, so a path may hold a comma."""
     parts = whole.split(",")
     while parts:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from bertpre.config import CorpusConfig
 from bertpre.corpus.compression import content_suffix
-from bertpre.corpus.delimited import sniff
+from bertpre.corpus.delimited import TEXT_NAMES, sniff
 from bertpre.corpus.plain_text import Paragraphs, read_plain_text
 from bertpre.corpus.source import Source
 from bertpre.corpus.tables import TABLE_READERS, cell, choose_text_columns, text_of
@@ -69,6 +69,11 @@ def _table_by_content(source: Source, lines: int) -> str | None:
     if dialect.delimiter == "\t":
         inner_tabs = sum("\t" in line.strip() for line in source.head)
         return "tsv" if inner_tabs > 0.5 * lines else None
+    header, *below = source.head[max(0, dialect.lines_above - 1) :][:3]
+    is_typed = f"{dialect.delimiter} " in header and not header.islower()  # as "Paris, France" is
+    has_numbers = any(x.strip().isdigit() for line in below for x in line.split(dialect.delimiter))
+    if is_typed and not has_numbers and not TEXT_NAMES & set(map(str.lower, dialect.columns)):
+        return None
     one_word_names = all(" " not in name for name in dialect.columns)
     return "csv" if dialect.has_header and (one_word_names or lines >= 20) else None
 

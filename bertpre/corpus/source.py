@@ -22,8 +22,9 @@ codecs.register_error("bertpre.mark", lambda error: (_BAD, error.end))
 
 
 class Source:
-    def __init__(self, path: Path, config: ReadingConfig) -> None:
+    def __init__(self, path: Path, config: ReadingConfig, keeps_empty_rows: bool = False) -> None:
         self.path = path
+        self.keeps_empty_rows = keeps_empty_rows  # of CSV and TSV, where spreadsheets leave many
         self.config = config
         self.guesses: dict[str, str] = {}  # by the name of the flag that overrides each
         self.dropped: collections.Counter[str] = collections.Counter()  # by reason

@@ -131,10 +131,24 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
 
+def _is_column(value: object) -> bool:
+    """pandas writes one as an object keyed by row numbers."""
+    return isinstance(value, dict) and all(map(str.isdigit, value))
+
+
+def by_rows(numbered: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
+    """Turns a whole table that is one object of columns, as pandas writes JSON by default."""
+    columns = numbered[0][1] if len(numbered) == 1 else {}
+    if not columns or not all(map(_is_column, columns.values())):
+        return numbered
+    keys = dict.fromkeys(key for values in columns.values() for key in values)
+    rows = ({name: values.get(key) for name, values in columns.items()} for key in keys)
+    return list(enumerate(rows, 1))
+
+
 def _objects_in(value: object) -> list[Row]:
-    """An object keyed by numbers, as pandas writes a column, is a list of values instead."""
     items = value if isinstance(value, list) else [value]
-    return [x for x in items if isinstance(x, dict) and not all(map(str.isdigit, x))]
+    return [x for x in items if isinstance(x, dict) and not _is_column(x)]
 
 
 def cell(row: Row, column: str) -> Any:

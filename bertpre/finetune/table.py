@@ -9,6 +9,7 @@ from typing import Any
 
 from bertpre.config import ReadingConfig
 from bertpre.corpus import tables
+from bertpre.corpus.delimited import TEXT_NAMES
 from bertpre.corpus.formats import detect_format
 from bertpre.corpus.sentences import clean
 from bertpre.corpus.source import Source
@@ -51,14 +52,17 @@ class Table:
 
 
 def read_table(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool = False) -> Table:
-    """With `lines_are_rows`, plain text is a table whose one column is `text`."""
+    """`lines_are_rows` is for results that must line up with their input: empty rows before the
+    last one stay, and plain text is a table whose one column is `text`."""
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"--{flag}: {name} is not a file. Name a CSV, TSV or JSON Lines file.")
-    source = Source(path, config)
+    source = Source(path, config, keeps_empty_rows=lines_are_rows)
     kind = source.guesses["input_format"] = detect_format(source)
     if kind in tables.TABLE_READERS:
-        numbered = list(tables.TABLE_READERS[kind](source))
+        numbered = tables.by_rows(list(tables.TABLE_READERS[kind](source)))
+        while kind in ("csv", "tsv") and numbered and not "".join(numbered[-1][1].values()).strip():
+            numbered.pop()
     elif lines_are_rows:
         numbered = [(n, {"text": line.rstrip("\n")}) for n, line in source.lines(whole=True)]
     else:
@@ -104,8 +108,8 @@ def choose_text_columns(
             f"The model reads {' and '.join(trained_on)}. Name as many columns of "
             f"{table.source.path} with --text_column."
         )
-    if not labels and len(names) > 1:
-        log.info("The text is in %s.", " and ".join(columns))
+    if not labels and (len(names) > 1 or not names <= {*TEXT_NAMES, "1"}):
+        log.info("The text is in the column headed %s.", " and ".join(map(repr, columns)))
     return columns
 
 

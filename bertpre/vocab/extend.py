@@ -1,16 +1,21 @@
 """Adds a domain's terms to a vocabulary, after its existing ids."""
 
 import logging
+import re
 from collections.abc import Sequence
 
 import tokenizers
 from sentencepiece import sentencepiece_model_pb2 as schema
 
+from bertpre.corpus.sentences import UNSPACED
 from bertpre.vocab.normalize import SPACE, normalize
 from bertpre.vocab.spiece import SentencePieceTokenizer
 from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+# Other terms must not match inside longer words. Korean ones have particles attached.
+_JOINS_ON = re.compile(f"[가-힣{UNSPACED}]")
 
 
 def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
@@ -20,8 +25,9 @@ def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
         extended: Tokenizer = _with_pieces(tokenizer, new)
     else:
         engine = tokenizers.Tokenizer.from_str(tokenizer.spec)
-        # Latin terms must not match inside longer words; Korean ones have particles attached.
-        engine.add_tokens([tokenizers.AddedToken(x, single_word=x.isascii()) for x in new])
+        engine.add_tokens(
+            [tokenizers.AddedToken(x, single_word=not _JOINS_ON.search(x)) for x in new]
+        )
         extended = Tokenizer(engine.to_str(), [tokenizer.pieces[i] for i in tokenizer.special])
     log.info("Added %d terms; %d were single pieces already.", len(new), len(distinct) - len(new))
     if split := [term for term in new if not _is_one_piece(extended, term)]:

@@ -13,7 +13,7 @@ from bertpre.vocab.tokenizer import SpecialIds, Tokenizer
 
 FORMAT_VERSION = 1
 SPIECE, SPEC, CONFIG, WORDS = "spiece.model", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
-RECORD = "record.json"
+RECORD, ADDED = "record.json", "added_tokens.json"
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None = None) -> None:
@@ -37,6 +37,23 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     return storage.read_json(path, "Restore it.") if path.exists() else {}
 
 
+def _spec_of_words(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """From the files of transformers' slow BertTokenizer, which lists added tokens apart."""
+    engine = BertWordPieceTokenizer(str(folder / WORDS))
+    added = {x["content"]: int(i) for i, x in config.get("added_tokens_decoder", {}).items()}
+    if (folder / ADDED).exists():
+        added |= storage.read_json(folder / ADDED, "Restore it.")
+    for token in sorted(added, key=added.__getitem__):
+        if engine.token_to_id(token) is None:
+            engine.add_tokens([token])
+        if engine.token_to_id(token) != added[token]:
+            raise UserError(
+                f"{folder}: the added token {token!r} does not follow on from {WORDS}. Load the "
+                "tokenizer in transformers, and save it again."
+            )
+    return dict(json.loads(engine.to_str()))
+
+
 def read_tokenizer(folder: Path) -> Tokenizer:
     config = read_tokenizer_config(folder)
     if config.get("tokenizer_class", "").startswith("BertJapanese"):
@@ -44,7 +61,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if (folder / SPEC).exists():
         spec = storage.read_json(folder / SPEC, "Restore it.")
     elif (folder / WORDS).exists():
-        spec = json.loads(BertWordPieceTokenizer(str(folder / WORDS)).to_str())
+        spec = _spec_of_words(folder, config)
     else:
         raise UserError(f"{folder} has no {SPEC} or {WORDS}. Save the tokenizer beside the model.")
     normalizer = spec.get("normalizer") or {}

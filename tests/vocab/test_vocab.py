@@ -11,6 +11,7 @@ from bertpre.config import VocabConfig
 from bertpre.errors import UserError
 from bertpre.vocab.agreement import check_same_ids
 from bertpre.vocab.extend import add_terms, old_pieces
+from bertpre.vocab.files import read_tokenizer
 from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
 from bertpre.vocab.trainer import SMALLEST_SIZE, sample_lines, train_vocabulary
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, refusal, succeeds
@@ -148,3 +149,11 @@ def test_added_terms_are_single_pieces_spelled_by_their_old_ones(kind):
         assert old_pieces(old, new)[added - len(old)] == corpus_ids(old, term)
         assert added in new.encode(f"the {term} gene")
     check_same_ids(new, new.spec, LINES)
+
+
+def test_wordpiece_keeps_its_added_tokens_and_new_terms_leave_other_words_alone(tmp_path):
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "general", "ge", "##ne", "##의"]
+    (tmp_path / "vocab.txt").write_text("\n".join(pieces), encoding="utf-8")
+    (tmp_path / "added_tokens.json").write_text('{"covid": 9}')
+    extended = add_terms(read_tokenizer(tmp_path), ["gène"])
+    assert extended.encode("covid gène general") == [9, 10, 5]
