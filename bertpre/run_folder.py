@@ -22,6 +22,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.export = self.path / "export"
+        self.report = self.path / "report.html"
         self.results = self.path / "results.json"
 
     def __str__(self) -> str:

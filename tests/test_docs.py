@@ -4,6 +4,7 @@ import re
 import pytest
 
 from bertpre.cli.commands import COMMANDS
+from scripts import flags_page
 from tests.helpers import ROOT, records, succeeds
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -17,7 +18,7 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     (tmp_path / "data_in").symlink_to(ROOT / "data_in")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(python_example("models.md"), names)
+    exec(python_example("python.md"), names)
     assert (names["result"].step, len(names["guesses"]), names["vectors"].shape) == (
         20,
         5,
@@ -27,11 +28,15 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
 
 
 def test_the_callback_example_adds_its_metric(run, tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text(python_example("runs.md"))
+    (tmp_path / "mine.py").write_text(python_example("optimizers.md"))
     monkeypatch.chdir(tmp_path)
     succeeds("train", output_dir=run, num_train_steps=42, callbacks="mine:Perplexity")
     last = records(run, "eval")[-1]
     assert last["perplexity"] == pytest.approx(math.exp(last["mlm_loss"]))
+
+
+def test_the_flags_page_is_what_the_config_declares():
+    assert flags_page.PAGE.read_text("utf-8") == flags_page.render(), "Run `make docs`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -13,17 +13,17 @@ from bertpre import storage
 from bertpre.cli import printing
 from bertpre.cli.flags import Arguments
 from bertpre.cli.process import load_tensorflow
-from bertpre.config import BUDGETS, Config, CorpusConfig, FinetuneConfig, ReadingConfig
+from bertpre.config import Config, CorpusConfig, FinetuneConfig, ReadingConfig
 from bertpre.config.config import Sections
 from bertpre.config.setting import settings_of
-from bertpre.corpus.files import find_files
+from bertpre.corpus.files import find_files, split_at_commas
 from bertpre.corpus.summary import describe
 from bertpre.errors import UserError
 from bertpre.export.reading import open_model
 from bertpre.finetune.predictions import beside, formatter_for
 from bertpre.finetune.table import choose_text_columns, read_table
-from bertpre.pipeline import data, inspection
-from bertpre.pipeline.settings import Plan, make_plan
+from bertpre.pipeline import data, inspection, vocabulary
+from bertpre.pipeline.settings import Plan, make_plan, over_config_file
 from bertpre.pipeline.shapes import plan_examples, plan_pretraining
 from bertpre.run_folder import RunFolder
 
@@ -31,13 +31,9 @@ log = logging.getLogger(__name__)
 
 
 def _asked(arguments: Arguments, kind: type[Sections]) -> dict[str, Any]:
-    """The settings of --config, with the flags over them. A budget flag is the whole budget."""
     typed = {name: value for name, value in arguments.given.items() if name in kind.settings()}
     path = arguments.given.get("config")
-    in_file = kind.read_settings(Path(path).expanduser()) if path else {}
-    if typed.keys() & BUDGETS:
-        in_file = {name: value for name, value in in_file.items() if name not in BUDGETS}
-    return in_file | typed
+    return over_config_file(kind, Path(path).expanduser(), typed) if path else typed
 
 
 def _section(arguments: Arguments, kind: Any) -> Any:
@@ -62,11 +58,11 @@ def pretrain(arguments: Arguments) -> None:
     plan = _plan(arguments)
     if _is_dry_run(arguments, plan):
         return
-    from bertpre.pipeline import pretraining, showcase
+    from bertpre.pipeline import pretraining, reporting
 
     result = pretraining.pretrain(plan)
     if result.export_dir:
-        print(printing.pretrained(result, showcase.filled_masks(plan.run)))
+        print(printing.pretrained(result, reporting.samples_of(plan.run).filled[:3]))
 
 
 def train(arguments: Arguments) -> None:
@@ -80,7 +76,7 @@ def train(arguments: Arguments) -> None:
 
 def vocab(arguments: Arguments) -> None:
     plan = _plan(arguments, trains=False)
-    print(f"{len(data.vocab(plan)):,} pieces in {plan.run.vocab}")
+    print(f"{len(vocabulary.vocab(plan)):,} pieces in {plan.run.vocab}")
 
 
 def prepare(arguments: Arguments) -> None:
@@ -101,6 +97,17 @@ def export(arguments: Arguments) -> None:
     else:
         which, destination = arguments("checkpoint"), arguments("export_dir")
         print(exporting.export(run, arguments("format"), which, destination))
+
+
+def report(arguments: Arguments) -> None:
+    from bertpre.pipeline import reporting
+
+    names = [x for given in arguments("output_dir") for x in split_at_commas(given)]
+    runs = [RunFolder(name) for name in names]
+    path = reporting.report(runs, arguments("output_file"))
+    for run in runs:
+        print(f"{run}: {printing.verdict(run)}")
+    print(f"The report is {path}")
 
 
 def inspect(arguments: Arguments) -> None:

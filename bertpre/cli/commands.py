@@ -34,6 +34,14 @@ class _Options(Section):
     verbose: bool = setting(False, "Show TensorFlow's own messages, and tracebacks.")
 
 
+@dataclasses.dataclass(frozen=True)
+class _ReportOptions(Section):
+    output_dir: tuple[str, ...] = setting((), "A run's folder; repeated or comma-separated.")
+    output_file: str | None = setting(
+        None, "By default RUN/report.html; for several runs, comparison.html in the first."
+    )
+
+
 Groups = dict[str, list[Setting]]
 
 
@@ -118,6 +126,12 @@ COMMANDS = {
                 *_SEED,
             ],
         },
+        ("output_dir",),
+    ),
+    "report": Command(
+        "Write a run's report.html, or one page that compares several runs.",
+        "--output_dir=save_model/news",
+        {"Report": [*settings_of(_ReportOptions).values(), *_options("")]},
         ("output_dir",),
     ),
     "inspect": Command(

@@ -28,6 +28,7 @@ def _dispatch(argv: Sequence[str]) -> None:
         from bertpre.cli import actions, process  # slow, and --help needs neither
 
         process.show_notices()
+        process.draw_to_files()
         getattr(actions, name)(arguments)
 
 

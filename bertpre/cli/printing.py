@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from bertpre.corpus.summary import describe
 from bertpre.pipeline.result import Result
+from bertpre.report.history import read_history
+from bertpre.report.verdict import judge
+from bertpre.run_folder import RunFolder
 from bertpre.training.display import in_words
 
 if TYPE_CHECKING:
     from bertpre.inference import Guess
     from bertpre.pipeline.dry_run import Forecast
-    from bertpre.pipeline.showcase import Filled
-
-_LITTLE_GAIN = 0.3  # in loss
+    from bertpre.report.samples import Filled
 
 
 def _program() -> str:
@@ -49,19 +50,26 @@ def trained(result: Result) -> str:
     ]
     if metrics["nsp_accuracy"] is not None:
         lines[1] += f" Sentence pairs: {metrics['nsp_accuracy']:.1%}."
-    if metrics["mlm_loss"] > metrics["frequency_loss"] - _LITTLE_GAIN:
-        lines.append(
-            "The model has learned little beyond frequencies: it needs more text or steps."
-        )
-    return "\n".join(lines)
+    return "\n".join([*lines, _verdict_and_report(result)])
+
+
+def verdict(run: RunFolder) -> str:
+    found = judge(read_history(run))
+    return f"{found.headline}. {found.advice}"
+
+
+def _verdict_and_report(result: Result) -> str:
+    run = RunFolder(result.output_dir)
+    return verdict(run) + f"\nThe curves are in {run.report}." * run.report.exists()
 
 
 def pretrained(result: Result, examples: list["Filled"]) -> str:
     lines = [trained(result), ""]
-    for example in examples:
-        best = ", ".join(f"{guess.piece} {guess.probability:.0%}" for guess in example.guesses)
-        lines += [f"  {example.text}", f"    was {example.truth}; guessed {best}", ""]
-    text = examples[0].text if examples else "Your text with a [MASK]."
+    texts = [f"{example.before}[MASK]{example.after}" for example in examples]
+    for text, example in zip(texts, examples, strict=True):
+        best = ", ".join(f"{piece} {probability:.0%}" for piece, probability in example.guesses)
+        lines += [f"  {text}", f"    was {example.truth}; guessed {best}", ""]
+    text = texts[0] if texts else "Your text with a [MASK]."
     flag = shlex.quote(f"--model={result.output_dir}")
     lines += [
         f"The model is in {result.export_dir}, ready for transformers. Next, try:",
@@ -74,6 +82,7 @@ def finetuned(result: Result) -> str:
     model = shlex.quote(f"--model={result.output_dir}")
     return (
         f"Held out, at the best step ({result.step:,}): {in_words(result.metrics)}\n"
+        f"{_verdict_and_report(result)}\n"
         f"The figures are in {result.output_dir / 'results.json'}, and the model in "
         f"{result.export_dir}. Next, try:\n"
         f"  {_program()} predict {model} --input_file=new.csv --output_file=labelled.csv"

@@ -25,6 +25,12 @@ def show_notices() -> None:
     logger.setLevel(logging.INFO)
 
 
+def draw_to_files() -> None:
+    """A notebook names a backend that this environment may lack, and matplotlib then fails."""
+    os.environ["MPLBACKEND"] = "svg"
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)
+
+
 def keep_freed_memory() -> None:
     """XLA frees its buffers after each step. If glibc gave them back, every step would fault."""
     with contextlib.suppress(OSError, AttributeError):  # not glibc

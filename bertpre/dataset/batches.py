@@ -13,7 +13,7 @@ from bertpre.dataset.store import Text
 from bertpre.vocab.tokenizer import Tokenizer
 
 _EVALUATION_SEED = 0
-_EVALUATION_SHARE = 0.15
+EVALUATION_SHARE = 0.15
 
 
 class Batch(NamedTuple):
@@ -113,8 +113,8 @@ def evaluation_batches(
     config = ExamplesConfig(
         objective=objective,
         max_seq_length=length,
-        masked_lm_prob=_EVALUATION_SHARE,
-        max_predictions_per_seq=math.ceil(_EVALUATION_SHARE * (length - 2)),
+        masked_lm_prob=EVALUATION_SHARE,
+        max_predictions_per_seq=math.ceil(EVALUATION_SHARE * (length - 2)),
         short_seq_prob=0.0,
         pack=pack,
     )

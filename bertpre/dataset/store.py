@@ -24,6 +24,12 @@ class Text:
     sentences: np.ndarray  # [sentences + 1] offsets into `tokens`; the last is their number
     documents: np.ndarray  # [documents + 1] likewise
 
+    def spread_sentences(self, count: int) -> list[np.ndarray]:
+        """The ids of up to `count` sentences, evenly spread."""
+        last = len(self.sentences) - 2
+        chosen = np.unique(np.linspace(0, last, count if last >= 0 else 0, dtype=int))
+        return [self.tokens[slice(*self.sentences[i : i + 2])].astype(int) for i in chosen]
+
 
 @dataclasses.dataclass(frozen=True)
 class Store:
@@ -74,6 +80,11 @@ def seal(folder: Path, counts: np.ndarray, facts: dict[str, Any]) -> None:
 
 def read_store_record(folder: Path) -> dict[str, Any]:
     return read_record(folder / RECORD, FORMAT_VERSION, _MEND)
+
+
+def store_made_from(folder: Path) -> dict[str, Any]:
+    """Empty where there is no store."""
+    return dict(read_store_record(folder)["made_from"]) if (folder / RECORD).exists() else {}
 
 
 def open_store(folder: Path, check: tuple[str, ...] = ("train", "heldout")) -> Store:

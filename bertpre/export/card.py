@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from bertpre.export.saved import Saved
-from bertpre.training.display import in_words
+from bertpre.training.display import in_prose
 
 _OBJECTIVES = {
     "mlm_nsp": "masked language modelling and next-sentence prediction",
@@ -49,7 +49,7 @@ def model_card(saved: Saved, facts: dict[str, Any]) -> str:
         "Labels": _plain(", ".join(head.labels)) if head else "",
         "Started from": _plain(facts.get("started_from") or ""),
         "Training": f"{facts['step']:,} steps, {facts['tokens']:,} tokens",
-        "Held out": in_words(facts["heldout"]).replace(" |", ";"),
+        "Held out": in_prose(facts["heldout"]),
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items() if value)
     return (

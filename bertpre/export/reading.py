@@ -37,7 +37,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 def open_model(name: str | os.PathLike[str]) -> Saved:
     path = Path(name).expanduser()
     run = RunFolder(path)
-    if run.exists:
+    if run.exists and (run.config.exists() or not (path / CONFIG).exists()):
         return _open_run(run)
     if path.is_dir():
         return read_folder(path, str(name))
@@ -89,6 +89,7 @@ def _download(name: str) -> Path:
         fetch(tokenizer_files.CONFIG)
         if not fetch(tokenizer_files.SPEC):
             fetch(tokenizer_files.WORDS)
+            fetch(tokenizer_files.ADDED)
         if fetch(RECORD):
             fetch(tokenizer_files.SPIECE)
     except (OSError, ValueError, errors.EntryNotFoundError) as error:

@@ -1,6 +1,10 @@
-"""BERT in plain NumPy, on an export's own names and layouts. Exports are checked against it."""
+"""BERT in plain NumPy, for one sequence, on an export's own names and layouts.
+
+Exports are checked against it, and the report needs no TensorFlow with it.
+"""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,45 +18,60 @@ _ACTIVATIONS = {
 }
 
 
-def reference_logits(saved: Saved, token_ids: np.ndarray, type_ids: np.ndarray) -> np.ndarray:
-    """For one sequence: the task's logits, or those of MLM and then NSP, flattened."""
-    weights, shape = saved.weights, saved.shape
-    activation = _ACTIVATIONS[shape.hidden_act]
+class Encoded(NamedTuple):
+    states: np.ndarray  # [length, hidden]
+    attentions: list[np.ndarray]  # each layer: [heads, length, length]
 
-    def dense(name: str, x: np.ndarray) -> np.ndarray:
-        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
-    def norm(name: str, x: np.ndarray) -> np.ndarray:
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(
-            x.var(-1, keepdims=True) + shape.layer_norm_eps
-        )
-        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
+def _dense(saved: Saved, name: str, x: np.ndarray) -> np.ndarray:
+    return x @ saved.weights[f"{name}.weight"].T + saved.weights[f"{name}.bias"]
 
+
+def _norm(saved: Saved, name: str, x: np.ndarray) -> np.ndarray:
+    deviation = np.sqrt(x.var(-1, keepdims=True) + saved.shape.layer_norm_eps)
+    x = (x - x.mean(-1, keepdims=True)) / deviation
+    return x * saved.weights[f"{name}.LayerNorm.weight"] + saved.weights[f"{name}.LayerNorm.bias"]
+
+
+def encode(saved: Saved, token_ids: np.ndarray, type_ids: np.ndarray) -> Encoded:
+    weights, shape, attentions = saved.weights, saved.shape, []
     lookups = {"word": token_ids, "position": np.arange(len(token_ids)), "token_type": type_ids}
     rows = [weights[f"bert.embeddings.{k}_embeddings.weight"][ids] for k, ids in lookups.items()]
-    x = norm("bert.embeddings", np.array(rows, np.float64).sum(axis=0))  # [length, hidden]
+    x = _norm(saved, "bert.embeddings", np.array(rows, np.float64).sum(axis=0))  # [length, hidden]
     for index in range(shape.num_hidden_layers):
         layer = f"bert.encoder.layer.{index}"
         query, key, value = (
-            dense(f"{layer}.attention.self.{name}", x).reshape(len(x), -1, shape.head_size)
+            _dense(saved, f"{layer}.attention.self.{name}", x).reshape(len(x), -1, shape.head_size)
             for name in ("query", "key", "value")
         )  # [length, heads, head_size]
         scores = np.einsum("qhd,khd->hqk", query, key) / math.sqrt(shape.head_size)
         shares = np.exp(scores - scores.max(-1, keepdims=True))
-        context = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), value)
-        x = x + dense(f"{layer}.attention.output.dense", context.reshape(x.shape))
-        x = norm(f"{layer}.attention.output", x)
-        inner = activation(dense(f"{layer}.intermediate.dense", x))
-        x = norm(f"{layer}.output", x + dense(f"{layer}.output.dense", inner))
+        attentions.append(shares / shares.sum(-1, keepdims=True))
+        context = np.einsum("hqk,khd->qhd", attentions[-1], value).reshape(x.shape)
+        x = x + _dense(saved, f"{layer}.attention.output.dense", context)
+        x = _norm(saved, f"{layer}.attention.output", x)
+        inner = _ACTIVATIONS[shape.hidden_act](_dense(saved, f"{layer}.intermediate.dense", x))
+        x = _norm(saved, f"{layer}.output", x + _dense(saved, f"{layer}.output.dense", inner))
+    return Encoded(x, attentions)
 
-    pooled = np.tanh(dense("bert.pooler.dense", x[0]))
+
+def mlm_logits(saved: Saved, states: np.ndarray) -> np.ndarray:
+    """From [..., hidden] to [..., vocabulary]."""
+    x = _dense(saved, "cls.predictions.transform.dense", states)
+    x = _norm(saved, "cls.predictions.transform", _ACTIVATIONS[saved.shape.hidden_act](x))
+    table = saved.weights["bert.embeddings.word_embeddings.weight"]
+    return x.astype(table.dtype) @ table.T + saved.weights["cls.predictions.bias"]
+
+
+def reference_logits(saved: Saved, token_ids: np.ndarray, type_ids: np.ndarray) -> np.ndarray:
+    """The task's logits, or those of MLM and then NSP, flattened."""
+    states = encode(saved, token_ids, type_ids).states
+    pooled = np.tanh(_dense(saved, "bert.pooler.dense", states[0]))
     if saved.task_head and saved.task_head.head == "cnn":
-        return dense("cnn.classifier", _convolve(weights, x))
+        return _dense(saved, "cnn.classifier", _convolve(saved.weights, states))
     if saved.task_head:
-        return dense("classifier", pooled)
-    x = norm("cls.predictions.transform", activation(dense("cls.predictions.transform.dense", x)))
-    mlm = x @ weights["bert.embeddings.word_embeddings.weight"].T + weights["cls.predictions.bias"]
-    return np.append(mlm, dense("cls.seq_relationship", pooled))
+        return _dense(saved, "classifier", pooled)
+    return np.append(mlm_logits(saved, states), _dense(saved, "cls.seq_relationship", pooled))
 
 
 def _convolve(weights: dict[str, np.ndarray], states: np.ndarray) -> np.ndarray:

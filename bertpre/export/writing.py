@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from bertpre import storage
-from bertpre.errors import UserError
 from bertpre.export.huggingface import write_huggingface
 from bertpre.export.reading import FORMAT_VERSION, RECORD, read_export_record
 from bertpre.export.saved import Saved
@@ -26,6 +25,10 @@ _WRITERS = {
 }
 
 
+def is_taken(path: Path) -> bool:
+    return path.exists() and (path.is_file() or any(path.iterdir()))
+
+
 @contextlib.contextmanager
 def export_folder(
     path: Path, fields: dict[str, Any], kept_weights: Collection[str] = ()
@@ -34,14 +37,11 @@ def export_folder(
 
     `kept_weights` are the hashes of the run's checkpoints.
     """
-    is_taken = path.exists() and (path.is_file() or any(path.iterdir()))
-    if is_taken and not (path / RECORD).exists() and not path.name.startswith("export"):
-        raise UserError(f"{path} exists, and is not an export. Choose another --export_dir.")
     with storage.new_folder(path) as folder:
         yield folder
         record = fields | {"files": storage.hash_files(folder)}
         storage.write_record(folder / RECORD, FORMAT_VERSION, record)
-        if is_taken and not _is_replaceable(path, fields["format"], kept_weights):
+        if is_taken(path) and not _is_replaceable(path, fields["format"], kept_weights):
             log.warning("The earlier %s is kept as %s.", path, storage.set_aside(path))
 
 

@@ -7,6 +7,25 @@ import numpy as np
 from bertpre.export.saved import TaskHead
 
 
+def deciding_score(task: str, is_weighted: bool) -> str:
+    """The figure that tells which step is best. Whoever weighs classes cares for the rare ones."""
+    if task == "regression":
+        return "mse"
+    return "macro_f1" if is_weighted or task == "multi_label" else "accuracy"
+
+
+def constant_guess(figures: dict[str, Any], name: str) -> float:
+    """The best accuracy or macro-F1 that one answer for all rows has, on the rows of `figures`."""
+    counts = np.array([x["support"] for x in figures["per_class"].values()])
+    matrix = np.array(figures["confusion_matrix"])
+    is_multi_label = matrix.ndim == 3
+    shares = counts[counts > 0] / (matrix[0].sum() if is_multi_label else counts.sum())
+    if name == "accuracy" or not len(shares):
+        return float(shares.max(initial=0))
+    f1 = 2 * shares / (1 + shares)  # of a label that is always given
+    return float(f1.mean() if is_multi_label else f1.max() / len(f1))
+
+
 def probabilities(logits: np.ndarray, head: TaskHead) -> np.ndarray:
     if head.task == "multi_label":
         return 0.5 * (1 + np.tanh(logits / 2))

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bertpre.config import TrainingConfig
 from bertpre.export.saved import TaskHead
 from bertpre.finetune.examples import Buckets, Examples, Rows
-from bertpre.finetune.scores import score
+from bertpre.finetune.scores import deciding_score, score
 from bertpre.model.classifier import Classifier
 from bertpre.model.encoder import Tokens
 
@@ -27,7 +27,6 @@ LOSSES_OF_TASK = {  # the first is the default
     "multi_label": ["binary_cross_entropy"],
     "regression": ["mse", "l1"],
 }
-_SCORES = {"classification": "accuracy", "multi_label": "macro_f1", "regression": "mse"}
 
 
 class Split(NamedTuple):
@@ -79,9 +78,7 @@ class FinetuningTask:
         size = config.train_batch_size or 0
         self._buckets = Buckets(train.examples.lengths, train.indexes, size, config.random_seed)
         self.steps_in_epoch: float = self._buckets.steps_in_epoch
-        self.score_name = _SCORES[head.task]
-        if head.task == "classification" and (class_weights != 1).any():
-            self.score_name = "macro_f1"  # whoever weighs the classes cares for the rare ones
+        self.score_name = deciding_score(head.task, bool((class_weights != 1).any()))
         self.higher_is_better = head.task != "regression"
         self._logits = run_on(model)
 

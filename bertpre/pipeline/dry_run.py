@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from bertpre.config import Architecture, Config
-from bertpre.config.defaults import planned_tokens, with_recipe
+from bertpre.config.recipes import planned_tokens, with_recipe
 from bertpre.corpus.reader import Corpus
 from bertpre.dataset.store import RECORD, open_store
 from bertpre.pipeline.session import accumulation_steps
@@ -27,7 +27,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(plan: Plan[Config]) -> Forecast:
-    devices = Devices(plan.config.devices)
+    devices = Devices.planned(plan.config.devices)
     check_names(plan.config)
     vocab_size, is_prepared = plan.config.vocab.vocab_size or 0, (plan.run.data / RECORD).exists()
     if is_prepared:

@@ -6,14 +6,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from bertpre.config import Architecture, Config
 from bertpre.dataset.batches import Batches
-from bertpre.dataset.store import Text, open_store
+from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
 from bertpre.export import writing
 from bertpre.export.building import for_fine_tuning
+from bertpre.export.reading import RECORD
 from bertpre.export.saved import Saved, card_facts
 from bertpre.export.tfrecord import write_tfrecord
 from bertpre.pipeline.data import open_checked_store
@@ -26,20 +25,14 @@ from bertpre.vocab.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 _CHECKED_SENTENCES = 300
-_OVERFITTED = 0.05  # in held-out loss
 
 
-def heldout_sentences(run: RunFolder, tokenizer: Tokenizer, count: int) -> list[str]:
-    """Evenly spread. There are none for a run whose store is gone, or that never had one."""
+def _heldout_sentences(run: RunFolder, tokenizer: Tokenizer) -> list[str]:
+    """There are none for a run whose store is gone, or that never had one."""
     if not run.data.exists():
         return []
-    store = open_store(run.data, check=("heldout",))
-    text: Text = store.heldout
-    last = len(text.sentences) - 2
-    chosen = np.unique(np.linspace(0, last, count if last >= 0 else 0, dtype=int))
-    return [
-        tokenizer.decode(text.tokens[slice(*text.sentences[i : i + 2])].tolist()) for i in chosen
-    ]
+    text = open_store(run.data, check=("heldout",)).heldout
+    return [tokenizer.decode(ids.tolist()) for ids in text.spread_sentences(_CHECKED_SENTENCES)]
 
 
 def _export(run: RunFolder, which: str, format_name: str, path: Path, unless_there: bool) -> Path:
@@ -54,16 +47,9 @@ def _export(run: RunFolder, which: str, format_name: str, path: Path, unless_the
     if unless_there and writing.is_up_to_date(path, facts):
         return path
     saved = Saved.from_checkpoint(run, checkpoint)
-    texts = heldout_sentences(run, saved.tokenizer, _CHECKED_SENTENCES)
+    texts = _heldout_sentences(run, saved.tokenizer)
     writing.write_export(saved, path, format_name, facts, texts, checkpoints.weight_hashes())
     log.info("Exported step %s; its ids and outputs match the trained model's.", f"{state.step:,}")
-    loss = facts["heldout"].get("mlm_loss")
-    if loss and state.best_score and loss > state.best_score + _OVERFITTED:
-        log.warning(
-            "The held-out loss was lower at step %s (%.3f): the model has begun to memorize its "
-            "text. `bertpre export --checkpoint=best` takes that step.",
-            f"{state.best_step:,}", state.best_score,
-        )  # fmt: skip
     return path
 
 
@@ -75,9 +61,12 @@ def export_when_done(run: RunFolder, which: str) -> Path:
 def _destination(run: RunFolder, format_name: str, given: str | None) -> Path:
     if not run.exists:
         raise UserError(f"--output_dir={run} is not a run. Name the folder that you trained in.")
-    if given:
-        return Path(given).expanduser().absolute()
-    return run.export if format_name == "huggingface" else run.path / f"export_{format_name}"
+    if not given:
+        return run.export if format_name == "huggingface" else run.path / f"export_{format_name}"
+    path = Path(given).expanduser().resolve()
+    if writing.is_taken(path) and not (path / RECORD).exists():
+        raise UserError(f"{given} exists, and is not an export. Choose another --export_dir.")
+    return path
 
 
 def export(run: RunFolder, format_name: str, which: str | None, destination: str | None) -> Path:

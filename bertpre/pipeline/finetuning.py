@@ -9,7 +9,7 @@ import numpy as np
 
 from bertpre import storage
 from bertpre.config import FinetuneConfig
-from bertpre.config.defaults import with_finetuning_recipe
+from bertpre.config.recipes import with_finetuning_recipe
 from bertpre.errors import UserError
 from bertpre.export.reading import open_model
 from bertpre.export.saved import Saved, TaskHead
@@ -18,7 +18,7 @@ from bertpre.finetune.examples import Examples
 from bertpre.finetune.task import LOSSES_OF_TASK, FinetuningTask, Split, target_scale
 from bertpre.model.classifier import Classifier
 from bertpre.model.parts import set_weights
-from bertpre.pipeline import session, starting
+from bertpre.pipeline import reporting, session, starting
 from bertpre.pipeline.exporting import export_when_done
 from bertpre.pipeline.result import Result
 from bertpre.pipeline.settings import Plan
@@ -38,6 +38,7 @@ class _Data(NamedTuple):
     head: TaskHead
     train: Split
     heldout: Split
+    class_weights: np.ndarray
     hashes: dict[str, str]
 
 
@@ -49,15 +50,15 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
         checkpoint = session.checkpoint_to_resume(plan, devices)
         start = Saved.from_checkpoint(run, checkpoint) if checkpoint else open_model(asked.model)
         data = _read(plan.config, start)
-        config = with_finetuning_recipe(data.config, start.shape, len(data.train.indexes))
+        rows, length = len(data.train.indexes), math.ceil(data.train.examples.lengths.mean())
+        speed = devices.from_chief(devices.flops_per_second)
+        config = with_finetuning_recipe(data.config, start.shape, rows, length, speed)
         if checkpoint and checkpoint.made_from["tables"] != data.hashes:
             raise UserError(
                 f"--train_file or --eval_file has changed since {run} was trained on it. "
                 "Undo that, or use a new --output_dir."
             )
-        steps_in_epoch = math.ceil(
-            len(data.train.indexes) / (config.training.train_batch_size or 1)
-        )
+        steps_in_epoch = math.ceil(rows / (config.training.train_batch_size or 1))
         if not session.is_finished(checkpoint, config.training, steps_in_epoch):
             if devices.is_chief:
                 plan.with_config(config).save()
@@ -67,10 +68,12 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
             loop = _make_loop(plan.with_config(config), devices, data, start)
             if checkpoint:
                 loop.restore(checkpoint)
-            loop.run()
+            with reporting.kept_up_to_date(run, devices.is_chief) as refresh_report:
+                loop.run(refresh_report)
+        reporting.write_if_stale(run, devices.is_chief)
         best = Checkpoints(run.checkpoints).choose("best").state
         results = best.evaluation | {"task": data.head.task, "labels": data.head.labels}
-        results |= {"train_rows": len(data.train.indexes), "eval_rows": len(data.heldout.indexes)}
+        results |= {"train_rows": rows, "eval_rows": len(data.heldout.indexes)}
         if not devices.is_chief:
             return Result(run.path, None, best.step, results)
         storage.write_record(run.results, RESULTS_VERSION, results)
@@ -111,7 +114,8 @@ def _read(config: FinetuneConfig, start: Saved) -> _Data:
     guessed = {"task": task, "loss": losses[0], "max_seq_length": length}
     guessed |= {"label_column": ",".join(label_columns), "text_column": ",".join(text_columns)}
     hashes = {flag: storage.sha256_of(x.source.path) for flag, x in zip(files, tables, strict=True)}
-    return _Data(config.fill(guessed), head, splits[0], splits[1], hashes)
+    weights = labels.class_weights(asked.class_weights, head, targets[0][splits[0].indexes])
+    return _Data(config.fill(guessed), head, splits[0], splits[1], weights, hashes)
 
 
 def _hold_out(whole: Split, texts: list[list[str]], head: TaskHead) -> list[Split]:
@@ -145,10 +149,9 @@ def _make_loop(plan: Plan[FinetuneConfig], devices: Devices, data: _Data, start:
     if not plan.resumes:
         seed = config.training.random_seed
         set_weights(model, starting.continued_weights(model, start, start.tokenizer, seed))
-    train_targets = data.train.targets[data.train.indexes]
-    weights = labels.class_weights(asked.class_weights, data.head, train_targets)
+    loss, weights = values["loss"], data.class_weights
     task = FinetuningTask(
-        model, data.head, data.train, data.heldout, values["loss"], weights, config.training
+        model, data.head, data.train, data.heldout, loss, weights, config.training
     )
     made_from: dict[str, Any] = {
         "settings": values,

@@ -9,7 +9,8 @@ from bertpre.config import Config, CorpusConfig
 from bertpre.corpus.reader import Corpus
 from bertpre.corpus.splitting import shards, split_shard
 from bertpre.dataset.batches import Batch, Batches
-from bertpre.pipeline.data import open_checked_store, store_warnings
+from bertpre.dataset.facts import store_warnings
+from bertpre.pipeline.data import open_checked_store
 from bertpre.pipeline.settings import Plan
 from bertpre.progress import Progress
 from bertpre.vocab.files import read_tokenizer

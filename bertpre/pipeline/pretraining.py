@@ -2,11 +2,10 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 from typing import Any
 
 from bertpre.config import Architecture, Config
-from bertpre.config.defaults import with_recipe
+from bertpre.config.recipes import with_recipe
 from bertpre.dataset.batches import Batches, evaluation_batches, log_frequencies
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
@@ -14,7 +13,7 @@ from bertpre.export.reading import open_model
 from bertpre.model import word_matching
 from bertpre.model.parts import set_weights
 from bertpre.model.pretraining import PretrainingModel
-from bertpre.pipeline import data, session, starting
+from bertpre.pipeline import data, reporting, session, starting, vocabulary
 from bertpre.pipeline.exporting import export_when_done
 from bertpre.pipeline.result import Result
 from bertpre.pipeline.settings import Plan
@@ -31,15 +30,13 @@ log = logging.getLogger(__name__)
 def pretrain(plan: Plan[Config]) -> Result:
     """Vocabulary, token store, training and export. Of several workers, the chief alone writes."""
     with session.training_session(plan) as devices:
-        store, export = None, Path()
+        store, export = None, None
         if devices.is_chief:
-            store = data.ensure_store(plan, data.ensure_vocabulary(plan))
+            store = data.ensure_store(plan, vocabulary.ensure_vocabulary(plan))
         state = _train(plan, devices, store)
         if devices.is_chief:
             export = export_when_done(plan.run, "best" if state.stopped_early else "last")
-        return Result(
-            plan.run.path, export if devices.is_chief else None, state.step, state.evaluation
-        )
+        return Result(plan.run.path, export, state.step, state.evaluation)
 
 
 def train(plan: Plan[Config]) -> Result:
@@ -49,7 +46,7 @@ def train(plan: Plan[Config]) -> Result:
             f"{plan.run} is not a run. Use `bertpre pretrain`, or `bertpre prepare` first."
         )
     with session.training_session(plan) as devices:
-        data.check_vocabulary_settings(plan)
+        vocabulary.check_vocabulary_settings(plan)
         store = data.open_checked_store(plan.run)
         data.warn_if_text_changed(plan.config.corpus, store)
         state = _train(plan, devices, store)
@@ -65,19 +62,23 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
             f"{checkpoint.folder} was trained on other data than {plan.run.data}. Put that store "
             f"back, or use a new --output_dir with --init_checkpoint={plan.run}."
         )
-    speed = devices.from_chief(devices.flops_per_second)
-    config = with_recipe(plan.config, len(tokenizer), len(store.train.tokens), speed)
+    config, speed = plan.config, devices.from_chief(devices.flops_per_second)
+    if not plan.resumes:
+        config = with_recipe(config, len(tokenizer), len(store.train.tokens), speed)
     batches = Batches(store.train, tokenizer, config.examples, config.training.random_seed)
     steps_in_epoch = batches.epochs.rows_in_epoch / (config.training.train_batch_size or 1)
     if checkpoint and session.is_finished(checkpoint, config.training, steps_in_epoch):
+        reporting.write_if_stale(plan.run, devices.is_chief)
         return checkpoint.state
-    data.report_store(store, tokenizer)
+    data.announce_store(store, tokenizer)
     if devices.is_chief:
         plan.with_config(config).save()
-    return make_loop(plan.with_config(config), devices, store, tokenizer, batches, checkpoint).run()
+    loop = _make_loop(plan.with_config(config), devices, store, tokenizer, batches, checkpoint)
+    with reporting.kept_up_to_date(plan.run, devices.is_chief) as refresh_report:
+        return loop.run(refresh_report)
 
 
-def make_loop(
+def _make_loop(
     plan: Plan[Config],
     devices: Devices,
     store: Store,

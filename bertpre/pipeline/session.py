@@ -11,8 +11,8 @@ from bertpre.export.saved import check_vocabulary
 from bertpre.pipeline.settings import Plan
 from bertpre.training.budget import Budget
 from bertpre.training.checkpoints import Checkpoint, Checkpoints
-from bertpre.training.devices import Devices, has_nvidia_driver, why_no_gpu
-from bertpre.training.loop import check_names, device_errors_explained
+from bertpre.training.devices import Devices, device_errors_explained, has_nvidia_driver, why_no_gpu
+from bertpre.training.loop import check_names
 
 log = logging.getLogger(__name__)
 

@@ -45,12 +45,35 @@ def changed_from_defaults(config: Sections) -> dict[str, Any]:
     return {name: value for name, value in config.as_dict().items() if value != defaults[name]}
 
 
+def _replaced_budgets(given: Mapping[str, Any]) -> set[str]:
+    """A new budget is the whole budget."""
+    return set(BUDGETS) if given.keys() & BUDGETS else set()
+
+
+def over_config_file(kind: type[Sections], path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """The file's settings with the flags over them. Stale derived values would undo the flags."""
+    in_file, known = kind.read_settings(path), kind.settings()
+    stored = kind().replace(**in_file).as_dict()
+    fixed = (name for name in flags if not known[name].free and name != "random_seed")
+    if changed := next((name for name in fixed if flags[name] != stored[name]), None):
+        chosen = kind.read_settings(path, with_derived=False)
+        if again := sorted(in_file.keys() - chosen.keys() - flags.keys()):
+            log.warning(
+                "--%s differs from %s, so these are worked out again: %s. To keep one, take it "
+                "out of `derived` there.", changed, path, ", ".join(again),
+            )  # fmt: skip
+        in_file = chosen
+    return {k: v for k, v in in_file.items() if k not in _replaced_budgets(flags)} | flags
+
+
 def make_plan(
     kind: type[C], run: RunFolder, asked: Mapping[str, Any], imports: bool = False
 ) -> Plan[C]:
     """Refuses what contradicts the checkpoints. `imports`: the run is about to train."""
     checked = kind().replace(**asked).as_dict()
     given = _with_absolute_paths({name: checked[name] for name in asked})
+    if os.path.abspath(run.path) in map(given.get, _MODELS):
+        raise UserError(f"--output_dir={run} is the model to start from. Choose a new folder.")
     recorded = Checkpoints(run.checkpoints).made_from().get("settings")
     if (recorded or (run.exists and run.config.exists())) and run.is_finetuning != (
         kind is FinetuneConfig
@@ -60,7 +83,7 @@ def make_plan(
     if run.exists and run.config.exists():
         chosen = changed_from_defaults(kind().replace(**kind.read_settings(run.config, False)))
         stored |= kind.read_settings(run.config) if recorded else chosen
-    replaced = set(BUDGETS) if given.keys() & BUDGETS else set()  # a new budget is the whole budget
+    replaced = _replaced_budgets(given)
     if given.get("schedule", stored.get("schedule")) != stored.get("schedule"):
         replaced.add("schedule_args")
     stored, chosen = ({k: v for k, v in x.items() if k not in replaced} for x in (stored, chosen))
@@ -91,6 +114,14 @@ def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
         elif value and (name in _PATHS or (name in _MODELS and Path(value).expanduser().exists())):
             given[name] = os.path.abspath(os.path.expanduser(value))
     return given
+
+
+def refuse_change(run: RunFolder, change: str) -> UserError:
+    return UserError(
+        f"{run} has checkpoints, so its data stays as it is, but {change}. Undo that; or carry on "
+        f"with the stored data by `bertpre train`; or use a new --output_dir, with "
+        f"--init_checkpoint={run} to start from these weights."
+    )
 
 
 def _refuse_contradictions(run: RunFolder, config: Sections, recorded: Mapping[str, Any]) -> None:

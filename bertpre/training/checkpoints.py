@@ -114,13 +114,19 @@ class Checkpoints:
             raise UserError(f"{path} is altered.")
         return fields
 
-    def made_from(self) -> dict[str, Any]:
-        """That of the newest readable record, without checking its weights. Empty if none."""
+    def _newest_record(self) -> dict[str, Any]:
+        """The newest that is readable, without checking its weights. Empty if there is none."""
         for step in reversed(self.steps()):
             with contextlib.suppress(UserError):  # `latest` names the damage
-                return dict(self._record(step)["made_from"])
+                return self._record(step)
         self.latest()
         return {}
+
+    def made_from(self) -> dict[str, Any]:
+        return dict(self._newest_record().get("made_from", {}))
+
+    def state(self) -> State:
+        return State(**self._newest_record().get("state", {}))
 
     def weight_hashes(self) -> set[str]:
         hashes = set()

@@ -1,17 +1,23 @@
 """Where a run computes: one device, the GPUs of one machine, or several machines."""
 
 import collections
-import json
+import contextlib
+import logging
 import os
-from collections.abc import Sequence
-from typing import Any
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import loky
 import numpy as np
 import tensorflow as tf
 
 from bertpre.config import DeviceConfig
-from bertpre.errors import UserError
+from bertpre.errors import TrainingError, UserError
+from bertpre.training.cluster import cluster_resolver, count_workers
+
+log = logging.getLogger(__name__)
 
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 # Rough sustained rates. They only turn a budget in minutes into a guess at its steps.
@@ -35,6 +41,15 @@ class Devices:
         self.precision = _choose_precision(config.precision, self.gpus)
         self.policy = _POLICIES[self.precision]
         self._sum_over_workers = tf.function(self._sum_of_first_replicas, autograph=False)
+
+    @classmethod
+    def planned(cls, config: DeviceConfig) -> Self:
+        """For a dry run: it counts the other workers, and does not wait for them."""
+        gpus = _choose_gpus(config.device)
+        devices = cls(config, _local_strategy(gpus))
+        devices.workers = count_workers(cluster_resolver(len(gpus)))
+        devices.replicas *= devices.workers
+        return devices
 
     @property
     def flops_per_second(self) -> float:
@@ -81,6 +96,23 @@ class Devices:
         return self.strategy.reduce("sum", self.strategy.run(on_replica), axis=None)
 
 
+@contextlib.contextmanager
+def device_errors_explained() -> Iterator[None]:
+    try:
+        yield
+    except (tf.errors.ResourceExhaustedError, MemoryError):
+        raise UserError(
+            "The device ran out of memory. Raise --gradient_accumulation_steps or add "
+            "--recompute_activations, neither of which changes the result; or lower "
+            "--eval_batch_size, --train_batch_size or --max_seq_length."
+        ) from None
+    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError):
+        raise TrainingError(
+            "Another worker has stopped, or cannot be reached. The checkpoints are whole: run "
+            "the same command on every worker to carry on."
+        ) from None
+
+
 def _cores() -> int:
     return int(loky.cpu_count())
 
@@ -119,39 +151,24 @@ def why_no_gpu() -> str:
     return "No NVIDIA driver was found. Install one, or use --device=cpu."
 
 
-def cluster_resolver() -> Any:
-    """From TF_CONFIG, or from Slurm inside an `srun` of several tasks; otherwise None."""
-    resolvers = tf.distribute.cluster_resolver
-    if text := os.environ.get("TF_CONFIG"):
-        try:
-            content = json.loads(text)
-            members = sum(map(len, content["cluster"].values()))
-            content["cluster"][content["task"]["type"]][int(content["task"]["index"])]
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise UserError(
-                'TF_CONFIG is not like {"cluster": {"worker": ["host:port", ...]}, '
-                '"task": {"type": "worker", "index": 0}}. Mend it, or unset it.'
-            ) from None
-        return resolvers.TFConfigClusterResolver() if members > 1 else None
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        gpus = len(tf.config.get_visible_devices("GPU"))  # Slurm has already dealt them out
-        slurm = resolvers.SlurmClusterResolver(
-            port_base=20000 + int(os.environ.get("SLURM_JOB_ID", "0")) % 400 * 16,
-            gpus_per_node=1 << 10,
-            gpus_per_task=1,
-            auto_set_gpu=False,
-        )
-        spec, (task_type, task_id) = slurm.cluster_spec(), slurm.get_task_info()
-        return resolvers.SimpleClusterResolver(
-            spec, task_type=task_type, task_id=task_id, num_accelerators={"GPU": gpus}
-        )
-    return None
+def _local_strategy(gpus: list[Any]) -> Any:
+    return tf.distribute.MirroredStrategy() if len(gpus) > 1 else tf.distribute.get_strategy()
 
 
 def _choose_strategy(gpus: list[Any]) -> Any:
-    if resolver := cluster_resolver():
-        return tf.distribute.MultiWorkerMirroredStrategy(resolver)
-    return tf.distribute.MirroredStrategy() if len(gpus) > 1 else tf.distribute.get_strategy()
+    if not (resolver := cluster_resolver(len(gpus))):
+        return _local_strategy(gpus)
+    log.info("Waiting for all %d workers to start.", count_workers(resolver))
+    # Left to itself, TensorFlow sends even a GPU's gradients through the host and gRPC.
+    collectives = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(
+        implementation=collectives.NCCL if gpus else collectives.AUTO
+    )
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    if threading.current_thread() is threading.main_thread():
+        # Joining installs a native handler that swallows SIGTERM, so ours is put back.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    return strategy
 
 
 def _choose_precision(asked: str, gpus: list[Any]) -> str:

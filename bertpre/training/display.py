@@ -22,3 +22,7 @@ _FORMS = {
 def in_words(record: Mapping[str, Any]) -> str:
     known = (name for name in _FORMS if record.get(name) is not None)
     return " ".join(_FORMS[name].format(record[name]) for name in known)
+
+
+def in_prose(record: Mapping[str, Any]) -> str:
+    return in_words(record).replace(" |", ";")

@@ -7,14 +7,13 @@ import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
-import tensorflow as tf
 
 from bertpre.config import DeviceConfig, OptimizerConfig, TrainingConfig
-from bertpre.errors import Stopped, TrainingError, UserError
+from bertpre.errors import Stopped, TrainingError
 from bertpre.model.parts import get_weights, set_weights
 from bertpre.progress import Progress
 from bertpre.run_folder import RunFolder
@@ -57,23 +56,6 @@ def check_names(config: LoopConfig) -> None:
     make_callbacks(config.training.callbacks)
 
 
-@contextlib.contextmanager
-def device_errors_explained() -> Iterator[None]:
-    try:
-        yield
-    except (tf.errors.ResourceExhaustedError, MemoryError):
-        raise UserError(
-            "The device ran out of memory. Raise --gradient_accumulation_steps or add "
-            "--recompute_activations, neither of which changes the result; or lower "
-            "--eval_batch_size, --train_batch_size or --max_seq_length."
-        ) from None
-    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError):
-        raise TrainingError(
-            "Another worker has stopped, or cannot be reached. The checkpoints are whole: run "
-            "the same command on every worker to carry on."
-        ) from None
-
-
 class Loop:
     def __init__(
         self,
@@ -107,8 +89,11 @@ class Loop:
             f"{self.state.step:,}", self.state.learning_rate, self._budget, self._rate(),
         )  # fmt: skip
 
-    def run(self) -> State:
-        """Trains to the end of the budget. A signal raises Stopped, after a checkpoint."""
+    def run(self, after_evaluation: Callable[[], None] = lambda: None) -> State:
+        """Trains to the end of the budget. A signal raises Stopped, after a checkpoint.
+
+        `after_evaluation` follows each evaluation but the last, once it is logged and saved.
+        """
         state, run = self.state, self._run
         log.info("Training on %s, for %s", self._devices, self._budget)
         with contextlib.ExitStack() as stack:
@@ -121,12 +106,20 @@ class Loop:
             self._notify("on_train_begin")
             if state.step == 0:
                 self._evaluate()
+                after_evaluation()
             batches = stack.enter_context(prefetched(self.step.batch, state.step))
-            self._train(batches, request, stack.enter_context(Progress("Training", self._done())))
+            progress = stack.enter_context(Progress("Training", self._done()))
+            self._train(batches, request, progress, after_evaluation)
             self._notify("on_train_end")
         return state
 
-    def _train(self, batches: Iterator[Any], request: StopRequest, progress: Progress) -> None:
+    def _train(
+        self,
+        batches: Iterator[Any],
+        request: StopRequest,
+        progress: Progress,
+        after_evaluation: Callable[[], None],
+    ) -> None:
         state, config, window = self.state, self._config, Window(self.state)
         seconds = saved_at = state.seconds  # this worker's clock; the state has the chief's
         details, finished = "", False
@@ -166,6 +159,8 @@ class Loop:
                     f"{state.step:,}. Run the same command to carry on.",
                     signal_number,
                 )
+            if evaluates and not finished:
+                after_evaluation()
 
     def _done(self) -> float:
         return self._budget.done(self.state.step, self.state.seconds)

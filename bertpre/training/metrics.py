@@ -12,8 +12,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from bertpre import storage
-
-FORMAT_VERSION = 1
+from bertpre.training.records import FORMAT_VERSION
 
 
 class MetricsLog:

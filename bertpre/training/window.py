@@ -36,4 +36,5 @@ class Window:
             "gradient_norm": sum(norms) / len(norms) if norms else None,
             "tokens_per_second": tokens / seconds if seconds else None,
             "skipped_steps": state.skipped_steps,
+            "skipped_in_a_row": state.skipped_in_a_row,
         }

@@ -54,6 +54,7 @@ def test_the_data_commands_do_not_import_tensorflow(tmp_path):
         ["vocab", *flags],
         ["prepare", *flags],
         ["inspect", flags[1]],
+        ["report", flags[1]],
     ]
     program = (
         "import sys; from bertpre.cli.main import main\n"

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from bertpre.config import Architecture, Config, FinetuneConfig
-from bertpre.config.defaults import with_recipe, with_shapes
+from bertpre.config.defaults import with_shapes
 from bertpre.config.presets import PRESETS
+from bertpre.config.recipes import with_finetuning_recipe, with_recipe
 from bertpre.config.setting import settings_of
 from bertpre.errors import UserError
 
@@ -90,3 +91,9 @@ def test_the_classic_recipe_is_the_papers():
         "train_batch_size": 256,
     }
     assert {name: values[name] for name in paper} == paper
+
+
+def test_fine_tuning_for_a_minute_does_not_spend_it_warming_up():
+    base = Architecture(30522, 768, 12, 12, 3072, 512)
+    config = with_finetuning_recipe(FinetuneConfig().replace(max_minutes=1), base, 10**6, 32, 1e12)
+    assert 1 <= config.optimization.num_warmup_steps <= 10  # of some 120 steps

@@ -38,6 +38,8 @@ def test_it_learns_on_a_held_out_tenth_and_says_when_it_is_finished(tuned):
     assert np.sum(results["confusion_matrix"]) == results["eval_rows"] == np.ceil(len(ROWS) / 10)
     assert results["per_class"].keys() == SENTENCES.keys()
     assert "<b>" not in (tuned / "export" / "README.md").read_text()
+    report = (tuned / "report.html").read_text("utf-8")
+    assert report.count("&lt;b&gt;english&lt;/b&gt;") == 3  # its bar, its row and its column
     assert "is finished" in succeeds("finetune", output_dir=tuned).err
     assert "another kind of run" in refusal("train", output_dir=tuned)
 
@@ -75,6 +77,7 @@ def test_regression_on_pairs_exports_in_the_labels_own_units(trained, tmp_path):
     )
     result = api.fine_tune(config, tmp_path / "run")
     assert result.metrics["pearson"] > 0.9
+    assert "Pearson correlation" in (tmp_path / "run" / "report.html").read_text("utf-8")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(result.export_dir)
     firsts, seconds, scores = map(list, zip(*rows, strict=True))
     encode = transformers.AutoTokenizer.from_pretrained(result.export_dir)
@@ -96,6 +99,7 @@ def test_a_cnn_head_learns_several_labels_and_its_export_says_it_is_not_stock(tr
     run, flags = tmp_path / "run", {"head": "cnn", "class_weights": "balanced", **QUICK}
     succeeds("finetune", model=trained, train_file=tmp_path / "t.jsonl", output_dir=run, **flags)
     assert json.loads((run / "results.json").read_text())["per_class"]["ko"]["f1"] == 1
+    assert "wrongly given" in (run / "report.html").read_text("utf-8")
     assert "not a stock BERT" in (run / "export" / "README.md").read_text()
     model, texts = api.load(run), ["바다가 잔잔하다", ROWS[0][0]]
     alone, padded = model.predict(texts[:1])[0], model.predict(texts)[0]

@@ -6,7 +6,16 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from tests.helpers import ENGLISH, SAMPLE, assert_same_weights, last_weights, refusal, succeeds
+from bertpre.config import Config
+from tests.helpers import (
+    ENGLISH,
+    ROOT,
+    SAMPLE,
+    assert_same_weights,
+    last_weights,
+    refusal,
+    succeeds,
+)
 
 
 @pytest.mark.parametrize(
@@ -163,3 +172,25 @@ def test_a_run_inside_its_input_is_not_read_and_text_in_its_way_is_not_deleted(t
     assert "mine.txt is not part of one" in refusal("prepare", output_dir=run)
     (run / "data" / "mine.txt").unlink()
     assert "1 file, 12 documents" in succeeds("prepare", output_dir=run).err
+
+
+def test_what_a_saved_config_derived_is_worked_out_again_under_other_flags(trained, tmp_path):
+    flags = {"config": trained / "config.toml", "output_dir": tmp_path}
+    done = succeeds("pretrain", "--dry_run", max_seq_length=202, optimizer="AdamW", **flags)
+    config = tomllib.loads(done.out)
+    assert config["examples"]["max_predictions_per_seq"] == 60
+    assert config["optimization"]["learning_rate"] == 3e-3
+    assert config["optimization"]["optimizer_args"]["beta_2"] == 0.98
+    assert config["model"]["hidden_size"] == 32
+
+
+def test_the_model_to_start_from_is_not_the_output_folder(run):
+    flags = {"init_checkpoint": run / "export", "output_dir": run / "export"}
+    assert "is the model to start from" in refusal("pretrain", input_file=SAMPLE, **flags)
+    assert not (run / "export" / ".bertpre.lock").exists()
+
+
+@pytest.mark.parametrize("phase", ["base_128", "base_512"])
+def test_the_ready_configs_load(phase):
+    config = Config.load(ROOT / "configs" / f"{phase}.toml")
+    assert f"base_{config.examples.max_seq_length}" == phase

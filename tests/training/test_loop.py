@@ -83,6 +83,7 @@ def test_one_bad_step_is_skipped_and_a_run_of_them_stops_at_the_last_good_checkp
     done = bertpre("train", output_dir=run, num_train_steps=200, eval_steps=100)
     assert done.code == 1
     assert "The last good checkpoint, of step 50, is kept" in done.err
+    assert "<h1>Diverged</h1>" in (run / "report.html").read_text("utf-8")
     assert Checkpoints(run / "checkpoints").latest().state.skipped_steps == 1
     assert all(np.isfinite(array).all() for array in last_weights(run).values())
 

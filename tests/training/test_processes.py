@@ -47,6 +47,7 @@ def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, 
     errors = process.communicate()[1]
     assert process.returncode == 130
     assert f"Stopped by SIGINT, and saved step {steps(run)[-1]}." in errors
+    assert "budget spent" in (run / "report.html").read_text("utf-8")
     assert not any(word in errors for word in ["Traceback", "I0000", "W0000", "oneDNN", "WARNING"])
 
     process = start(*command)
@@ -57,6 +58,13 @@ def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, 
     assert_same_weights(last_weights(run), last_weights(trained))
     logged = [record["step"] for record in records(run, "train")]
     assert logged == sorted(set(logged))
+
+
+def two_slurm_tasks(command):
+    """As `srun --ntasks=2` starts them on one node. The job's number chooses the ports."""
+    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
+    job |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_JOB_ID": str(os.getpid())}
+    return [start(*command, env=os.environ | job | {"SLURM_PROCID": rank}) for rank in "01"]
 
 
 def two_workers(command):
@@ -100,7 +108,7 @@ def test_two_workers_match_one_process_through_a_sigterm_and_a_kill(tmp_path):
         assert workers[0].returncode == 1
         assert "Another worker has stopped" in errors
 
-        workers = two_workers(command)
+        workers = two_slurm_tasks(command)
         outputs = [worker.communicate(timeout=120) for worker in workers]
         assert [worker.returncode for worker in workers] == [0, 0], outputs
     finally:

@@ -1,0 +1,124 @@
+"""The vocabulary stage. No TensorFlow."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from bertpre import storage
+from bertpre.config import Config, CorpusConfig, ReadingConfig
+from bertpre.corpus.fingerprint import (
+    Fingerprint,
+    difference,
+    fingerprint_corpus,
+    fingerprint_files,
+)
+from bertpre.corpus.reader import Corpus
+from bertpre.corpus.source import Source
+from bertpre.dataset.store import store_made_from
+from bertpre.errors import UserError
+from bertpre.export.reading import open_model
+from bertpre.pipeline.settings import Plan, refuse_change
+from bertpre.progress import Progress
+from bertpre.vocab import files
+from bertpre.vocab.agreement import check_same_ids
+from bertpre.vocab.extend import add_terms
+from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
+from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.vocab.trainer import train_vocabulary
+
+log = logging.getLogger(__name__)
+
+
+def _vocabulary_settings(config: Config, known: Fingerprint) -> Fingerprint:
+    """What the vocabulary is made from, the corpus aside."""
+    vocab = config.vocab
+    found: Fingerprint = {"init_checkpoint": config.model.init_checkpoint}
+    for flag in ("vocab_file", "add_tokens"):
+        if name := getattr(vocab, flag):
+            if not Path(name).is_file():
+                raise UserError(f"--{flag}: {name} is not a file.")
+            found[flag] = fingerprint_files([Path(name)], known.get(flag, ()))
+    if not config.model.init_checkpoint:
+        found["do_lower_case"] = vocab.do_lower_case
+    if _is_learned(config):
+        found |= {
+            k: v for k, v in dataclasses.asdict(vocab).items() if k.startswith("vocab_") and v
+        }
+    return found
+
+
+def _is_learned(config: Config) -> bool:
+    return not (config.model.init_checkpoint or config.vocab.vocab_file)
+
+
+def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenizer:
+    """With `follows_text`, a learned vocabulary is learned again when the text has changed."""
+    run, config = plan.run, plan.config
+    record = files.read_vocabulary_record(run.vocab) if run.vocab.exists() or plan.resumes else {}
+    before = record.get("made_from", {})
+    now = {"settings": _vocabulary_settings(config, before.get("settings", {})), "text": {}}
+    change = difference(before["settings"], now["settings"]) if record else None
+    if _is_learned(config) and not plan.resumes and (follows_text or change or not record):
+        now["text"] = fingerprint_corpus(config.corpus, before.get("text", {}))
+        stored = store_made_from(run.data)
+        is_prepared = stored and not difference(
+            stored, now["text"] | {"vocabulary": stored["vocabulary"]}
+        )
+        if record and not is_prepared:
+            change = change or difference(before["text"], now["text"])
+    if record and not change:
+        return files.read_tokenizer(run.vocab)
+    if plan.resumes:
+        raise refuse_change(run, str(change))
+    tokenizer = _make_tokenizer(config)
+    if record:
+        log.warning("%s. The old vocabulary is kept as %s.", change, storage.set_aside(run.vocab))
+    files.save_vocabulary(run.vocab, tokenizer, now)
+    plan.save()
+    return tokenizer
+
+
+def check_vocabulary_settings(plan: Plan[Config]) -> None:
+    """For `train`, whose --init_checkpoint may imply another vocabulary."""
+    before = files.read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
+    if before["init_checkpoint"] != plan.config.model.init_checkpoint:
+        raise UserError(
+            f"{plan.run.vocab} is not the tokenizer of --init_checkpoint. Use `bertpre pretrain`, "
+            "which prepares the text again."
+        )
+
+
+def _paragraphs(config: CorpusConfig) -> Iterator[str]:
+    corpus = Corpus(config)
+    with Progress("Sampling") as progress:
+        for passage in corpus.passages():
+            yield from passage.paragraphs
+            if passage.digest % 64 == 0 or len(passage.paragraphs) > 20:
+                progress.update(corpus.share_read)
+
+
+def _make_tokenizer(config: Config) -> Tokenizer:
+    vocab = config.vocab
+    if config.model.init_checkpoint:
+        tokenizer = open_model(config.model.init_checkpoint).tokenizer
+        if not vocab.add_tokens:
+            return tokenizer
+        lines = Source(Path(vocab.add_tokens), ReadingConfig()).lines(whole=True)
+        return add_terms(tokenizer, [line.strip() for _, line in lines if line.strip()])
+    if not vocab.vocab_file:
+        model = train_vocabulary(_paragraphs(config.corpus), vocab, config.training.random_seed)
+        return SentencePieceTokenizer(model, vocab.do_lower_case)
+    tokenizer = SentencePieceTokenizer(import_model(Path(vocab.vocab_file)), vocab.do_lower_case)
+    log.info("The vocabulary is %s, of %s pieces.", vocab.vocab_file, f"{len(tokenizer):,}")
+    if config.corpus.input_file:  # better now than at the export
+        sample = [text[:1000] for text in itertools.islice(_paragraphs(config.corpus), 200)]
+        check_same_ids(tokenizer, tokenizer.spec, sample)
+    return tokenizer
+
+
+def vocab(plan: Plan[Config]) -> Tokenizer:
+    """The `vocab` command."""
+    with plan.run.locked():
+        return ensure_vocabulary(plan)

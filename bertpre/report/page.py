@@ -1,0 +1,126 @@
+"""Puts the pages together. The templates escape every value, so users' text stays text."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup, escape
+
+from bertpre import __version__
+from bertpre.dataset.batches import EVALUATION_SHARE
+from bertpre.report.drawing import Drawn
+from bertpre.report.history import History
+from bertpre.report.samples import Samples
+from bertpre.report.verdict import judge, remarks
+from bertpre.training.display import in_prose
+
+MARK = '<meta name="generator" content="bertpre'  # tells our pages from a user's own files
+_MOST_CLASSES = 40
+# Browsers choose fonts and line breaks by language, and Han characters differ between them.
+_SCRIPTS = {"ko": "[가-힣]", "ja": "[ぁ-ヿ]", "th": "[ก-๛]", "zh": "[一-鿿]"}
+
+
+class Corpus(NamedTuple):
+    facts: list[str]
+    warnings: list[str]
+
+
+class Classes(NamedTuple):
+    """The commonest labels, in their own order."""
+
+    figures: dict[str, dict[str, Any]]
+    confusion: list[list[Any]]  # [truth][prediction]; for multi-label, [label][truth][prediction]
+    left_out: int
+
+
+def _classes(run: History) -> Classes | None:
+    if "per_class" not in run.best:
+        return None
+    figures, matrix = list(run.best["per_class"].items()), run.best["confusion_matrix"]
+    by_support = sorted(range(len(figures)), key=lambda i: -figures[i][1]["support"])
+    kept = sorted(by_support[:_MOST_CLASSES])
+    is_square = not isinstance(matrix[0][0], list)
+    confusion = [[matrix[i][j] for j in kept] if is_square else matrix[i] for i in kept]
+    return Classes(dict(figures[i] for i in kept), confusion, len(figures) - len(kept))
+
+
+def _settings(run: History) -> dict[str, dict[str, Any]]:
+    """By section, without those that are not set."""
+    sections = {name: vars(getattr(run.config, name)) for name in run.config.sections()}
+    return {
+        section: {name: value for name, value in values.items() if value not in (None, (), {})}
+        for section, values in sections.items()
+    }
+
+
+def _differences(runs: Sequence[History]) -> dict[str, list[Any]]:
+    values = [run.config.as_dict() for run in runs]
+    rows = {name: [own[name] for own in values] for name in values[0]}
+    return {name: row for name, row in rows.items() if any(x != row[0] for x in row)}
+
+
+def _language(text: Any) -> str:
+    return next((code for code, script in _SCRIPTS.items() if re.search(script, str(text))), "")
+
+
+def _with_code(advice: str) -> Markup:
+    """Sets off flags, and commands in backticks."""
+    return Markup(re.sub(r"`(.*?)`|(--\w+(?:=\w+)?)", r"<code>\1\2</code>", str(escape(advice))))
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}={inner}" for name, inner in value.items())
+    return ", ".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bertpre.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"version": __version__, "judge": judge}
+    environment.globals["evaluation_share"] = EVALUATION_SHARE
+    environment.filters |= {
+        "count": "{:,}".format,
+        "share": "{:.1%}".format,
+        "duration": _duration,
+        "in_prose": in_prose,
+        "language": _language,
+        "setting": _setting,
+        "with_code": _with_code,
+    }
+    return environment
+
+
+def run_page(run: History, charts: list[Drawn], corpus: Corpus, samples: Samples) -> str:
+    template = _templates().get_template("run.html")
+    return template.render(
+        run=run,
+        remarks=remarks(run) + corpus.warnings,
+        charts=charts,
+        corpus=corpus.facts,
+        samples=samples,
+        classes=_classes(run),
+        settings=_settings(run),
+    )
+
+
+def comparison_page(runs: Sequence[History], charts: list[Drawn]) -> str:
+    template = _templates().get_template("comparison.html")
+    tests = {run.tested_on for run in runs} - {None}
+    return template.render(
+        runs=runs, charts=charts, differences=_differences(runs), is_one_test=len(tests) <= 1
+    )

@@ -1,0 +1,101 @@
+"""Held-out sentences with one word masked, what a model makes of them, and where it looks."""
+
+import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from bertpre.export import reference
+from bertpre.export.saved import Saved
+from bertpre.vocab.normalize import SPACE
+from bertpre.vocab.tokenizer import Tokenizer
+
+_SHOWN, _GUESSES = 5, 3
+_FEWEST_TOKENS, _MOST_TOKENS, _MOST_MAPPED_TOKENS = 8, 36, 14
+
+
+class Filled(NamedTuple):
+    before: str
+    after: str
+    truth: str
+    guesses: list[tuple[str, float]]  # pieces, with their probabilities
+
+
+class AttentionMap(NamedTuple):
+    layer: int  # from 1
+    head: int
+    pieces: list[str]
+    weights: list[list[float]]  # [queries, keys]
+
+
+class Samples(NamedTuple):
+    filled: list[Filled]
+    attention: list[AttentionMap]
+
+
+def _is_word(piece: str) -> bool:
+    letters = piece.removeprefix(SPACE)
+    return bool(letters) and all(unicodedata.category(x)[0] in "LM" for x in letters)
+
+
+def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
+    """The first whole word from the middle on."""
+    for at in range(len(ids) // 2, len(ids) - 1):
+        if tokenizer.starts_word[ids[at : at + 2]].all() and _is_word(tokenizer.pieces[ids[at]]):
+            return at
+    return None
+
+
+def _cut(ids: np.ndarray, most: int, tokenizer: Tokenizer) -> np.ndarray:
+    """Before a word, so that no character's bytes are parted."""
+    if len(ids) <= most:
+        return ids
+    return ids[: np.flatnonzero(tokenizer.starts_word[ids[: most + 1]]).max(initial=0)]
+
+
+def _encode(saved: Saved, ids: np.ndarray) -> reference.Encoded:
+    special = saved.tokenizer.special
+    framed = np.array([special.cls, *ids, special.sep])
+    return reference.encode(saved, framed, np.zeros_like(framed))
+
+
+def _fill(saved: Saved, ids: np.ndarray, at: int) -> Filled:
+    tokenizer = saved.tokenizer
+    masked = np.where(np.arange(len(ids)) == at, tokenizer.special.mask, ids)
+    logits = reference.mlm_logits(saved, _encode(saved, masked).states[at + 1])
+    shares = np.exp(logits - logits.max())
+    best = np.argsort(-shares[: len(tokenizer)])[:_GUESSES]
+    before, through, whole = (tokenizer.decode(ids[:n].tolist()) for n in (at, at + 1, len(ids)))
+    return Filled(
+        before + " " * through[len(before) :].startswith(" "),
+        whole[len(through) :],
+        tokenizer.pieces[ids[at]],
+        [(tokenizer.pieces[i], float(shares[i] / shares.sum())) for i in best],
+    )
+
+
+def _attention(saved: Saved, ids: np.ndarray) -> list[AttentionMap]:
+    """The first and the last head, of the first and the last layer."""
+    tokenizer, layers = saved.tokenizer, _encode(saved, ids).attentions
+    pieces = [tokenizer.pieces[i] for i in (tokenizer.special.cls, *ids, tokenizer.special.sep)]
+    return [
+        AttentionMap(layer + 1, head + 1, pieces, layers[layer][head].tolist())
+        for layer in sorted({0, len(layers) - 1})
+        for head in sorted({0, len(layers[layer]) - 1})
+    ]
+
+
+def sample(saved: Saved, sentences: Iterable[np.ndarray]) -> Samples:
+    """The first sentences that fit, and then the starts of longer ones. None is picked by score."""
+    tokenizer, most = saved.tokenizer, min(_MOST_TOKENS, saved.max_length - 2)
+    chosen: list[tuple[np.ndarray, int]] = []
+    for whole in sorted(sentences, key=lambda ids: len(ids) > most):
+        ids = _cut(whole, most, tokenizer)
+        at = _place_to_mask(ids, tokenizer) if len(ids) >= min(_FEWEST_TOKENS, most // 2) else None
+        if at is not None and len(chosen) < _SHOWN:
+            chosen.append((ids, at))
+    if not chosen:
+        return Samples([], [])
+    mapped = min((ids for ids, _ in chosen), key=len)[:_MOST_MAPPED_TOKENS]
+    return Samples([_fill(saved, *one) for one in chosen], _attention(saved, mapped))

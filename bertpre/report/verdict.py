@@ -1,0 +1,206 @@
+"""Answers "is it working?" from a run's curves. docs/report.md states the rules."""
+
+import statistics
+from typing import NamedTuple
+
+from bertpre.config import BUDGETS
+from bertpre.report.history import History
+from bertpre.training.display import in_words
+from bertpre.training.records import Record
+
+# In MLM loss.
+_BEYOND_FREQUENCY, _STILL_FALLING = 0.3, 0.02
+_SMALL_RISE, _LARGE_RISE, _HUGE_RISE = 0.05, 0.3, 1.0
+# In a task's score, and as multiples of an earlier loss.
+_BEYOND_CHANCE, _STILL_RISING, _SMALL_LOSS_RISE, _LARGE_LOSS_RISE = 0.03, 0.003, 1.1, 1.5
+_RECENT_SHARE = 0.3  # of the steps so far
+_NSP_BEYOND_CHANCE = 0.55
+_TOO_MANY_SKIPPED = 3  # in a row
+_LET_IT_RUN = "Let it run. If it has stopped, the same command carries on."
+_LET_IT_DECAY = "Let it finish: a falling learning rate usually brings a further gain."
+_LOWER_RATE = (
+    "Start again in a new --output_dir with a --learning_rate a third as large. In 16-bit "
+    "precision, try --precision=float32 too."
+)
+
+
+class Verdict(NamedTuple):
+    state: str  # a key of _HEADLINES
+    reason: str
+    advice: str
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.state]
+
+
+_HEADLINES = {
+    "early": "Too early to tell",
+    "guessing": "Still at the level of guessing by frequency",
+    "learning": "Learning",
+    "level": "Levelled off",
+    "overfitting": "Overfitting",
+    "diverged": "Diverged",
+}
+
+
+def judge(run: History) -> Verdict:
+    loss = "loss" if run.is_finetuning else "mlm_loss"
+    skipped = run.train[-1].get("skipped_in_a_row", 0) if run.train else 0
+    if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][loss] is None):
+        reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
+        return Verdict("diverged", reason, _LOWER_RATE)
+    heldout = [record for record in run.heldout if record[loss] is not None]
+    if not heldout or not heldout[-1]["step"]:
+        reason = "The model has not been evaluated since it began to train."
+        return Verdict("early", reason, _LET_IT_RUN)
+    if run.is_finetuning:
+        return _of_finetuning(run, heldout)
+    return _of_a_rising_loss(run, heldout) or _of_pretraining(run, heldout)
+
+
+def _larger_budget(run: History) -> str:
+    flags = " and ".join(f"--{name}" for name in BUDGETS if getattr(run.config.training, name))
+    return f"run the same command with a larger {flags}"
+
+
+def _training_loss(run: History, name: str, step: int) -> float:
+    """The mean of the few records nearest to a step, since one alone is noisy."""
+    known = [record for record in run.train if record[name] is not None]
+    nearest = sorted(known, key=lambda record: abs(record["step"] - step))
+    few = nearest[: min(5, max(1, len(known) // 4))]
+    return statistics.fmean(record[name] for record in few) if few else float("nan")
+
+
+def _before_recent(heldout: list[Record]) -> Record:
+    limit = (1 - _RECENT_SHARE) * heldout[-1]["step"]
+    return [heldout[0], *(record for record in heldout if record["step"] <= limit)][-1]
+
+
+def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
+    last, lowest = heldout[-1], min(heldout, key=lambda record: record["mlm_loss"])
+    loss, chance = last["mlm_loss"], last["frequency_loss"]
+    if (rise := loss - lowest["mlm_loss"]) <= _SMALL_RISE:
+        return None
+    then, now = (_training_loss(run, "mlm_loss", x["step"]) for x in (lowest, last))
+    risen = (
+        f"The held-out loss has risen from {lowest['mlm_loss']:.2f} at step {lowest['step']:,} to "
+        f"{loss:.2f}, and the training loss is {now:.2f}"
+    )
+    if not lowest["step"]:  # which has no training record of its own
+        then = max(then, lowest["mlm_loss"])
+    if now < min(then - _SMALL_RISE, loss, chance):
+        best = "Give `bertpre export` --checkpoint=best to take the best step. "
+        return Verdict(
+            "overfitting",
+            f"{risen}: after {last['epoch']:.1f} passes, the model fits its own text at the cost "
+            "of other text.",
+            f"{best * bool(lowest['step'])}For a better model, start a new --output_dir with more "
+            "text, fewer epochs or a higher --hidden_dropout_prob.",
+        )
+    uses_context = loss < chance - _BEYOND_FREQUENCY
+    if run.done < 1 and uses_context and rise < _HUGE_RISE:
+        usual = "That is usual while the learning rate is high on a model that was trained before."
+        return Verdict("early", f"{risen}. {usual}", _LET_IT_DECAY)
+    if rise > _LARGE_RISE or (uses_context and not lowest["step"]):
+        return Verdict("diverged", f"{risen}.", _LOWER_RATE)
+    return None
+
+
+def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
+    last, earlier = heldout[-1], _before_recent(heldout)
+    loss, chance = last["mlm_loss"], last["frequency_loss"]
+    beside = f"The held-out loss is {loss:.2f}; guessing by token frequency gives {chance:.2f}."
+    if loss > chance - _BEYOND_FREQUENCY:
+        patience = (
+            "The classic recipe stays here for millions of tokens; --recipe=fast does not."
+            if run.config.as_dict()["recipe"] == "classic"
+            else "A healthy run leaves this level within a few hundred steps."
+        )
+        longer = _larger_budget(run) if run.done >= 1 else "let it run"
+        return Verdict(
+            "guessing",
+            f"{beside} After {last['step']:,} steps, the model makes little use of context.",
+            f"{patience} If this one is shorter, {longer}. If not, check the text with "
+            "`bertpre inspect`, and start again with more of it or a lower --learning_rate.",
+        )
+    fall = earlier["mlm_loss"] - loss
+    if fall < _STILL_FALLING or run.stopped_early:
+        finished = (
+            "More steps will bring little. Fine-tune it; a better result needs more text or a "
+            "larger model."
+        )
+        return Verdict(
+            "level",
+            f"{beside} It has stopped falling.",
+            finished if run.done >= 1 else _LET_IT_DECAY,
+        )
+    finished = f"It is ready to fine-tune. For a better model, {_larger_budget(run)}."
+    return Verdict(
+        "learning",
+        f"{beside} It has fallen by {fall:.2f} since step {earlier['step']:,}.",
+        finished if run.done >= 1 else _LET_IT_RUN,
+    )
+
+
+def _of_finetuning(run: History, heldout: list[Record]) -> Verdict:
+    def score(record: Record) -> float:
+        return float(record[run.score_name] or 0)
+
+    def shown(value: float) -> str:
+        return in_words({run.score_name: value})
+
+    first, last, best, chance = heldout[0], heldout[-1], run.best, run.chance_score or 0.0
+    lowest = min(heldout, key=lambda record: record["loss"])
+    then, now = (_training_loss(run, "loss", x["step"]) for x in (lowest, last))
+    reached = (
+        f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}; a constant "
+        f"guess has {shown(chance)}."
+    )
+    if now > _LARGE_LOSS_RISE * min(then, first["loss"]) and (
+        last["loss"] > _LARGE_LOSS_RISE * lowest["loss"]
+    ):
+        reason = f"The held-out loss has risen from {lowest['loss']:.2f} to {last['loss']:.2f}."
+        return Verdict("diverged", f"{reason} The training loss has risen too.", _LOWER_RATE)
+    gain = score(best) ** 2 if run.task == "regression" else (score(best) - chance)
+    if gain < _BEYOND_CHANCE * (1 - chance) or score(best) <= 0:
+        return Verdict(
+            "guessing",
+            reached,
+            "Check that the text and label columns are the right ones. Then, in a new "
+            "--output_dir, try another --learning_rate or more --num_train_epochs.",
+        )
+    if last["loss"] > _SMALL_LOSS_RISE * lowest["loss"] and (
+        score(last) < score(best) - _STILL_RISING
+    ):
+        return Verdict(
+            "overfitting",
+            f"{reached} Since then it has fallen to {shown(score(last))}.",
+            "The best step is the one exported, so nothing is lost. More labelled rows would help "
+            "most; fewer --num_train_epochs would save time.",
+        )
+    earlier = _before_recent(heldout)
+    if score(last) < score(earlier) + _STILL_RISING or run.stopped_early:
+        finished = (
+            "More epochs will bring little. Use it; a better score needs more labelled rows or a "
+            "better pretrained model."
+        )
+        reason = f"{reached} It has stopped gaining."
+        return Verdict("level", reason, finished if run.done >= 1 else _LET_IT_DECAY)
+    finished = f"It is ready for `bertpre predict`. For a little more, {_larger_budget(run)}."
+    reason = f"{reached} It has gained since step {earlier['step']:,}."
+    return Verdict("learning", reason, finished if run.done >= 1 else _LET_IT_RUN)
+
+
+def remarks(run: History) -> list[str]:
+    """What is worth knowing beside the verdict."""
+    found = []
+    if skipped := (run.train[-1]["skipped_steps"] if run.train else 0):
+        found.append(f"Steps skipped because their gradients were not finite: {skipped:,}.")
+    last = run.heldout[-1] if run.heldout else {}
+    if last.get("step") and (last.get("nsp_accuracy") or 1) < _NSP_BEYOND_CHANCE:
+        found.append(
+            f"Sentence pairs are still near chance ({last['nsp_accuracy']:.0%}). They are often "
+            "learned later than masked tokens."
+        )
+    return found

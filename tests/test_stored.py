@@ -1,0 +1,76 @@
+"""What an earlier release stored must open in this one. tests/stored/ is never regenerated.
+
+A new format version gets a folder of its own there, beside the old ones.
+"""
+
+import json
+import shutil
+
+import pytest
+
+import bertpre as api
+from bertpre.cli.commands import COMMANDS
+from bertpre.config import config
+from bertpre.dataset import store
+from bertpre.export import reading
+from bertpre.pipeline import finetuning
+from bertpre.training import checkpoints, records
+from bertpre.vocab import files
+from tests.helpers import ROOT, succeeds
+
+STORED = ROOT / "tests" / "stored"
+
+
+@pytest.fixture(params=sorted(path.name for path in STORED.glob("v*")))
+def stored(request, tmp_path):
+    return shutil.copytree(STORED / request.param, tmp_path / "stored")
+
+
+def expected(stored):
+    """What transformers made of the stored exports."""
+    return json.loads((stored / "expected.json").read_text("utf-8"))
+
+
+def test_each_format_version_has_a_stored_run():
+    modules = (config, store, reading, checkpoints, records, files)
+    newest = max(finetuning.RESULTS_VERSION, *(module.FORMAT_VERSION for module in modules))
+    assert all((STORED / f"v{version}").is_dir() for version in range(1, newest + 1))
+
+
+@pytest.mark.parametrize("removed", ["checkpoints", "export"])
+def test_stored_exports_and_checkpoints_give_the_same_answers(stored, removed):
+    for run in ("pretrained", "finetuned"):
+        shutil.rmtree(stored / run / removed)
+    text, answers = expected(stored)["text"], expected(stored)
+    model = api.load(stored / "pretrained")
+    assert model.encode(text) == answers["ids"]
+    assert model.fill_mask(text)[0][0][1:] == pytest.approx(answers["best_guess"], abs=1e-5)
+    (predicted,) = api.load(stored / "finetuned").predict([answers["sentence"]])
+    assert predicted["probability_en"] == pytest.approx(answers["probability_en"], abs=1e-5)
+
+
+def test_a_stored_run_carries_on_as_its_own_release_did(stored):
+    run = stored / "pretrained"
+    assert api.Config.load(run / "config.toml").model.hidden_size == 8
+    assert "Carrying on from step 4" in succeeds("train", output_dir=run, num_train_steps=8).err
+    last = records.read_records(run / "metrics.jsonl")[-1]
+    assert last["mlm_loss"] == pytest.approx(expected(stored)["loss_at_step_8"], abs=1e-4)
+    succeeds("export", output_dir=run)
+    assert not list(run.glob("*.old*"))
+
+
+def test_a_stored_fine_tuning_run_is_finished_and_gets_its_report(stored):
+    run, before = stored / "finetuned", (stored / "finetuned" / "results.json").read_text()
+    assert "is finished" in succeeds("finetune", output_dir=run, train_file=stored / "t.csv").err
+    assert json.loads((run / "results.json").read_text()) == json.loads(before)
+    assert "Confusion matrix" in (run / "report.html").read_text("utf-8")
+
+
+def test_every_released_name_and_flag_is_still_there():
+    released = json.loads((STORED / "interface.json").read_text())
+    for name in released.pop("python"):
+        found = api
+        for part in name.split("."):
+            found = getattr(found, part)
+    for command, flags in released.items():
+        assert set(flags.split()) <= COMMANDS[command].flags.keys()
