@@ -1,17 +1,25 @@
 """What the benchmarks share: running the command line, and printing figures."""
 
-import json
+import os
 import platform
+import queue
 import re
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import loky
+
+from bertpre.report.history import read_history
+from bertpre.run_folder import RunFolder
+
+T, R = TypeVar("T"), TypeVar("R")
+Pin = list[str]
 
 
 def command(*arguments: object, **flags: object) -> list[str]:
@@ -28,9 +36,28 @@ def timed(argv: Sequence[str], **options: Any) -> float:
     return time.perf_counter() - started
 
 
+def one_on_each_core(work: Callable[[Pin, T], R], items: Iterable[T]) -> list[R]:
+    """For runs that are not timed: small models get more done this way than one at a time.
+
+    `work` is given an item, after the words that pin a command to a free core.
+    """
+    free: queue.Queue[int] = queue.Queue()
+    for core in os.sched_getaffinity(0):
+        free.put(core)
+
+    def run(item: T) -> R:
+        core = free.get()
+        try:
+            return work(["taskset", "--cpu-list", str(core)], item)
+        finally:
+            free.put(core)
+
+    with ThreadPoolExecutor(free.qsize()) as pool:
+        return list(pool.map(run, items))
+
+
 def last_evaluation(run: Path) -> dict[str, Any]:
-    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [record for record in records if record["split"] == "eval"][-1]
+    return read_history(RunFolder(run)).heldout[-1]
 
 
 def memory_field(pid: int | str, name: str) -> int:

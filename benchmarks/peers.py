@@ -35,7 +35,7 @@ def padded_batches(
     return (batches.rows(first, size) for first in itertools.count(0, size))
 
 
-def _updater(model: Any) -> Callable[[torch.Tensor, float], None]:
+def updater(model: Any) -> Callable[[torch.Tensor, float], None]:
     """What transformers' Trainer does by default: fused AdamW after clipping at 1."""
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
@@ -63,7 +63,7 @@ def stock_step(model: Any, batches: Iterator[Batch], tokenizer: Tokenizer) -> St
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=engine, **names)
     wrapped.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
     collate = transformers.DataCollatorForLanguageModeling(wrapped, mlm_probability=0.15)
-    update = _updater(model)
+    update = updater(model)
 
     def step(learning_rate: float) -> int:
         batch = next(batches)
@@ -112,7 +112,7 @@ def tuned_step(model: Any, batches: Iterator[Batch], compiled: bool) -> Step:
         return _mean(mlm, batch.mlm_weights) + _mean(nsp, batch.nsp_weights)
 
     forward = torch.compile(loss_of) if compiled else loss_of
-    update = _updater(model)
+    update = updater(model)
 
     def step(learning_rate: float) -> int:
         batch = next(batches)
