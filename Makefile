@@ -9,7 +9,7 @@ override INPUT := $(value INPUT)
 override OUTPUT := $(value OUTPUT)
 export INPUT OUTPUT
 
-.PHONY: help install pretrain test lint bench clean
+.PHONY: help install pretrain test lint wheel docs bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -20,12 +20,20 @@ pretrain: $(VENV)/.installed ## Train on INPUT=path, data_in/ or the demo; OUTPU
 	@exec $(BIN)/python -m scripts.pretrain $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the tests
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+wheel: $(VENV)/.installed ## Build dist/*.whl, and pretrain with it in a new environment
+	rm -rf build dist
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
+	PYTHON=$(PYTHON) scripts/check_install.sh --constraint constraints.txt dist/*.whl
+
+docs: $(VENV)/.installed ## Write docs/flags.md from the settings' declarations
+	$(BIN)/python -m scripts.flags_page
 
 bench: $(VENV)/.installed-dev ## Time training beside two PyTorch peers, on INPUT=path or the demo
 	@$(BIN)/python -m benchmarks.throughput $${INPUT:+--input_file="$$INPUT"} $(ARGS)
