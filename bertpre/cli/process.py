@@ -53,6 +53,18 @@ def _native_stderr_hidden() -> Iterator[None]:
         os.close(saved)
 
 
+@contextlib.contextmanager
+def _out_of_reach(*modules: str) -> Iterator[None]:
+    """Keras imports these if it can, for features that bertpre does not use. It takes a second."""
+    hidden = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
 def load_tensorflow(verbose: bool) -> None:
     if "tensorflow" in sys.modules:
         return
@@ -65,7 +77,8 @@ def load_tensorflow(verbose: bool) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     warnings.simplefilter("ignore")
-    with _native_stderr_hidden():  # what it prints while loading obeys no setting
+    # What it prints while loading obeys no setting.
+    with _native_stderr_hidden(), _out_of_reach("matplotlib.pyplot", "sklearn"):
         import tensorflow as tf
 
         tf.config.list_physical_devices()

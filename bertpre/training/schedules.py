@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from keras.optimizers import schedules
 
@@ -20,8 +21,14 @@ def _within(name: str, value: float, low: float, high: float) -> float:
     return float(value)
 
 
+def _traced(schedule: Any) -> Curve:
+    """Op by op, a Keras schedule takes 2 ms, which is much of a small model's step."""
+    function = tf.function(schedule, input_signature=[tf.TensorSpec([])], autograph=False)
+    return lambda done: function(np.float32(done))
+
+
 def _linear(final_share: float = 0.0) -> Curve:
-    return schedules.PolynomialDecay(1.0, 1, _within("final_share", final_share, 0, 1))
+    return _traced(schedules.PolynomialDecay(1.0, 1, _within("final_share", final_share, 0, 1)))
 
 
 def _warmup_stable_decay(decay_share: float = 0.8, final_share: float = 0.0) -> Curve:
@@ -30,21 +37,25 @@ def _warmup_stable_decay(decay_share: float = 0.8, final_share: float = 0.0) -> 
 
 
 def _cosine(final_share: float = 0.0) -> Curve:
-    return schedules.CosineDecay(1.0, 1, alpha=_within("final_share", final_share, 0, 1))
+    return _traced(schedules.CosineDecay(1.0, 1, alpha=_within("final_share", final_share, 0, 1)))
 
 
 def _cosine_restarts(cycles: int = 3, final_share: float = 0.0) -> Curve:
     alpha, period = _within("final_share", final_share, 0, 1), 1 / _within("cycles", cycles, 1, 1e6)
-    return schedules.CosineDecayRestarts(1.0, period, t_mul=1.0, alpha=alpha)
+    return _traced(schedules.CosineDecayRestarts(1.0, period, t_mul=1.0, alpha=alpha))
 
 
 def _exponential(final_share: float = 0.01) -> Curve:
-    return schedules.ExponentialDecay(1.0, 1, _within("final_share", final_share, 1e-12, 1))
+    return _traced(
+        schedules.ExponentialDecay(1.0, 1, _within("final_share", final_share, 1e-12, 1))
+    )
 
 
 def _step(drops: int = 2, factor: float = 0.1) -> Curve:
     period = 1 / (_within("drops", drops, 1, 1e6) + 1)
-    return schedules.ExponentialDecay(1.0, period, _within("factor", factor, 0, 1), staircase=True)
+    return _traced(
+        schedules.ExponentialDecay(1.0, period, _within("factor", factor, 0, 1), staircase=True)
+    )
 
 
 def _constant() -> Curve:

@@ -44,7 +44,8 @@ class TrainStep:
                 scaled = devices.precision == "float16"
                 self.updaters.append(Updater(copy, optimizer, scaled, task.held_units))
         self.gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
-        self.compiled = tf.function(self._step, autograph=False)
+        # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all.
+        self.compiled = tf.function(self._step, autograph=False, reduce_retracing=True)
 
     def batch(self, step: int) -> Any:
         """This worker's rows. Empty rows make up for a batch that does not divide evenly."""
@@ -81,7 +82,9 @@ class TrainStep:
     def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor) -> Any:
         replica = tf.distribute.get_replica_context()
         totals = replica.all_reduce("sum", self._task.counts(batch))
-        parts = batch._make(tf.reshape(x, [self._parts, -1, *x.shape[1:]]) for x in batch)
+        parts = batch._make(
+            tf.reshape(x, [self._parts, x.shape[0] // self._parts, -1]) for x in batch
+        )
         first_part = tf.cast(replica.replica_id_in_sync_group, tf.int64) * self._parts
 
         def of_part(index: Any) -> Any:

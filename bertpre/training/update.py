@@ -1,6 +1,6 @@
 """Applies a gradient on one device: unscale, clip, check that it is finite, update."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Updater:
         self._groups = make_groups(config, variables, lambda: self._rate)
         self.loss_scale = tf.Variable(_FIRST_LOSS_SCALE if scaled else 1.0, trainable=False)
         self._good_steps = tf.Variable(0.0, trainable=False)
+        self.on_host = "CPU" in self.loss_scale.device
         self.apply = tf.function(self._apply, jit_compile=True, autograph=False)
 
     def _apply(self, gradients: Mapping[str, tf.Tensor], rate: tf.Tensor) -> tf.Tensor:
@@ -46,18 +47,27 @@ class Updater:
         clip = tf.minimum(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
         factor = clip / self.loss_scale
 
-        # Selecting afterwards, where a branch would make the host wait for the device.
-        changing = [*self._variables.values(), *self._optimizer_variables().values()]
-        before = [tf.identity(variable) for variable in changing]
-        self._rate = rate
-        for optimizer, names in self._groups.values():
-            weights = [self._variables[name] for name in names]
-            optimizer.apply([gradients[name] * factor for name in names], weights)
-        for variable, old in zip(changing, before, strict=True):
-            variable.assign(tf.where(finite, variable, old))
+        def update() -> None:
+            self._rate = rate
+            for optimizer, names in self._groups.values():
+                weights = [self._variables[name] for name in names]
+                optimizer.apply([gradients[name] * factor for name in names], weights)
+
+        if self.on_host:
+            tf.cond(finite, update, lambda: None)
+        else:
+            self._undone_unless(finite, update)
         if self._scaled:
             self._adapt_loss_scale(finite)
         return norm
+
+    def _undone_unless(self, finite: tf.Tensor, update: Callable[[], None]) -> None:
+        """It costs copies, but a branch would make the host wait for a GPU on every step."""
+        changing = [*self._variables.values(), *self._optimizer_variables().values()]
+        before = [tf.identity(variable) for variable in changing]
+        update()
+        for variable, old in zip(changing, before, strict=True):
+            variable.assign(tf.where(finite, variable, old))
 
     def _without_held(self, name: str, gradient: tf.Tensor) -> tf.Tensor:
         if name not in self._held_units:
