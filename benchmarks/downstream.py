@@ -34,7 +34,7 @@ def pretraining_flags(options: argparse.Namespace) -> dict[str, dict[str, Any]]:
             "objective": "mlm",
             "masked_lm_prob": 0.3,
             "learning_rate": 2e-3,
-            "max_minutes": options.minutes / 2,
+            "num_train_epochs": 5,
         },
     }
 
@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--work_dir", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--rows", default="none,classic,defaults,task_text")
-    parser.add_argument("--rates", default="2e-4,5e-4,1e-3")
+    parser.add_argument("--rates", default="3e-4,6e-4,1.2e-3")
     options = parser.parse_args()
     rows, rates = options.rows.split(","), [float(x) for x in options.rates.split(",")]
     for row in rows:

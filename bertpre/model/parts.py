@@ -94,5 +94,6 @@ def dropout(x: tf.Tensor, rate: float, key: tf.Tensor | None) -> tf.Tensor:
     """Stateless: Keras's Dropout draws the same mask on every replica, and cannot seek."""
     if key is None or not rate:
         return x
-    kept = tf.random.stateless_uniform(tf.shape(x), key) >= rate
+    # Named, because XLA on a CPU takes ten times as long to draw the same numbers otherwise.
+    kept = tf.random.stateless_uniform(tf.shape(x), key, alg="philox") >= rate
     return x * tf.cast(kept, x.dtype) * (1 / (1 - rate))

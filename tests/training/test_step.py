@@ -68,8 +68,12 @@ def test_replicas_and_accumulation_give_the_same_update(make_step, plain, replic
     assert_same_weights(parts.get_weights(model), plain[2], 1e-5)
 
 
-def test_an_infinite_gradient_on_one_replica_changes_nothing_on_any(make_step):
-    step, model = make_step(replicas=2, optimizer="muon")
+@pytest.mark.parametrize("on_host", [True, False])
+def test_an_infinite_gradient_on_one_replica_changes_nothing_on_any(make_step, on_host):
+    step, model = make_step(replicas=2, optimizer="muon" if on_host else "sgd")
+    for updater in step.updaters:
+        assert updater.on_host
+        updater.on_host = on_host  # False is as on a GPU
     step(step.batch(0), 0.01, 0)
     weights, state = parts.get_weights(model), step.updaters[1].get_state()
     batch = step.batch(1)
@@ -78,6 +82,7 @@ def test_an_infinite_gradient_on_one_replica_changes_nothing_on_any(make_step):
     assert_same_weights(parts.get_weights(model), weights)
     assert_same_weights(step.updaters[1].get_state(), state)
     assert np.isfinite(step(step.batch(2), 0.01, 2).gradient_norm)
+    assert any((x != weights[name]).any() for name, x in parts.get_weights(model).items())
     for variable in model.weights:
         np.testing.assert_array_equal(*variable.value.values)
 
@@ -128,10 +133,12 @@ def test_each_precision_has_gpu_kernels_its_own_products_and_the_same_loss(
     }
 
     muon = make_step(precision=precision, optimizer="muon")[0].updaters[0]
+    muon.on_host = False
     zeros = {name: tf.zeros(x.shape) for name, x in parts.named_variables(model).items()}
     compiled = operations(step.gradients, *arguments) + operations(
         muon.apply, zeros, tf.constant(0.1)
     )
+    assert not {"If", "StatelessIf"} & {node.op for node in compiled}  # the host would wait
     whole = step.compiled.get_concrete_function(
         batch, np.float32(0), np.int64(0)
     ).graph.as_graph_def()
