@@ -59,11 +59,14 @@ def test_a_stored_run_carries_on_as_its_own_release_did(stored):
     assert not list(run.glob("*.old*"))
 
 
-def test_a_stored_fine_tuning_run_is_finished_and_gets_its_report(stored):
+def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_carries_on(stored):
     run, before = stored / "finetuned", (stored / "finetuned" / "results.json").read_text()
     assert "is finished" in succeeds("finetune", output_dir=run, train_file=stored / "t.csv").err
     assert json.loads((run / "results.json").read_text()) == json.loads(before)
     assert "Confusion matrix" in (run / "report.html").read_text("utf-8")
+    assert (
+        "Carrying on from step 30" in succeeds("finetune", output_dir=run, num_train_steps=32).err
+    )
 
 
 def test_every_released_name_and_flag_is_still_there():

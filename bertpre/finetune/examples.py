@@ -40,6 +40,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def used_ids(self) -> np.ndarray:
+        return np.unique(np.concatenate([*self._ids, self._special]))
+
     def rows(self, indexes: np.ndarray, length: int, targets: np.ndarray | None = None) -> Rows:
         """An index of -1 gives an empty row."""
         token_ids = np.full((len(indexes), length), self._special.pad, np.int32)

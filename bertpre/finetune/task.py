@@ -12,6 +12,8 @@ from bertpre.finetune.examples import Buckets, Examples, Rows
 from bertpre.finetune.scores import deciding_score, score
 from bertpre.model.classifier import Classifier
 from bertpre.model.encoder import Tokens
+from bertpre.model.initial import TOKEN_TABLE
+from bertpre.model.parts import Weights, get_weights, named_variables
 
 # From logits, targets [rows, outputs] and class weights [outputs] to a loss for each row.
 LOSSES: dict[str, Callable[[Any, Any, Any], tf.Tensor]] = {
@@ -69,6 +71,7 @@ class FinetuningTask:
         class_weights: np.ndarray,
         config: TrainingConfig,
     ) -> None:
+        """The model's embeddings have their rows chosen."""
         self.model, self._head, self._train, self._heldout = model, head, train, heldout
         self._loss, self._class_weights, self._config = loss, class_weights, config
         self.loss_weights: Mapping[str, float] = {"loss": 1.0}
@@ -81,6 +84,12 @@ class FinetuningTask:
         self.score_name = deciding_score(head.task, bool((class_weights != 1).any()))
         self.higher_is_better = head.task != "regression"
         self._logits = run_on(model)
+
+    def trained_variables(self) -> dict[str, Any]:
+        return named_variables(self.model) | {TOKEN_TABLE: self.model.encoder.embeddings.chosen}
+
+    def weights(self) -> Weights:
+        return get_weights(self.model) | {TOKEN_TABLE: self.model.encoder.embeddings.whole_table()}
 
     def batch(self, step: int, first: int, count: int) -> Rows:
         indexes, length = self._buckets(step)

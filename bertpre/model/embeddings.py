@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from bertpre.config import Architecture
@@ -15,6 +16,7 @@ class Embeddings(Part):
         self.positions = self.table(shape.max_position_embeddings, shape.hidden_size)
         self.types = self.table(shape.type_vocab_size, shape.hidden_size)
         self.output_norm = self.norm()
+        self.chosen: Any = None  # [chosen, hidden] rows that stand in for theirs in `tokens`
 
     def members(self) -> dict[str, Any]:
         return {
@@ -24,6 +26,28 @@ class Embeddings(Part):
             "LayerNorm": self.output_norm,
         }
 
+    def choose_rows(self, ids: np.ndarray) -> None:
+        """Copies some rows of the token table into `chosen`, to be trained in the table's place.
+
+        Moving a whole table is much of a small step, and a task's text uses little of it.
+        """
+        self.chosen = self.table(len(ids), self.shape.hidden_size)
+        self.chosen.assign(self.tokens.numpy()[ids])
+        self._places = np.full(self.shape.vocab_size, -1, np.int32)
+        self._places[ids] = np.arange(len(ids))
+
+    def whole_table(self) -> np.ndarray:
+        """[vocabulary, hidden] With the chosen rows as they are now."""
+        is_chosen = self._places[:, None] >= 0
+        return np.where(is_chosen, self.chosen.numpy()[self._places], self.tokens.numpy())
+
+    def _of_tokens(self, ids: tf.Tensor) -> tf.Tensor:
+        rows = tf.gather(self.tokens, ids)
+        if self.chosen is None:
+            return rows
+        places = tf.gather(self._places, ids)
+        return tf.where(places[:, None] >= 0, tf.gather(self.chosen, tf.maximum(places, 0)), rows)
+
     def call(
         self,
         token_ids: tf.Tensor,
@@ -32,7 +56,15 @@ class Embeddings(Part):
         key: tf.Tensor | None = None,
     ) -> tf.Tensor:
         """Takes ids as [batch, length], and returns [batch * length, hidden]."""
-        lookups = [(self.tokens, token_ids), (self.positions, position_ids), (self.types, type_ids)]
-        summed = tf.add_n([tf.gather(table, tf.reshape(ids, [-1])) for table, ids in lookups])
+        tokens, types, positions = (
+            tf.reshape(x, [-1]) for x in (token_ids, type_ids, position_ids)
+        )
+        summed = tf.add_n(
+            [
+                self._of_tokens(tokens),
+                tf.gather(self.positions, positions),
+                tf.gather(self.types, types),
+            ]
+        )
         normed = tf.cast(self.output_norm(summed), self.compute_dtype)
         return dropout(normed, self.shape.hidden_dropout_prob, key)

@@ -22,7 +22,7 @@ from bertpre.pipeline import reporting, session, starting
 from bertpre.pipeline.exporting import export_when_done
 from bertpre.pipeline.result import Result
 from bertpre.pipeline.settings import Plan
-from bertpre.training.checkpoints import Checkpoints
+from bertpre.training.checkpoints import Checkpoint, Checkpoints
 from bertpre.training.devices import Devices
 from bertpre.training.loop import Loop
 from bertpre.vocab.files import save_vocabulary, vocabulary_hash
@@ -65,9 +65,7 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
             if devices.is_chief and not checkpoint:
                 save_vocabulary(run.vocab, start.tokenizer, {"model": asked.model})
             devices.wait_for_all()
-            loop = _make_loop(plan.with_config(config), devices, data, start)
-            if checkpoint:
-                loop.restore(checkpoint)
+            loop = _make_loop(plan.with_config(config), devices, data, start, checkpoint)
             with reporting.kept_up_to_date(run, devices.is_chief) as refresh_report:
                 loop.run(refresh_report)
         reporting.write_if_stale(run, devices.is_chief)
@@ -135,7 +133,13 @@ def _hold_out(whole: Split, texts: list[list[str]], head: TaskHead) -> list[Spli
     return [whole._replace(indexes=np.flatnonzero(side)) for side in (~held, held)]
 
 
-def _make_loop(plan: Plan[FinetuneConfig], devices: Devices, data: _Data, start: Saved) -> Loop:
+def _make_loop(
+    plan: Plan[FinetuneConfig],
+    devices: Devices,
+    data: _Data,
+    start: Saved,
+    checkpoint: Checkpoint | None,
+) -> Loop:
     config, asked, values = plan.config, plan.config.finetuning, plan.config.as_dict()
     shape = dataclasses.replace(
         start.shape,
@@ -146,9 +150,16 @@ def _make_loop(plan: Plan[FinetuneConfig], devices: Devices, data: _Data, start:
     with devices.strategy.scope():
         model = Classifier(shape, len(data.head.labels), asked.head, devices.policy)
     model.encoder.recompute = config.devices.recompute_activations
-    if not plan.resumes:
+    if checkpoint:
+        set_weights(model, checkpoint.weights())
+    else:
         seed = config.training.random_seed
         set_weights(model, starting.continued_weights(model, start, start.tokenizer, seed))
+    # A checkpoint without this mark has optimizer state for every row of the token table.
+    used_rows_only = not checkpoint or checkpoint.made_from.get("used_rows_only", False)
+    ids = data.train.examples.used_ids() if used_rows_only else np.arange(shape.vocab_size)
+    with devices.strategy.scope():
+        model.encoder.embeddings.choose_rows(ids)
     loss, weights = values["loss"], data.class_weights
     task = FinetuningTask(
         model, data.head, data.train, data.heldout, loss, weights, config.training
@@ -159,12 +170,16 @@ def _make_loop(plan: Plan[FinetuneConfig], devices: Devices, data: _Data, start:
         "max_length": values["max_seq_length"],
         "vocabulary": vocabulary_hash(plan.run.vocab),
         "tables": data.hashes,
+        "used_rows_only": used_rows_only,
         "task_head": dataclasses.asdict(data.head),
     }
     if data.head.task == "regression":
         made_from["target_scale"] = target_scale(data.train, data.head)
     length = int(data.train.examples.lengths.max())
     parts = session.accumulation_steps(shape, values["train_batch_size"], length, 0, devices)
-    return Loop(
+    loop = Loop(
         task, config.fill({"gradient_accumulation_steps": parts}), devices, plan.run, made_from
     )
+    if checkpoint:
+        loop.restore(checkpoint)
+    return loop

@@ -14,7 +14,7 @@ import numpy as np
 
 from bertpre.config import DeviceConfig, OptimizerConfig, TrainingConfig
 from bertpre.errors import Stopped, TrainingError
-from bertpre.model.parts import get_weights, set_weights
+from bertpre.model.parts import set_weights
 from bertpre.progress import Progress
 from bertpre.run_folder import RunFolder
 from bertpre.training.budget import Budget
@@ -252,7 +252,7 @@ class Loop:
         state = self.state
         if state.skipped_in_a_row > 1 and not last:  # it could push the good checkpoints out
             return
-        weights = get_weights(self._task.model)
+        weights = self._task.weights()
         if not all(np.isfinite(array).all() for array in weights.values()):
             raise self._diverged("The weights are no longer finite")
         if self._metrics:

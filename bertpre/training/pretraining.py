@@ -10,6 +10,7 @@ import tensorflow as tf
 from bertpre.config import TrainingConfig
 from bertpre.dataset.batches import Batch, Batches
 from bertpre.model.encoder import Tokens
+from bertpre.model.parts import Weights, get_weights, named_variables
 from bertpre.model.pretraining import PretrainingModel
 
 
@@ -87,6 +88,12 @@ class PretrainingTask:
         self.heldout = list(heldout.one_pass(config.eval_batch_size, config.max_eval_rows))
         targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in self.heldout])
         self.frequency_loss = float(-log_frequencies[targets].mean())
+
+    def trained_variables(self) -> dict[str, Any]:
+        return named_variables(self.model)
+
+    def weights(self) -> Weights:
+        return get_weights(self.model)
 
     def batch(self, step: int, first: int, count: int) -> Batch:
         return self._train.rows(step * self._batch_size + first, count)

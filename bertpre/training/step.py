@@ -7,7 +7,6 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config import OptimizerConfig, TrainingConfig
-from bertpre.model.parts import named_variables
 from bertpre.training.devices import Devices
 from bertpre.training.task import Task
 from bertpre.training.update import Updater
@@ -37,7 +36,7 @@ class TrainStep:
         self._task, self._devices, self._seed = task, devices, training.random_seed
         self._batch_size = training.train_batch_size or 0
         self._parts = min(parts, math.ceil(self._batch_size / devices.replicas))
-        self._variables = {name: v.value for name, v in named_variables(task.model).items()}
+        self._variables = {name: v.value for name, v in task.trained_variables().items()}
         self.updaters = []
         for copy in self._by_device(self._variables):
             with tf.device(next(iter(copy.values())).device):

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from bertpre.model.parts import Part
+from bertpre.model.parts import Part, Weights
 
 
 class Task(Protocol):
@@ -18,6 +18,12 @@ class Task(Protocol):
     loss_weights: Mapping[str, float]  # which of `sums` make the training loss
     score_name: str  # the held-out figure that tells which checkpoint is best
     higher_is_better: bool
+
+    def trained_variables(self) -> dict[str, Any]:
+        """By the name of the weight that each is, or is part of."""
+
+    def weights(self) -> Weights:
+        """For a checkpoint."""
 
     def batch(self, step: int, first: int, count: int) -> Any:
         """Rows `first` to `first + count` of the step's global batch."""

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import keras
 import numpy as np
@@ -8,7 +9,8 @@ import torch
 import transformers
 
 import bertpre as api
-from tests.helpers import ENGLISH, KOREAN, refusal, succeeds
+from bertpre.model.initial import TOKEN_TABLE
+from tests.helpers import ENGLISH, KOREAN, assert_same_weights, last_weights, refusal, succeeds
 
 SENTENCES = {
     label: [x.strip() for x in text.replace("\n", " ").split(".") if x.strip()]
@@ -42,6 +44,19 @@ def test_it_learns_on_a_held_out_tenth_and_says_when_it_is_finished(tuned):
     assert report.count("&lt;b&gt;english&lt;/b&gt;") == 3  # its bar, its row and its column
     assert "is finished" in succeeds("finetune", output_dir=tuned).err
     assert "another kind of run" in refusal("train", output_dir=tuned)
+
+
+def test_a_resumed_run_ends_in_the_same_weights_and_unused_embeddings_stay(
+    trained, tuned, tokenizer, tmp_path
+):
+    run = shutil.copytree(tuned, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints" / "step-00000060")
+    assert "Carrying on from step" in succeeds("finetune", output_dir=run).err
+    assert_same_weights(last_weights(run), last_weights(tuned))
+    before, after = (last_weights(x)[TOKEN_TABLE] for x in (trained, tuned))
+    moved = set(np.flatnonzero((before != after).any(axis=1)))
+    used = {i for text, _ in ROWS for i in tokenizer.encode(text)}
+    assert moved == used | set(tokenizer.special)
 
 
 def test_predictions_keep_the_table_and_equal_those_of_transformers(tuned, tmp_path):
