@@ -96,6 +96,11 @@ def _guess_task(table: Table, columns: list[str]) -> str:
     if _are_lists(values):
         return "multi_label"
     names = {_name(value) for value in values} - {""}
+    if unclear := sorted(x for x in names if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", x)):
+        raise UserError(
+            f"{table.source.path}: the comma in the label {unclear[0]!r} may mark decimals or "
+            "thousands. Write it with a point or with no mark, or give --task=classification."
+        )
     numbers = [number for name in names if (number := _number(name)) is not None]
     if len(numbers) > 0.5 * len(names) and not _may_be_lists(names):
         if any(number % 1 for number in numbers):

@@ -40,11 +40,9 @@ def _is_word(piece: str) -> bool:
 
 
 def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
-    """The first whole word from the middle on."""
-    for at in range(len(ids) // 2, len(ids) - 1):
-        if tokenizer.starts_word[ids[at : at + 2]].all() and _is_word(tokenizer.pieces[ids[at]]):
-            return at
-    return None
+    """The first whole word from the middle on; failing that, part of one."""
+    places = [i for i in range(len(ids) // 2, len(ids) - 1) if _is_word(tokenizer.pieces[ids[i]])]
+    return min(places, key=lambda i: not tokenizer.starts_word[ids[i : i + 2]].all(), default=None)
 
 
 def _cut(ids: np.ndarray, most: int, tokenizer: Tokenizer) -> np.ndarray:

@@ -80,7 +80,7 @@ def test_the_task_follows_from_the_labels_or_is_asked_for(tmp_path):
         described(tmp_path, ["1", "2.5"])[0] == described(tmp_path, ["1", "2,5"])[0] == "regression"
     )
     assert described(tmp_path, ["a,b", "['c', 'a']"], "multi_label")[1] == ["a", "b", "c"]
-    for ambiguous in (range(50), ["a", "b", "a,b"]):
+    for ambiguous in (range(50), ["a", "b", "a,b"], ["4,750", "5,000"]):
         with pytest.raises(UserError, match="--task="):
             described(tmp_path, ambiguous)
 

@@ -92,7 +92,7 @@ def test_users_text_stays_text_in_every_part(trained, text, language):
     corpus = page.Corpus([hostile], [f"`{hostile}`"])
     html = page.run_page(history, [], corpus, samples._make([[filled], [attention]]))
     found = Page(html)
-    assert found.text.count(hostile) == 11
+    assert found.text.count(hostile) == 10  # four facts of the run, and six in its samples
     assert "script" not in found.tags
     assert f'lang="{language}"' in html
 
