@@ -53,7 +53,8 @@ def accuracies(
         common.command(
             "finetune", model=options.work_dir / row / "export", output_dir=run,
             train_file=options.train_file, eval_file=options.eval_file,
-            learning_rate=rate, random_seed=seed, eval_steps=10**9,
+            learning_rate=rate, random_seed=seed, num_train_epochs=options.epochs,
+            eval_steps=10**9,
         )
         for (row, rate, seed), run in runs.items()
         if not (run / "results.json").exists()
@@ -83,6 +84,7 @@ def main() -> None:
     parser.add_argument("--input_file", required=True, help="the text to pretrain on")
     parser.add_argument("--work_dir", type=Path, required=True)
     parser.add_argument("--minutes", type=float, default=8)
+    parser.add_argument("--epochs", type=float, default=3, help="of fine-tuning")
     parser.add_argument("--rows", default="none,classic,defaults,task_text")
     parser.add_argument("--rates", default="3e-4,6e-4,1.2e-3")
     options = parser.parse_args()
