@@ -1,6 +1,6 @@
 """Initial weights that do next-sentence prediction by the words that A and B share.
 
-From random weights, a small BERT stays at chance on NSP for tens of millions of tokens. Here one
+From random weights, a small BERT stays at chance on NSP for millions of tokens. Here one
 head of the first layer takes each token to a copy of itself in the other segment, if there is one,
 and notes which segment it landed in. One head of the second layer averages that over the rare
 tokens, and the pooler reads the average at `[CLS]`. It is all stock BERT, and is trained on.

@@ -39,10 +39,14 @@ def _is_word(piece: str) -> bool:
     return bool(letters) and all(unicodedata.category(x)[0] in "LM" for x in letters)
 
 
+def _is_whole(ids: np.ndarray, at: int, tokenizer: Tokenizer) -> bool:
+    return bool(tokenizer.starts_word[ids[at : at + 2]].all())
+
+
 def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
     """The first whole word from the middle on; failing that, part of one."""
     places = [i for i in range(len(ids) // 2, len(ids) - 1) if _is_word(tokenizer.pieces[ids[i]])]
-    return min(places, key=lambda i: not tokenizer.starts_word[ids[i : i + 2]].all(), default=None)
+    return min(places, key=lambda at: not _is_whole(ids, at, tokenizer), default=None)
 
 
 def _cut(ids: np.ndarray, most: int, tokenizer: Tokenizer) -> np.ndarray:
@@ -91,8 +95,9 @@ def sample(saved: Saved, sentences: Iterable[np.ndarray]) -> Samples:
     for whole in sorted(sentences, key=lambda ids: len(ids) > most):
         ids = _cut(whole, most, tokenizer)
         at = _place_to_mask(ids, tokenizer) if len(ids) >= min(_FEWEST_TOKENS, most // 2) else None
-        if at is not None and len(chosen) < _SHOWN:
+        if at is not None:
             chosen.append((ids, at))
+    chosen = sorted(chosen, key=lambda one: not _is_whole(*one, tokenizer))[:_SHOWN]
     if not chosen:
         return Samples([], [])
     mapped = min((ids for ids, _ in chosen), key=len)[:_MOST_MAPPED_TOKENS]
