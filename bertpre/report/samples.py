@@ -97,7 +97,7 @@ def sample(saved: Saved, sentences: Iterable[np.ndarray]) -> Samples:
         at = _place_to_mask(ids, tokenizer) if len(ids) >= min(_FEWEST_TOKENS, most // 2) else None
         if at is not None:
             chosen.append((ids, at))
-    chosen = sorted(chosen, key=lambda one: not _is_whole(*one, tokenizer))[:_SHOWN]
+    chosen = sorted(chosen, key=lambda one: not _is_whole(one[0], one[1], tokenizer))[:_SHOWN]
     if not chosen:
         return Samples([], [])
     mapped = min((ids for ids, _ in chosen), key=len)[:_MOST_MAPPED_TOKENS]
