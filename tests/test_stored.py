@@ -59,8 +59,10 @@ def test_a_stored_run_carries_on_as_its_own_release_did(stored):
     assert not list(run.glob("*.old*"))
 
 
-def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_carries_on(stored):
-    run, before = stored / "finetuned", (stored / "finetuned" / "results.json").read_text()
+# Version 1 has optimizer state for every row of the token table, or for the used rows alone.
+@pytest.mark.parametrize("name", ["finetuned", "finetuned_used_rows"])
+def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_carries_on(stored, name):
+    run, before = stored / name, (stored / name / "results.json").read_text()
     assert "is finished" in succeeds("finetune", output_dir=run, train_file=stored / "t.csv").err
     assert json.loads((run / "results.json").read_text()) == json.loads(before)
     assert "Confusion matrix" in (run / "report.html").read_text("utf-8")

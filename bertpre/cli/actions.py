@@ -62,7 +62,7 @@ def pretrain(arguments: Arguments) -> None:
 
     result = pretraining.pretrain(plan)
     if result.export_dir:
-        print(printing.pretrained(result, reporting.samples_of(plan.run).filled[:3]))
+        print(printing.pretrained(result, reporting.samples_of(plan.run).filled[::2]))
 
 
 def train(arguments: Arguments) -> None:
@@ -125,6 +125,8 @@ def inspect(arguments: Arguments) -> None:
             log.warning("%s", warning)
         return
     if arguments("output_dir") or not named:
+        if named:
+            log.warning("This shows %s. To see --input_file, leave --output_dir out.", run)
         facts = inspection.inspect_run(plan_examples(run, {}))
     else:
         facts = inspection.inspect_text(corpus)

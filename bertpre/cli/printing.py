@@ -65,7 +65,7 @@ def _verdict_and_report(result: Result) -> str:
 
 def pretrained(result: Result, examples: list["Filled"]) -> str:
     lines = [trained(result), ""]
-    texts = [f"{example.before}[MASK]{example.after}" for example in examples]
+    texts = [example.before + example.mask + example.after for example in examples]
     for text, example in zip(texts, examples, strict=True):
         best = ", ".join(f"{piece} {probability:.0%}" for piece, probability in example.guesses)
         lines += [f"  {text}", f"    was {example.truth}; guessed {best}", ""]

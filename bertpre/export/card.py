@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from bertpre.export.saved import Saved
+from bertpre.export.saved import Saved, TaskHead
 from bertpre.training.display import in_prose
 
 _OBJECTIVES = {
@@ -22,11 +22,17 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _usage(pipeline: str, example: str) -> str:
+def _usage(pipeline: str, arguments: str) -> str:
     return (
         "```python\nfrom transformers import pipeline\n\n"
-        f'model = pipeline("{pipeline}", model="path/to/this/folder")\nmodel("{example}")\n```'
+        f'model = pipeline("{pipeline}", model="path/to/this/folder")\nmodel({arguments})\n```'
     )
+
+
+def _task_arguments(head: TaskHead) -> str:
+    is_pair = len(head.text_columns) == 2
+    text = '{"text": "The first text", "text_pair": "The second"}' if is_pair else '"Your text"'
+    return f"{text}, truncation=True" + ", top_k=None" * (head.task == "multi_label")
 
 
 def model_card(saved: Saved, facts: dict[str, Any]) -> str:
@@ -34,11 +40,11 @@ def model_card(saved: Saved, facts: dict[str, Any]) -> str:
     pipeline = "text-classification" if head else "fill-mask"
     if head:
         purpose = f"fine-tuned for {head.task.replace('_', '-')}"
-        usage = _CNN_USE if head.head == "cnn" else _usage(pipeline, "Your text")
+        usage = _CNN_USE if head.head == "cnn" else _usage(pipeline, _task_arguments(head))
     else:
         purpose = f"pretrained by {_OBJECTIVES[saved.objective]}"
         mask = saved.tokenizer.pieces[saved.tokenizer.special.mask]
-        usage = _usage(pipeline, f"Your text with a {mask} in it")
+        usage = _usage(pipeline, f'"Your text with a {mask} in it"')
     rows = {
         "Layers, width, heads": (
             f"{shape.num_hidden_layers}, {shape.hidden_size}, {shape.num_attention_heads}"

@@ -55,7 +55,7 @@ def _open_run(run: RunFolder) -> Saved:
         record = read_export_record(run.export)
         if not steps or steps[-1] <= record["run_step"]:
             return read_folder(run.export, str(run))
-    checkpoint = checkpoints.choose("last")
+    checkpoint = checkpoints.choose("best" if run.is_finetuning else "last")
     log.info("%s has no up-to-date export: using its step %d.", run, checkpoint.state.step)
     return Saved.from_checkpoint(run, checkpoint)
 

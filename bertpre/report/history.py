@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from bertpre.config import Config, FinetuneConfig
+from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
 from bertpre.finetune.scores import constant_guess, deciding_score
 from bertpre.run_folder import RunFolder
@@ -70,6 +71,17 @@ class History:
         return float(last.get("frequency_loss", 0.0))
 
 
+def _masked_tokens(run: RunFolder, config: Config, evaluation: Record) -> object:
+    """What decides them. Without a held-out store, their frequency loss stands for them."""
+    store = open_store(run.data, check=()) if run.data.exists() else None
+    if not store or not len(store.heldout.tokens):
+        return evaluation["frequency_loss"]
+    hashes = store.record["files"]
+    text = tuple(hashes[name] for name in sorted(hashes) if name.startswith("heldout"))
+    examples = config.examples
+    return text, examples.objective, examples.max_seq_length, config.training.max_eval_rows
+
+
 def read_history(run: RunFolder) -> History:
     if not run.exists or not run.config.exists():
         raise UserError(f"{run} is not a run. Name the --output_dir that you trained in.")
@@ -77,8 +89,8 @@ def read_history(run: RunFolder) -> History:
     records, checkpoints = read_records(run.metrics), Checkpoints(run.checkpoints)
     state, tables = checkpoints.state(), checkpoints.made_from().get("tables", {})
     train, heldout = ([x for x in records if x["split"] == split] for split in ("train", "eval"))
+    name, config = run.path.resolve().name, kind.load(run.config)
     tested_on = tables.get("eval_file", tables.get("train_file"))
     if heldout and not run.is_finetuning:
-        tested_on = heldout[-1]["frequency_loss"]  # a fingerprint of the masked tokens
-    name, config = run.path.resolve().name, kind.load(run.config)
+        tested_on = _masked_tokens(run, config, heldout[-1])
     return History(name, config, train, heldout, state.best_step, state.stopped_early, tested_on)

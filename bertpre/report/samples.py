@@ -17,6 +17,7 @@ _FEWEST_TOKENS, _MOST_TOKENS, _MOST_MAPPED_TOKENS = 8, 36, 14
 
 class Filled(NamedTuple):
     before: str
+    mask: str  # as the tokenizer spells it
     after: str
     truth: str
     guesses: list[tuple[str, float]]  # pieces, with their probabilities
@@ -32,6 +33,12 @@ class AttentionMap(NamedTuple):
 class Samples(NamedTuple):
     filled: list[Filled]
     attention: list[AttentionMap]
+
+
+class _Candidate(NamedTuple):
+    ids: np.ndarray
+    at: int  # the place to mask
+    merit: tuple[bool, bool]
 
 
 def _is_word(piece: str) -> bool:
@@ -71,6 +78,7 @@ def _fill(saved: Saved, ids: np.ndarray, at: int) -> Filled:
     before, through, whole = (tokenizer.decode(ids[:n].tolist()) for n in (at, at + 1, len(ids)))
     return Filled(
         before + " " * through[len(before) :].startswith(" "),
+        tokenizer.pieces[tokenizer.special.mask],
         whole[len(through) :],
         tokenizer.pieces[ids[at]],
         [(tokenizer.pieces[i], float(shares[i] / shares.sum())) for i in best],
@@ -89,16 +97,20 @@ def _attention(saved: Saved, ids: np.ndarray) -> list[AttentionMap]:
 
 
 def sample(saved: Saved, sentences: Iterable[np.ndarray]) -> Samples:
-    """The first sentences that fit, and then the starts of longer ones. None is picked by score."""
+    """One from each stretch of the sentences, so that each part of a mixed corpus shows.
+
+    Whole words and uncut sentences come first. None is picked by the model's score.
+    """
     tokenizer, most = saved.tokenizer, min(_MOST_TOKENS, saved.max_length - 2)
-    chosen: list[tuple[np.ndarray, int]] = []
-    for whole in sorted(sentences, key=lambda ids: len(ids) > most):
+    usable: list[_Candidate] = []
+    for whole in sentences:
         ids = _cut(whole, most, tokenizer)
         at = _place_to_mask(ids, tokenizer) if len(ids) >= min(_FEWEST_TOKENS, most // 2) else None
         if at is not None:
-            chosen.append((ids, at))
-    chosen = sorted(chosen, key=lambda one: not _is_whole(one[0], one[1], tokenizer))[:_SHOWN]
-    if not chosen:
+            usable.append(_Candidate(ids, at, (_is_whole(ids, at, tokenizer), len(whole) <= most)))
+    if not usable:
         return Samples([], [])
-    mapped = min((ids for ids, _ in chosen), key=len)[:_MOST_MAPPED_TOKENS]
-    return Samples([_fill(saved, *one) for one in chosen], _attention(saved, mapped))
+    stretches = np.array_split(np.arange(len(usable)), min(_SHOWN, len(usable)))
+    chosen = [max((usable[i] for i in stretch), key=lambda x: x.merit) for stretch in stretches]
+    mapped = min((x.ids for x in chosen), key=len)[:_MOST_MAPPED_TOKENS]
+    return Samples([_fill(saved, x.ids, x.at) for x in chosen], _attention(saved, mapped))

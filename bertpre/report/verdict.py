@@ -13,6 +13,7 @@ _BEYOND_FREQUENCY, _STILL_FALLING = 0.3, 0.02
 _SMALL_RISE, _LARGE_RISE, _HUGE_RISE = 0.05, 0.3, 1.0
 # In a task's score, and as multiples of an earlier loss.
 _BEYOND_CHANCE, _STILL_RISING, _SMALL_LOSS_RISE, _LARGE_LOSS_RISE = 0.03, 0.003, 1.1, 1.5
+_UNLEARNED_SHARE = 0.25  # of the first loss; below it, even a doubled loss is small
 _RECENT_SHARE = 0.3  # of the steps so far
 _NSP_BEYOND_CHANCE = 0.55
 _TOO_MANY_SKIPPED = 3  # in a row
@@ -21,6 +22,10 @@ _LET_IT_DECAY = "Let it finish: a falling learning rate usually brings a further
 _LOWER_RATE = (
     "Start again in a new --output_dir with a --learning_rate a third as large. In 16-bit "
     "precision, try --precision=float32 too."
+)
+_CARRY_ON_LOWER = (
+    "Run the same command with a --learning_rate a third as large, or with --precision=float32: "
+    "it carries on from the last good checkpoint. If the loss stays high, use a new --output_dir."
 )
 
 
@@ -49,7 +54,7 @@ def judge(run: History) -> Verdict:
     skipped = run.train[-1].get("skipped_in_a_row", 0) if run.train else 0
     if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][loss] is None):
         reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
-        return Verdict("diverged", reason, _LOWER_RATE)
+        return Verdict("diverged", reason, _CARRY_ON_LOWER)
     heldout = [record for record in run.heldout if record[loss] is not None]
     if not heldout or not heldout[-1]["step"]:
         reason = "The model has not been evaluated since it began to train."
@@ -77,6 +82,11 @@ def _before_recent(heldout: list[Record]) -> Record:
     return [heldout[0], *(record for record in heldout if record["step"] <= limit)][-1]
 
 
+def _stopped_for_no_gain(run: History) -> bool:
+    """A callback may also stop a run that has met a target, at its best step."""
+    return run.stopped_early and run.best_step < run.heldout[-1]["step"]
+
+
 def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
     last, lowest = heldout[-1], min(heldout, key=lambda record: record["mlm_loss"])
     loss, chance = last["mlm_loss"], last["frequency_loss"]
@@ -90,14 +100,7 @@ def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
     if not lowest["step"]:  # which has no training record of its own
         then = max(then, lowest["mlm_loss"])
     if now < min(then - _SMALL_RISE, loss, chance):
-        best = "Give `bertpre export` --checkpoint=best to take the best step. "
-        return Verdict(
-            "overfitting",
-            f"{risen}: after {last['epoch']:.1f} passes, the model fits its own text at the cost "
-            "of other text.",
-            f"{best * bool(lowest['step'])}For a better model, start a new --output_dir with more "
-            "text, fewer epochs or a higher --hidden_dropout_prob.",
-        )
+        return _overfitting(risen, last["epoch"], has_best=bool(lowest["step"]))
     uses_context = loss < chance - _BEYOND_FREQUENCY
     if run.done < 1 and uses_context and rise < _HUGE_RISE:
         usual = "That is usual while the learning rate is high on a model that was trained before."
@@ -105,6 +108,24 @@ def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
     if rise > _LARGE_RISE or (uses_context and not lowest["step"]):
         return Verdict("diverged", f"{risen}.", _LOWER_RATE)
     return None
+
+
+def _overfitting(risen: str, epochs: float, has_best: bool) -> Verdict:
+    best = "Give `bertpre export` --checkpoint=best to take the best step. " * has_best
+    if epochs <= 1:
+        return Verdict(
+            "overfitting",
+            f"{risen}. No text has been seen twice, so the held-out text is of another kind.",
+            f"{best}If that kind matters, add some of it to the training text. If not, start a new "
+            "--output_dir whose --eval_file is like the training text.",
+        )
+    return Verdict(
+        "overfitting",
+        f"{risen}: after {epochs:.1f} passes, the model fits its own text at the cost of other "
+        "text.",
+        f"{best}For a better model, start a new --output_dir with more text, fewer epochs or a "
+        "higher --hidden_dropout_prob.",
+    )
 
 
 def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
@@ -125,7 +146,7 @@ def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
             "`bertpre inspect`, and start again with more of it or a lower --learning_rate.",
         )
     fall = earlier["mlm_loss"] - loss
-    if fall < _STILL_FALLING or run.stopped_early:
+    if fall < _STILL_FALLING or _stopped_for_no_gain(run):
         finished = (
             "More steps will bring little. Fine-tune it; a better result needs more text or a "
             "larger model."
@@ -157,17 +178,17 @@ def _of_finetuning(run: History, heldout: list[Record]) -> Verdict:
         f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}; a constant "
         f"guess has {shown(chance)}."
     )
-    if now > _LARGE_LOSS_RISE * min(then, first["loss"]) and (
-        last["loss"] > _LARGE_LOSS_RISE * lowest["loss"]
-    ):
+    too_high = max(_LARGE_LOSS_RISE * min(then, first["loss"]), _UNLEARNED_SHARE * first["loss"])
+    if now > too_high and last["loss"] > _LARGE_LOSS_RISE * lowest["loss"]:
         reason = f"The held-out loss has risen from {lowest['loss']:.2f} to {last['loss']:.2f}."
         return Verdict("diverged", f"{reason} The training loss has risen too.", _LOWER_RATE)
     gain = score(best) ** 2 if run.task == "regression" else (score(best) - chance)
     if gain < _BEYOND_CHANCE * (1 - chance) or score(best) <= 0:
+        check = "Let it run. If it stays here, check" if run.done < 1 else "Check"
         return Verdict(
             "guessing",
             reached,
-            "Check that the text and label columns are the right ones. Then, in a new "
+            f"{check} that the text and label columns are the right ones. Then, in a new "
             "--output_dir, try another --learning_rate or more --num_train_epochs.",
         )
     if last["loss"] > _SMALL_LOSS_RISE * lowest["loss"] and (
@@ -180,7 +201,7 @@ def _of_finetuning(run: History, heldout: list[Record]) -> Verdict:
             "most; fewer --num_train_epochs would save time.",
         )
     earlier = _before_recent(heldout)
-    if score(last) < score(earlier) + _STILL_RISING or run.stopped_early:
+    if score(last) < score(earlier) + _STILL_RISING or _stopped_for_no_gain(run):
         finished = (
             "More epochs will bring little. Use it; a better score needs more labelled rows or a "
             "better pretrained model."

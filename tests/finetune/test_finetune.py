@@ -1,15 +1,20 @@
 import csv
 import json
+import re
 import shutil
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import torch
 import transformers
 
 import bertpre as api
+from bertpre.export.reading import open_model
+from bertpre.finetune import examples
 from bertpre.model.initial import TOKEN_TABLE
+from bertpre.training import devices
 from tests.helpers import ENGLISH, KOREAN, assert_same_weights, last_weights, refusal, succeeds
 
 SENTENCES = {
@@ -59,6 +64,27 @@ def test_a_resumed_run_ends_in_the_same_weights_and_unused_embeddings_stay(
     assert moved == used | set(tokenizer.special)
 
 
+def test_a_run_with_no_export_yet_is_used_at_its_best_step(tuned, tmp_path):
+    run = shutil.copytree(tuned, tmp_path / "run", ignore=shutil.ignore_patterns("export"))
+    assert json.loads((run / "results.json").read_text())["step"] < 60
+    assert_same_weights(open_model(run).weights, open_model(tuned / "export").weights)
+
+
+def test_replicas_accumulation_and_several_lengths_give_the_same_weights(
+    trained, tuned, tmp_path, monkeypatch
+):
+    flags = {"model": trained, "train_file": tuned.with_name("train.csv"), "train_batch_size": 8}
+    flags |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_train_steps": 12}
+    flags |= {"optimizer": "sgd", "learning_rate": 0.1}
+    monkeypatch.setattr(examples, "_few_lengths", lambda needed: [needed.max()])
+    succeeds("finetune", **flags, output_dir=tmp_path / "plain")
+    monkeypatch.setattr(examples, "_few_lengths", lambda x: [int(np.median(x)), x.max()])
+    two = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    monkeypatch.setattr(devices, "_local_strategy", lambda gpus: two)
+    succeeds("finetune", **flags, gradient_accumulation_steps=2, output_dir=tmp_path / "split")
+    assert_same_weights(last_weights(tmp_path / "split"), last_weights(tmp_path / "plain"), 1e-5)
+
+
 def test_predictions_keep_the_table_and_equal_those_of_transformers(tuned, tmp_path):
     rows = [
         ("n", "sentence", "note"),
@@ -94,6 +120,11 @@ def test_regression_on_pairs_exports_in_the_labels_own_units(trained, tmp_path):
     assert result.metrics["pearson"] > 0.9
     assert "Pearson correlation" in (tmp_path / "run" / "report.html").read_text("utf-8")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(result.export_dir)
+    card, names = (result.export_dir / "README.md").read_text(), {}
+    usage = re.search(r"```python\n(.*)\n(.*?)\n```", card, re.S)
+    exec(usage[1].replace("path/to/this/folder", str(result.export_dir)), names)
+    (ours,) = api.load(result.export_dir).predict(["The first text"], ["The second"])
+    assert eval(usage[2], names)["score"] == pytest.approx(ours["prediction"], rel=1e-4)
     firsts, seconds, scores = map(list, zip(*rows, strict=True))
     encode = transformers.AutoTokenizer.from_pretrained(result.export_dir)
     with torch.no_grad():

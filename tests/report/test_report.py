@@ -13,7 +13,7 @@ from bertpre.report import curves, page
 from bertpre.report.history import read_history
 from bertpre.report.samples import sample
 from bertpre.run_folder import RunFolder
-from tests.helpers import ENGLISH, SAMPLE, records, refusal, succeeds
+from tests.helpers import ENGLISH, KOREAN, SAMPLE, records, refusal, succeeds
 
 MARKUP = "<script>alert(1)</script> \"'&amp; {{ 7*7 }}"
 
@@ -80,6 +80,13 @@ def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
     assert [share for _, share in filled.guesses] == pytest.approx(shares.tolist(), abs=1e-5)
 
 
+def test_each_language_of_a_mixed_corpus_has_a_sample(trained, tokenizer):
+    texts = [x for text in (ENGLISH, KOREAN) for x in text.replace("\n", " ").split(". ")[:20]]
+    filled = sample(open_model(trained), [np.array(tokenizer.encode(x)) for x in texts]).filled
+    is_english = [x.before.isascii() for x in filled]
+    assert (len(filled), is_english[0], is_english[-1]) == (5, True, False)
+
+
 @pytest.mark.parametrize(
     ("text", "language"), [("배가 늦는다", "ko"), ("船が遅れる", "ja"), ("เรือมาช้า", "th")]
 )
@@ -87,12 +94,13 @@ def test_users_text_stays_text_in_every_part(trained, text, language):
     run, hostile = RunFolder(trained), f"{text} {MARKUP}"
     history, samples = read_history(run), reporting.samples_of(run)
     history = type(history)(hostile, history.config.replace(input_file=hostile), [], [])
-    filled = samples.filled[0]._make([hostile, hostile, hostile, [(hostile, 0.5)]])
+    filled = samples.filled[0]._make([hostile, "<mask>", hostile, hostile, [(hostile, 0.5)]])
     attention = samples.attention[0]._replace(pieces=[hostile], weights=[[1.0]])
     corpus = page.Corpus([hostile], [f"`{hostile}`"])
     html = page.run_page(history, [], corpus, samples._make([[filled], [attention]]))
     found = Page(html)
     assert found.text.count(hostile) == 10  # four facts of the run, and six in its samples
+    assert f"{hostile}<mask>{hostile}" in found.text
     assert "script" not in found.tags
     assert f'lang="{language}"' in html
 
@@ -124,7 +132,10 @@ def test_runs_are_overlaid_by_tokens_and_by_time(trained, run, tmp_path):
 
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     other = "".join(json.dumps(line | {"frequency_loss": 9.0}) + "\n" for line in lines)
-    (run / "metrics.jsonl").write_text(other)
+    (run / "metrics.jsonl").write_text(other)  # as after training on other text
+    succeeds("report", f"--output_dir={run}", output_dir=trained)
+    assert "cannot be compared" not in read(run / "comparison.html").text
+    config.write_text(config.read_text().replace("max_eval_rows = 1024", "max_eval_rows = 2"))
     succeeds("report", f"--output_dir={run}", output_dir=trained)
     assert "cannot be compared" in read(run / "comparison.html").text
 

@@ -1,5 +1,7 @@
 """Curves drawn by hand, whose verdict is plain to the eye."""
 
+import dataclasses
+
 import pytest
 
 from bertpre.config import Config, FinetuneConfig
@@ -56,6 +58,17 @@ def test_the_advice_follows_the_budget_and_the_recipe():
     assert "--recipe=fast" in judge(pretraining([9, 7], [8], recipe="classic")).advice
 
 
+@pytest.mark.parametrize(("best_step", "state"), [(300, "learning"), (200, "level")])
+def test_a_run_that_a_callback_stops_at_its_best_step_is_still_learning(best_step, state):
+    run = pretraining([7.0, 6.0, 5.0, 4.5 if best_step == 300 else 5.01], [6.6, 5.7, 5.2])
+    assert judge(dataclasses.replace(run, stopped_early=True, best_step=best_step)).state == state
+
+
+def test_a_rise_within_the_first_pass_is_put_down_to_the_held_out_text():
+    assert "another kind" in judge(pretraining([4.0, 4.4], [3.0])).reason
+    assert "2.0 passes" in judge(pretraining([7, 5.5, 5, 5.2, 5.6], [6, 4.8, 3.9, 3])).reason
+
+
 def test_skipped_steps_and_pairs_at_chance_are_remarked_on():
     skipped, pairs = remarks(pretraining([7.0, 5.5], [6.0, None]))
     assert skipped.endswith("not finite: 100.")
@@ -68,6 +81,7 @@ def test_skipped_steps_and_pairs_at_chance_are_remarked_on():
         ([0.3, 0.7, 0.7, 0.7, 0.7], [0.7, 0.6, 0.6, 0.6, 0.6], "guessing"),
         ([0.3, 0.75, 0.8, 0.83, 0.85], [0.7, 0.5, 0.45, 0.4, 0.38], "learning"),
         ([0.3, 0.84, 0.85, 0.85, 0.85], [0.7, 0.4, 0.38, 0.38, 0.38], "level"),
+        ([0.3, 1.0, 1.0, 1.0, 1.0], [0.7, 0.02, 0.01, 0.012, 0.02], "level"),
         ([0.3, 0.84, 0.86, 0.84, 0.82], [0.7, 0.4, 0.35, 0.45, 0.6], "overfitting"),
         ([0.3, 0.8, 0.7, 0.3, 0.7], [0.7, 0.5, 2.0, 4.0, 3.0], "diverged"),
         ([0.3, 0.85, 0.85, 0.7, 0.7], [0.7, 0.35, 0.35, 0.69, 0.69], "diverged"),
