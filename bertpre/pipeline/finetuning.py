@@ -30,7 +30,7 @@ from bertpre.vocab.files import save_vocabulary, vocabulary_hash
 log = logging.getLogger(__name__)
 
 RESULTS_VERSION = 1
-_HELDOUT_SHARE, _MOST_HELDOUT_ROWS = 0.1, 5000
+_HELDOUT_SHARE, _FEW_HELDOUT_ROWS, _MOST_HELDOUT_ROWS = 0.1, 30, 5000
 
 
 class _Data(NamedTuple):
@@ -109,6 +109,8 @@ def _read(config: FinetuneConfig, start: Saved) -> _Data:
         task, ", ".join(label_columns), f" ({len(names)} labels)" * (task != "regression"),
         " and ".join(text_columns), *(f"{len(split.indexes):,}" for split in splits),
     )  # fmt: skip
+    if (held := len(splits[1].indexes)) < _FEW_HELDOUT_ROWS:
+        log.warning("With %d rows held out, the scores and the verdict are rough.", held)
     guessed = {"task": task, "loss": losses[0], "max_seq_length": length}
     guessed |= {"label_column": ",".join(label_columns), "text_column": ",".join(text_columns)}
     hashes = {flag: storage.sha256_of(x.source.path) for flag, x in zip(files, tables, strict=True)}

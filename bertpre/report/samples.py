@@ -46,13 +46,23 @@ def _is_word(piece: str) -> bool:
     return bool(letters) and all(unicodedata.category(x)[0] in "LM" for x in letters)
 
 
+def _parts_a_letter(pieces: list[str]) -> bool:
+    """In Thai or Hindi, a piece may open with a vowel sign that sits on the letter before it."""
+    return any(unicodedata.category(piece[0])[0] == "M" for piece in pieces)
+
+
 def _is_whole(ids: np.ndarray, at: int, tokenizer: Tokenizer) -> bool:
     return bool(tokenizer.starts_word[ids[at : at + 2]].all())
 
 
 def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
     """The first whole word from the middle on; failing that, part of one."""
-    places = [i for i in range(len(ids) // 2, len(ids) - 1) if _is_word(tokenizer.pieces[ids[i]])]
+    pieces = [tokenizer.pieces[i] for i in ids]
+    places = [
+        at
+        for at in range(len(ids) // 2, len(ids) - 1)
+        if _is_word(pieces[at]) and not _parts_a_letter(pieces[at : at + 2])
+    ]
     return min(places, key=lambda at: not _is_whole(ids, at, tokenizer), default=None)
 
 

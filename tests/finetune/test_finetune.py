@@ -47,7 +47,9 @@ def test_it_learns_on_a_held_out_tenth_and_says_when_it_is_finished(tuned):
     assert "<b>" not in (tuned / "export" / "README.md").read_text()
     report = (tuned / "report.html").read_text("utf-8")
     assert report.count("&lt;b&gt;english&lt;/b&gt;") == 3  # its bar, its row and its column
-    assert "is finished" in succeeds("finetune", output_dir=tuned).err
+    notices = succeeds("finetune", output_dir=tuned).err
+    assert "is finished" in notices
+    assert f"With {results['eval_rows']} rows held out" in notices
     assert "another kind of run" in refusal("train", output_dir=tuned)
 
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from bertpre.export.reading import open_model
 from bertpre.pipeline import reporting
 from bertpre.report import curves, page
 from bertpre.report.history import read_history
-from bertpre.report.samples import sample
+from bertpre.report.samples import _place_to_mask, sample
 from bertpre.run_folder import RunFolder
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, records, refusal, succeeds
 
@@ -85,6 +86,12 @@ def test_each_language_of_a_mixed_corpus_has_a_sample(trained, tokenizer):
     filled = sample(open_model(trained), [np.array(tokenizer.encode(x)) for x in texts]).filled
     is_english = [x.before.isascii() for x in filled]
     assert (len(filled), is_english[0], is_english[-1]) == (5, True, False)
+
+
+def test_a_mask_never_parts_a_thai_letter_from_its_vowel_sign():
+    pieces = ["▁ก", "ข", "ค", "ง", "ย", "ิ่ง", "ไป", "มา"]
+    thai = SimpleNamespace(pieces=pieces, starts_word=np.arange(8) == 0)
+    assert pieces[_place_to_mask(np.arange(8), thai)] == "ไป"
 
 
 @pytest.mark.parametrize(
