@@ -77,9 +77,10 @@ def _training_loss(run: History, name: str, step: int) -> float:
     return statistics.fmean(record[name] for record in few) if few else float("nan")
 
 
-def _before_recent(heldout: list[Record]) -> Record:
+def _before_recent(heldout: list[Record]) -> list[Record]:
+    """Progress counts from the best of these, so that a bump in a flat curve is none."""
     limit = (1 - _RECENT_SHARE) * heldout[-1]["step"]
-    return [heldout[0], *(record for record in heldout if record["step"] <= limit)][-1]
+    return [heldout[0], *(record for record in heldout if record["step"] <= limit)]
 
 
 def _stopped_for_no_gain(run: History) -> bool:
@@ -129,7 +130,7 @@ def _overfitting(risen: str, epochs: float, has_best: bool) -> Verdict:
 
 
 def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
-    last, earlier = heldout[-1], _before_recent(heldout)
+    last, earlier = heldout[-1], min(_before_recent(heldout), key=lambda x: x["mlm_loss"])
     loss, chance = last["mlm_loss"], last["frequency_loss"]
     beside = f"The held-out loss is {loss:.2f}; guessing by token frequency gives {chance:.2f}."
     if loss > chance - _BEYOND_FREQUENCY:
@@ -200,7 +201,7 @@ def _of_finetuning(run: History, heldout: list[Record]) -> Verdict:
             "The best step is the one exported, so nothing is lost. More labelled rows would help "
             "most; fewer --num_train_epochs would save time.",
         )
-    earlier = _before_recent(heldout)
+    earlier = max(_before_recent(heldout), key=score)
     if score(last) < score(earlier) + _STILL_RISING or _stopped_for_no_gain(run):
         finished = (
             "More epochs will bring little. Use it; a better score needs more labelled rows or a "
