@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -151,13 +152,25 @@ def why_no_gpu() -> str:
     return "No NVIDIA driver was found. Install one, or use --device=cpu."
 
 
+# A process keeps its strategy. A second one would number its all-reduces from the start again, and
+# TensorFlow refuses a number whose shape has changed, as from pretraining to fine-tuning.
+@functools.cache
+def mirrored(names: tuple[str, ...] | None = None) -> Any:
+    """Over all the GPUs, unless devices are named."""
+    return tf.distribute.MirroredStrategy(names)
+
+
 def _local_strategy(gpus: list[Any]) -> Any:
-    return tf.distribute.MirroredStrategy() if len(gpus) > 1 else tf.distribute.get_strategy()
+    return mirrored() if len(gpus) > 1 else tf.distribute.get_strategy()
 
 
 def _choose_strategy(gpus: list[Any]) -> Any:
-    if not (resolver := cluster_resolver(len(gpus))):
-        return _local_strategy(gpus)
+    return _joined_cluster(len(gpus)) if cluster_resolver(len(gpus)) else _local_strategy(gpus)
+
+
+@functools.cache
+def _joined_cluster(gpus: int) -> Any:
+    resolver = cluster_resolver(gpus)
     log.info("Waiting for all %d workers to start.", count_workers(resolver))
     # Left to itself, TensorFlow sends even a GPU's gradients through the host and gRPC.
     collectives = tf.distribute.experimental.CommunicationImplementation

@@ -6,7 +6,6 @@ import shutil
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 import torch
 import transformers
 
@@ -15,7 +14,16 @@ from bertpre.export.reading import open_model
 from bertpre.finetune import examples
 from bertpre.model.initial import TOKEN_TABLE
 from bertpre.training import devices
-from tests.helpers import ENGLISH, KOREAN, assert_same_weights, last_weights, refusal, succeeds
+from tests.helpers import (
+    ENGLISH,
+    KOREAN,
+    SAMPLE,
+    SMALL,
+    assert_same_weights,
+    last_weights,
+    refusal,
+    succeeds,
+)
 
 SENTENCES = {
     label: [x.strip() for x in text.replace("\n", " ").split(".") if x.strip()]
@@ -81,8 +89,9 @@ def test_replicas_accumulation_and_several_lengths_give_the_same_weights(
     monkeypatch.setattr(examples, "_few_lengths", lambda needed: [needed.max()])
     succeeds("finetune", **flags, output_dir=tmp_path / "plain")
     monkeypatch.setattr(examples, "_few_lengths", lambda x: [int(np.median(x)), x.max()])
-    two = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-    monkeypatch.setattr(devices, "_local_strategy", lambda gpus: two)
+    monkeypatch.setattr(devices, "_local_strategy", lambda _: devices.mirrored(("CPU:0", "CPU:1")))
+    pretraining = {"input_file": SAMPLE, "output_dir": tmp_path / "first", "num_train_steps": 1}
+    succeeds("pretrain", *SMALL, **pretraining)  # a process may train on its replicas twice
     succeeds("finetune", **flags, gradient_accumulation_steps=2, output_dir=tmp_path / "split")
     assert_same_weights(last_weights(tmp_path / "split"), last_weights(tmp_path / "plain"), 1e-5)
 

@@ -10,7 +10,7 @@ from bertpre.config import Architecture, DeviceConfig, OptimizerConfig, Training
 from bertpre.dataset.batches import Batches
 from bertpre.model import initial, parts
 from bertpre.model.pretraining import PretrainingModel
-from bertpre.training.devices import Devices
+from bertpre.training.devices import Devices, mirrored
 from bertpre.training.pretraining import PretrainingTask
 from bertpre.training.step import TrainStep
 from tests.helpers import assert_same_weights, examples, random_text
@@ -25,7 +25,7 @@ def make_step(tokenizer):
     def make(
         replicas=1, accumulations=1, precision="float32", optimizer="sgd", dropout=0.0, rows=8
     ):
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]) if replicas == 2 else None
+        strategy = mirrored(("CPU:0", "CPU:1")) if replicas == 2 else None
         devices = Devices(DeviceConfig(precision=precision), strategy)
         shape = Architecture(len(tokenizer), 16, 1, 2, 16, 24, hidden_dropout_prob=dropout)
         shape = dataclasses.replace(shape, attention_probs_dropout_prob=dropout)
