@@ -59,6 +59,7 @@ def test_another_encoding_is_asked_for_and_never_garbled(tmp_path, text, encodin
 def test_decomposed_unicode_is_composed(tmp_path):
     decomposed = unicodedata.normalize("NFD", KOREAN + FRENCH).encode()
     assert written(tmp_path, decomposed)[0] == written(tmp_path, (KOREAN + FRENCH).encode())[0]
+    assert written(tmp_path, "Cafe\u0301 \u1112\u1161\u11ab".encode())[0] == [["Caf\xe9 \ud55c"]]
 
 
 @pytest.mark.parametrize("text", [ENGLISH, KOREAN], ids=["english", "korean"])

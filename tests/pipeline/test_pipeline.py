@@ -95,10 +95,13 @@ def test_a_folder_of_other_things_is_not_written_over(tmp_path):
     )
 
 
-def test_code_that_a_run_folder_names_is_not_imported(run):
+def test_code_that_a_run_folder_names_is_not_imported(run, tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text("open(__file__ + '.ran', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
     config = run / "config.toml"
-    config.write_text(config.read_text().replace("callbacks = []", 'callbacks = ["this:Thing"]'))
+    config.write_text(config.read_text().replace("callbacks = []", 'callbacks = ["planted:Thing"]'))
     assert "give --callbacks again" in refusal("train", output_dir=run, num_train_steps=50)
+    assert not (tmp_path / "planted.py.ran").exists()
 
 
 def test_a_dry_run_prints_the_config_and_writes_nothing(tmp_path):

@@ -23,10 +23,12 @@ class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.addresses, self.text = set(), [], ""
-        self.feed(html.partition("</style>")[2])
+        self.feed(html)
+        self.text = self.text.partition("<body>")[2]
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
+        self.text += "<body>" if tag == "body" else ""
         self.addresses += [value for name, value in attributes if name in ("src", "href")]
 
     def handle_data(self, data):
@@ -42,6 +44,7 @@ def test_a_run_ends_with_one_self_contained_page_that_opens_with_the_verdict(tra
     headline = found.text.strip().splitlines()[0]
     assert f"\n{headline}. " in trained.with_name("stdout").read_text()
     assert len(found.addresses) == 7
+    assert not {"script", "link", "iframe"} & found.tags
     assert all(address.startswith("data:image/svg+xml") for address in found.addresses)
     last = records(trained, "eval")[-1]
     for part in [f"MLM loss {last['mlm_loss']:.3f}", "20 documents", "[MASK]", "Layer 1, head 1"]:

@@ -1,6 +1,8 @@
 import errno
+import itertools
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import safetensors.numpy
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from bertpre.training import loop
 from bertpre.training.checkpoints import Checkpoints
 from bertpre.training.pretraining import PretrainingTask
 from bertpre.training.step import TrainStep
@@ -30,7 +33,8 @@ def test_a_run_learns_and_logs_its_loss_beside_guessing_by_frequency(trained):
     keys = {"tokens", "seconds", "mlm_loss", "nsp_loss", "mlm_accuracy", "nsp_accuracy"}
     assert all(keys <= record.keys() for record in train + evaluations)
     assert 0.95 * 40 * 8 * 48 < train[-1]["tokens"] <= 40 * 8 * 48
-    assert train[-1]["mlm_loss"] < train[0]["mlm_loss"]
+    # The first batches are the harder ones by 0.07, which a model that learns nothing shows too.
+    assert np.mean([x["mlm_loss"] for x in train[4:]]) < train[0]["mlm_loss"] - 0.13
     assert evaluations[0]["mlm_loss"] == pytest.approx(evaluations[0]["frequency_loss"], abs=0.2)
     printed = trained.with_name("stdout").read_text()
     assert f"{evaluations[-1]['mlm_loss']:.2f}" in printed
@@ -119,7 +123,11 @@ def test_two_tokens_at_batch_one_give_a_finite_loss(tmp_path):
     assert np.isfinite(records(tmp_path / "run", "train")[-1]["mlm_loss"])
 
 
-def test_another_length_rate_and_objective_need_no_new_store_and_minutes_fit_the_schedule(run):
+def test_another_length_rate_and_objective_need_no_new_store_and_minutes_fit_the_schedule(
+    run, monkeypatch
+):
+    clock = itertools.count(step=1 / 64)  # so that a busy machine takes as many steps
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=clock.__next__))
     shutil.rmtree(run / "checkpoints")
     flags = {"max_seq_length": 20, "masked_lm_prob": 0.4, "objective": "mlm", "num_warmup_steps": 2}
     succeeds(
@@ -134,9 +142,7 @@ def test_another_length_rate_and_objective_need_no_new_store_and_minutes_fit_the
     assert train[-2]["seconds"] < 1.2 <= train[-1]["seconds"]
     assert train[-1]["tokens"] <= train[-1]["step"] * 8 * 20
     assert train[-1]["nsp_loss"] is None
-    assert len(train) < 20 or train[-1]["learning_rate"] < 0.2 * max(
-        x["learning_rate"] for x in train
-    )
+    assert train[-1]["learning_rate"] < 0.2 * max(x["learning_rate"] for x in train)
 
 
 def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(run, monkeypatch):

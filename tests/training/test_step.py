@@ -128,9 +128,9 @@ def test_each_precision_has_gpu_kernels_its_own_products_and_the_same_loss(
     arguments = (batch, step._task.counts(batch), tf.constant(1.0), tf.constant([1, 2], tf.int64))
     text = step.gradients.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
     assert set(re.findall(r"stablehlo\.dot.*x(\w+)>\) ->", text)) == {dtype}
-    assert set(re.findall(r"stablehlo\.(?:exponential|rsqrt) .*x32?x?\w*?(b?f\d+)>", text)) <= {
-        "f32"
-    }
+    softmaxes = re.findall(r"stablehlo\.exponential .*x(?:24|\d{3})x(b?f\d+)>", text)
+    assert len(softmaxes) >= 2  # over the keys, and over the vocabulary
+    assert {*softmaxes, *re.findall(r"stablehlo\.rsqrt .*?(b?f\d+)>", text)} == {"f32"}
 
     muon = make_step(precision=precision, optimizer="muon")[0].updaters[0]
     muon.on_host = False

@@ -13,7 +13,7 @@ from bertpre.vocab.agreement import check_same_ids
 from bertpre.vocab.extend import add_terms, old_pieces
 from bertpre.vocab.files import read_tokenizer
 from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
-from bertpre.vocab.trainer import SMALLEST_SIZE, sample_lines, train_vocabulary
+from bertpre.vocab.trainer import sample_lines, train_vocabulary
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, refusal, succeeds
 
 LINES = [line for line in (ENGLISH + KOREAN).splitlines() if line]
@@ -71,7 +71,12 @@ def test_training_ids_equal_those_of_sentencepiece_and_of_tokenizers(kind, lower
     processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model)
     expected = processor.encode(" ".join(normal.replace("▁", " ").split()))
     assert corpus_ids(tokenizer, text) == expected
-    assert sorted(tokenizer.encode(text)) == sorted(expected)
+    found = tokenizer.encode(text)
+    if kind == "bpe":
+        assert found == expected
+    else:  # unigram breaks an exact tie either way, which spells the same text
+        assert sorted(found) == sorted(expected)
+        assert processor.decode(found) == processor.decode(expected)
 
 
 def test_sentences_without_a_space_between_them_get_none():
@@ -92,7 +97,7 @@ def test_the_sample_is_bounded_seeded_and_blind_to_repeats_and_order():
 
 @pytest.mark.parametrize(
     ("size", "notice"),
-    [(32000, "only enough for"), (400, "spelled in bytes"), (SMALLEST_SIZE, "bytes")],
+    [(32000, "only enough for"), (400, "spelled in bytes"), (267, "bytes")],
 )
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_size_that_does_not_suit_the_text_works_with_a_notice(tmp_path, size, notice, kind):
@@ -106,8 +111,9 @@ def test_a_size_that_does_not_suit_the_text_works_with_a_notice(tmp_path, size, 
 
 
 def test_an_impossible_size_names_the_smallest(tmp_path):
-    message = refusal("vocab", input_file=SAMPLE, output_dir=tmp_path, vocab_size=100)
-    assert f"smallest possible is {SMALLEST_SIZE}" in message
+    smallest = 9 + 256 + 2  # special tokens, bytes, a space and one character
+    message = refusal("vocab", input_file=SAMPLE, output_dir=tmp_path, vocab_size=smallest - 1)
+    assert f"smallest possible is {smallest}" in message
 
 
 @pytest.mark.parametrize("kind", KINDS)
