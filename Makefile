@@ -2,7 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo ,gpu)
+# A login node has no GPU to find, so GPU=1 asks for CUDA, and the environment remembers that.
+GPU := $(shell (test -e $(VENV)/.gpu || nvidia-smi --list-gpus) >/dev/null 2>&1 && echo 1 || echo 0)
+ifeq ($(GPU),1)
+GPU_EXTRA := ,gpu
+else ifneq ($(GPU),0)
+$(error GPU=$(GPU) is not understood. GPU=1 adds CUDA, and GPU=0 leaves it out)
+endif
+CPU_TORCH = $(shell grep '^torch==' constraints.txt)+cpu
 
 # Paths reach the script as they were typed, through the environment.
 override INPUT := $(value INPUT)
@@ -14,7 +21,7 @@ export INPUT OUTPUT
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
 
-install: $(VENV)/.installed ## Build .venv, with the gpu extra where there is an NVIDIA GPU
+install: $(VENV)/.installed ## Build .venv, with CUDA where there is an NVIDIA GPU; GPU=1 or 0 decides
 
 pretrain: $(VENV)/.installed ## Train on INPUT=path, data_in/ or the demo; OUTPUT=folder, ARGS="flags"
 	@exec $(BIN)/python -m scripts.pretrain $(ARGS)
@@ -42,14 +49,21 @@ clean: ## Delete .venv and caches; runs and text stay
 	rm -rf $(VENV) build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache .hypothesis
 	find bertpre benchmarks scripts tests -name __pycache__ -prune -exec rm -rf {} +
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.gpu:
+	@mkdir -p $(VENV) && touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt $(if $(GPU_EXTRA),$(VENV)/.gpu)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bertpre needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	@echo "Installing into $(VENV), which takes a few minutes the first time"
 	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	@$(PIP) --editable '.[parquet$(GPU)]'
+	@$(PIP) --editable '.[parquet$(GPU_EXTRA)]'
+	@test $(GPU) = 1 || rm -f $(VENV)/.gpu
 	@touch $@
 
+# On Linux, PyPI's torch brings its own cuDNN and NCCL, which overwrite those that TensorFlow loads.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	@echo "Installing what the tests and benchmarks need"
+	@test "$$(uname)" != Linux || $(PIP) --no-deps $(CPU_TORCH) 2>/dev/null \
+		|| $(PIP) --no-deps $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu
 	@$(PIP) --editable '.[dev]'
 	@touch $@

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import loky
 
 from bertpre.report.history import read_history
-from bertpre.run_folder import RunFolder
+from bertpre.run.folder import Run
 
 T, R = TypeVar("T"), TypeVar("R")
 Pin = list[str]
@@ -57,7 +57,7 @@ def one_on_each_core(work: Callable[[Pin, T], R], items: Iterable[T]) -> list[R]
 
 
 def last_evaluation(run: Path) -> dict[str, Any]:
-    return read_history(RunFolder(run)).heldout[-1]
+    return read_history(Run(run)).heldout[-1]
 
 
 def memory_field(pid: int | str, name: str) -> int:

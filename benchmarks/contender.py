@@ -3,6 +3,7 @@
 It reads a number of seconds from standard input, trains for that long, and answers in JSON.
 """
 
+import dataclasses
 import json
 import os
 import resource
@@ -51,19 +52,24 @@ def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     if kind != "stock":
         process.keep_freed_memory()
     from benchmarks import peers
-    from bertpre.config import Architecture, Config
-    from bertpre.config.defaults import with_shapes
+    from bertpre.config import Config
+    from bertpre.config.resolve import Facts, resolve
     from bertpre.dataset.store import open_store
     from bertpre.vocab.files import read_tokenizer
 
-    config, tokenizer = with_shapes(Config().replace(**settings)), read_tokenizer(run / "vocab")
-    shape = Architecture.of(config.as_dict() | {"vocab_size": len(tokenizer)})
+    config, tokenizer = (
+        resolve(Config().replace(**settings), Facts()),
+        read_tokenizer(run / "vocab"),
+    )
+    model_config = dataclasses.replace(config.model, vocab_size=len(tokenizer))
     text, size = open_store(run / "data").train, settings["train_batch_size"]
     batches = peers.padded_batches(text, tokenizer, config.examples, size)
     if kind == "stock":
-        step = peers.stock_step(peers.new_model(shape, dropout=0.1), batches, tokenizer)
+        step = peers.stock_step(peers.new_model(model_config, dropout=0.1), batches, tokenizer)
     else:
-        step = peers.tuned_step(peers.new_model(shape, dropout=0.0), batches, kind == "compiled")
+        step = peers.tuned_step(
+            peers.new_model(model_config, dropout=0.0), batches, kind == "compiled"
+        )
     turns, tokens = Turns(), 0
     while True:
         tokens += step(1e-4)
@@ -75,7 +81,7 @@ def run_ours(run: Path, settings: dict[str, Any]) -> None:
         getattr(switches, switch)()
     loop = {"output_dir": run, "num_train_steps": 10**7, "log_steps": 1, "eval_steps": 10**7}
     loop |= {"save_checkpoints_steps": 10**7, "callbacks": "benchmarks.contender:Turns"}
-    loop |= {"max_eval_rows": 32, "num_warmup_steps": 100}
+    loop |= {"max_eval_sequences": 32, "num_warmup_steps": 100}
     sys.exit(main.main(["train", *(f"--{k}={v}" for k, v in (loop | settings).items())]))
 
 

@@ -16,15 +16,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import common
-from bertpre.run_folder import LOCK_NAME
-from bertpre.storage import sha256_of
-from bertpre.training.records import read_records
+from bertpre.run.metrics import read_records
+from bertpre.storage import LOCK_NAME, sha256_of
 
 _STAGES = ("vocab", "prepare", "step", "save", "export")
 _SMALL = {
     **{"hidden_size": 64, "num_hidden_layers": 1, "intermediate_size": 128, "vocab_size": 2000},
     **{"max_seq_length": 64, "train_batch_size": 8, "hidden_dropout_prob": 0.1, "num_workers": 2},
-    **{"num_train_steps": 200, "save_checkpoints_steps": 40, "log_steps": 5, "max_eval_rows": 64},
+    **{
+        "num_train_steps": 200,
+        "save_checkpoints_steps": 40,
+        "log_steps": 5,
+        "max_eval_sequences": 64,
+    },
 }
 
 

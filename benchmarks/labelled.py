@@ -4,7 +4,7 @@ import argparse
 from typing import NamedTuple
 
 from bertpre.config import ReadingConfig
-from bertpre.finetune import table
+from bertpre.dataset import table
 
 
 class Labelled(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common
-from bertpre.training.records import read_records
+from bertpre.run.metrics import read_records
 
 _ROWS = 10
 

@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch.nn import functional
 
-from bertpre.config import Architecture, ExamplesConfig
+from bertpre.config import BertConfig
+from bertpre.config.resolved import Examples
 from bertpre.dataset.batches import Batch, Batches, evaluation_batches
 from bertpre.dataset.store import Text
 from bertpre.vocab.tokenizer import Tokenizer
@@ -20,17 +21,17 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Step = Callable[[float], int]  # takes a learning rate, trains on a batch, counts its real tokens
 
 
-def new_model(shape: Architecture, dropout: float) -> Any:
+def new_model(model_config: BertConfig, dropout: float) -> Any:
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    config = transformers.BertConfig(**dataclasses.asdict(shape) | rates)
+    config = transformers.BertConfig(**dataclasses.asdict(model_config) | rates)
     return transformers.BertForPreTraining(config).to(DEVICE)
 
 
 def padded_batches(
-    text: Text, tokenizer: Tokenizer, examples: ExamplesConfig, size: int
+    text: Text, tokenizer: Tokenizer, examples: Examples, size: int
 ) -> Iterator[Batch]:
     """One pair a row. Pairs run to the row's end where they can, as Google's builder makes them."""
-    batches = Batches(text, tokenizer, dataclasses.replace(examples, pack=False), seed=0)
+    batches = Batches(text, tokenizer, examples._replace(pack=False), seed=0)
     batches.epochs.layout = batches.epochs.layout._replace(whole_sentences=False)
     return (batches.rows(first, size) for first in itertools.count(0, size))
 
@@ -57,7 +58,7 @@ def updater(model: Any) -> Callable[[torch.Tensor, float], None]:
 def stock_step(model: Any, batches: Iterator[Batch], tokenizer: Tokenizer) -> Step:
     """BertForPreTraining with transformers' collator, which masks and pads."""
     names = {
-        f"{role}_token": tokenizer.pieces[i] for role, i in tokenizer.special._asdict().items()
+        f"{role}_token": tokenizer.tokens[i] for role, i in tokenizer.special._asdict().items()
     }
     engine = tokenizers.Tokenizer.from_str(tokenizer.spec)
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=engine, **names)

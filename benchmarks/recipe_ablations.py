@@ -8,7 +8,7 @@ from benchmarks import common
 from benchmarks.time_to_quality import Arena, corpus_parser
 
 _FAST_BUT_FOR_THE_START = (
-    "--optimizer=muon --learning_rate=6e-3 --embedding_rate_share=0.5 --head_rate_share=0.1 "
+    "--optimizer=muon --learning_rate=6e-3 --embedding_lr_multiplier=0.5 --head_lr_multiplier=0.1 "
     "--schedule=wsd --masked_lm_prob=0.3 --nsp_loss_weight=0.15 --train_batch_size=16 "
     "--hidden_dropout_prob=0 --attention_probs_dropout_prob=0"
 )

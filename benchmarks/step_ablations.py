@@ -21,8 +21,8 @@ def main() -> None:
     options = throughput.parse_options(__doc__, presets="tiny")
     with tempfile.TemporaryDirectory() as scratch:
         for preset in options.presets.split(","):
-            pieces, rows = throughput.CASES[preset]
-            run = throughput.prepared(Path(scratch), options.input_file, pieces)
+            vocab_size, rows = throughput.CASES[preset]
+            run = throughput.prepared(Path(scratch), options.input_file, vocab_size)
             settings = throughput.SAME_FOR_ALL | {"preset": preset, "train_batch_size": rows}
             started = {
                 name: throughput.start_side("bertpre", run, settings | change, {"SWITCH": switch})

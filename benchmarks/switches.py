@@ -28,9 +28,13 @@ def whole_last_layer() -> None:
 
     call = Encoder.call
 
-    def then_gather(self: Encoder, tokens: Any, read_at: Any = None, key: Any = None) -> Any:
+    def then_gather(
+        self: Encoder, tokens: Any, output_positions: Any = None, key: Any = None
+    ) -> Any:
         encoded = call(self, tokens, None, key)
-        encoded.hidden_states[-1] = tf.gather(encoded.hidden_states[-1], read_at, batch_dims=1)
+        encoded.hidden_states[-1] = tf.gather(
+            encoded.hidden_states[-1], output_positions, batch_dims=1
+        )
         return encoded
 
     Encoder.call = then_gather

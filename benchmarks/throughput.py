@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common
-from bertpre.config import Architecture, Config
-from bertpre.config.defaults import with_shapes
+from bertpre.config import Config
+from bertpre.config.resolve import Facts, resolve
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
 from scripts.demo_corpus import fetch_demo
 
-CASES = {"tiny": (8192, 32), "mini": (30522, 32), "base": (30522, 8)}  # pieces, batch
+CASES = {"tiny": (8192, 32), "mini": (30522, 32), "base": (30522, 8)}  # vocab_size, batch
 SAME_FOR_ALL = {
     "max_seq_length": 128,
     "masked_lm_prob": 0.15,
@@ -91,9 +91,9 @@ def take_turns(sides: dict[str, Side], rounds: int, seconds: float) -> None:
         side.process.communicate()
 
 
-def prepared(scratch: Path, text: str, pieces: int) -> Path:
-    run = scratch / str(pieces)
-    flags = {"input_file": text, "output_dir": run, "vocab_size": pieces, "vocab_type": "bpe"}
+def prepared(scratch: Path, text: str, vocab_size: int) -> Path:
+    run = scratch / str(vocab_size)
+    flags = {"input_file": text, "output_dir": run, "vocab_size": vocab_size, "vocab_type": "bpe"}
     common.timed(common.command("prepare", **flags))
     return run
 
@@ -109,11 +109,11 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
     sides = {kind: side for kind, side in started.items() if side}
     take_turns(sides, options.rounds, options.seconds)
 
-    pieces = len(read_tokenizer(run / "vocab"))
-    shape = Architecture.of(
-        with_shapes(Config().replace(**settings)).as_dict() | {"vocab_size": pieces}
+    vocab_size = len(read_tokenizer(run / "vocab"))
+    model_config = resolve(Config().replace(**settings, vocab_size=vocab_size), Facts()).model
+    print(
+        f"\n{preset}, a vocabulary of {vocab_size:,}, batch {settings['train_batch_size']} x 128\n"
     )
-    print(f"\n{preset}, {pieces:,} pieces, batch {settings['train_batch_size']} x 128\n")
     rows = [
         [
             {"eager": "tuned, eager", "compiled": "tuned, torch.compile"}.get(kind, kind),
@@ -125,7 +125,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
         for kind, side in sides.items()
     ]
     common.print_table(["", "tokens/s", "bertpre's speed-up", "peak memory", "first step"], rows)
-    flops = statistics.median(sides["bertpre"].rates) * shape.training_flops(128, 0.15)
+    flops = statistics.median(sides["bertpre"].rates) * model_config.training_flops(128, 0.15)
     print(
         f"\nbertpre does {flops / 1e9:.0f} GFLOP/s, {flops / product_rate:.0%} of the product rate."
     )
@@ -134,12 +134,12 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
 def measure_batches(run: Path) -> None:
     text, tokenizer = open_store(run / "data").train, read_tokenizer(run / "vocab")
     for length in (128, 512):
-        examples = with_shapes(Config().replace(max_seq_length=length)).examples
+        examples = resolve(Config().replace(max_seq_length=length), Facts()).examples
         started = time.process_time()
         batches = Batches(text, tokenizer, examples, seed=1)
         tokens = sum((batches.rows(32 * step, 32).sequence_ids > 0).sum() for step in range(1000))
-        rate, share = tokens / (time.process_time() - started), tokens / (32_000 * length)
-        print(f"Batches at length {length}: {rate:,.0f} tokens/s on one core, {share:.1%} real")
+        rate, fraction = tokens / (time.process_time() - started), tokens / (32_000 * length)
+        print(f"Batches at length {length}: {rate:,.0f} tokens/s on one core, {fraction:.1%} real")
 
 
 def parse_options(description: str | None, presets: str = "tiny,mini,base") -> argparse.Namespace:

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from benchmarks import common, peers
 from benchmarks.stock_run import train_stock
 from bertpre.config import Config
-from bertpre.config.defaults import with_shapes
+from bertpre.config.resolve import Facts, resolve
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
@@ -37,7 +37,7 @@ class Arena:
         common.timed(common.command("prepare", **flags))
         self._text["vocab_file"] = run / "vocab" / "spiece.model"
         self.store, self.tokenizer = open_store(run / "data"), read_tokenizer(run / "vocab")
-        self.config = with_shapes(Config())
+        self.config = resolve(Config(), Facts())
         batches = Batches(self.store.train, self.tokenizer, self.config.examples, seed=0)
         self._tokens_in_epoch = 128 * batches.epochs.rows_in_epoch
 
@@ -71,7 +71,7 @@ def plot(ours: list[dict[str, float]], stock: list[dict[str, float]], path: str)
             axes.plot(
                 [x[name] for x in points], [x["mlm_loss"] for x in points], style, ms=4, label=who
             )
-        axes.axhline(ours[0]["frequency_loss"], color="grey", ls=":", label="guessing by frequency")
+        axes.axhline(ours[0]["frequency_loss"], color="grey", ls=":", label="unigram baseline")
         axes.set(xscale="log", xlabel=label)
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("held-out MLM loss")
@@ -92,7 +92,7 @@ def corpus_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--input_file", required=True)
     parser.add_argument("--eval_file")
-    parser.add_argument("--vocab_file", help="by default, one of 8,192 pieces is trained")
+    parser.add_argument("--vocab_file", help="by default, one of 8,192 vocab_size is trained")
     return parser
 
 

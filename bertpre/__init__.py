@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bertpre.config import Config, FinetuneConfig
     from bertpre.errors import Stopped, TrainingError, UserError
     from bertpre.inference import Guess, Model
-    from bertpre.pipeline.result import Result
+    from bertpre.run.folder import Result
     from bertpre.training.callbacks import Event
 
 # Imported on first use, so that `import bertpre` does not wait for TensorFlow.
@@ -23,7 +23,7 @@ _HOMES = {
     "FinetuneConfig": "config",
     "Guess": "inference",
     "Model": "inference",
-    "Result": "pipeline.result",
+    "Result": "run.folder",
     "Stopped": "errors",
     "TrainingError": "errors",
     "UserError": "errors",

@@ -3,27 +3,21 @@
 import os
 
 from bertpre.config import Config, FinetuneConfig
-from bertpre.export.reading import open_model
 from bertpre.inference import Model
 from bertpre.pipeline import finetuning, pretraining
-from bertpre.pipeline.result import Result
-from bertpre.pipeline.settings import changed_from_defaults, make_plan
-from bertpre.pipeline.shapes import plan_pretraining
-from bertpre.run_folder import RunFolder
+from bertpre.pipeline.plan import plan_finetuning, plan_pretraining
+from bertpre.pretrained.reading import open_model
+from bertpre.run.folder import Result, Run
 
 
 def pretrain(config: Config, output_dir: str | os.PathLike[str]) -> Result:
-    """Does what `bertpre pretrain` does. A setting at its default counts as a flag left out."""
-    plan = plan_pretraining(RunFolder(output_dir), changed_from_defaults(config))
-    return pretraining.pretrain(plan)
+    """Does what `bertpre pretrain` does, with a flag for each setting that was given."""
+    return pretraining.pretrain(plan_pretraining(Run(output_dir), config.given()))
 
 
 def fine_tune(config: FinetuneConfig, output_dir: str | os.PathLike[str]) -> Result:
     """Does what `bertpre finetune` does."""
-    asked = changed_from_defaults(config)
-    return finetuning.finetune(
-        make_plan(FinetuneConfig, RunFolder(output_dir), asked, imports=True)
-    )
+    return finetuning.finetune(plan_finetuning(Run(output_dir), config.given()))
 
 
 def load(name: str | os.PathLike[str]) -> Model:

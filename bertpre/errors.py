@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and the mend."""
+    """A mistake that the user can fix. The message names the cause and the fix."""
 
 
 class TrainingError(Exception):
@@ -26,4 +26,4 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     if nearest:
         return f"Did you mean {prefix}{nearest[0]}?"
-    return f"Choose from: {', '.join(names)}." if len(names) <= 16 else "See --help."
+    return f"Choose from: {', '.join(names)}." if len(names) <= 16 else "See --helpfull."

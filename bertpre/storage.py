@@ -1,15 +1,24 @@
-"""Files that appear whole or not at all, and the versioned records that describe them."""
+"""Files that appear whole or not at all, their versioned records, and a folder's lock."""
 
 import contextlib
+import errno
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from bertpre.errors import UserError
+
+log = logging.getLogger(__name__)
+
+LOCK_NAME = ".bertpre.lock"
+_HEARTBEAT_SECONDS = 10.0
 
 
 def sha256_of(path: Path) -> str:
@@ -74,20 +83,68 @@ def set_aside(path: Path) -> Path:
     return path.rename(target)
 
 
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other processes out. A killed holder does not keep the lock."""
+    path = folder / LOCK_NAME
+    with contextlib.ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
+            except OSError as error:
+                if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise
+                held.enter_context(_heartbeat_lock(path))
+        except filelock.Timeout:
+            raise UserError(
+                f"Another process is working in {folder}, and holds {path}. Stop it (it may be on "
+                "another machine), wait for it to end, or choose another --output_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"--output_dir={folder} cannot be written to: {error.strerror or error}."
+            ) from None
+        yield
+
+
+@contextlib.contextmanager
+def _heartbeat_lock(path: Path) -> Iterator[None]:
+    """For a file system without flock. Any node can take over from a holder that falls silent."""
+    silence = 6 * _HEARTBEAT_SECONDS
+    # SoftFileLease takes over by swapping two names at once, which Lustre and NFS cannot do.
+    lock = filelock.SoftReadWriteLock(
+        path,
+        is_singleton=False,
+        heartbeat_interval=_HEARTBEAT_SECONDS,
+        stale_threshold=silence,
+        on_compromise=lambda _: log.warning(
+            "This process has lost %s. If another is working in that folder, stop this one.", path
+        ),
+    )
+    with contextlib.closing(lock):
+        try:
+            lock.acquire_write(blocking=False)
+        except filelock.Timeout:
+            log.info("%s is held. Waiting %.0f s to see if its holder is alive.", path, silence)
+            lock.acquire_write(timeout=1.5 * silence)
+        yield
+
+
 def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
     record = {"format_version": version, **fields}
     write_file(path, json.dumps(record, indent=2) + "\n")
 
 
-def read_json(path: Path, mend: str) -> dict[str, Any]:
+def read_json(path: Path, fix: str) -> dict[str, Any]:
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except FileNotFoundError:
-        raise UserError(f"{path} is missing. {mend}") from None
+        raise UserError(f"{path} is missing. {fix}") from None
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not readable JSON ({error}). {mend}") from None
+        raise UserError(f"{path} is not readable JSON ({error}). {fix}") from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. {mend}")
+        raise UserError(f"{path} does not hold a JSON object. {fix}")
     return content
 
 
@@ -105,9 +162,9 @@ def check_version(path: Path, found: object, newest: int) -> None:
         )
 
 
-def read_record(path: Path, newest: int, mend: str) -> dict[str, Any]:
+def read_record(path: Path, newest: int, fix: str) -> dict[str, Any]:
     """The fields that `write_record` was given."""
-    record = read_json(path, mend)
+    record = read_json(path, fix)
     check_version(path, record.pop("format_version", None), newest)
     return record
 

@@ -1,6 +1,6 @@
 """Writes docs/flags.md from the declarations of the settings. `make docs` runs it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 
 from bertpre.cli.commands import COMMANDS
@@ -26,14 +26,18 @@ optimizer_args = { beta_1 = 0.9 }
 ```
 
 Flags override the file, which overrides `--bert_config_file`, the preset and the defaults.
-`--flagfile=FILE` reads more flags, one a line. Only the settings marked *free* may change once a
-run has a checkpoint.
+`--flagfile=FILE` reads more flags, one a line. Once a run has a checkpoint, only the settings
+that can change on resume may differ from it.
 """
 
 
-def _table(settings: Iterable[Setting]) -> str:
-    rows = (f"| `{flag_name(x)}` | {describe_flag(x)}{' *Free.*' * x.free} |" for x in settings)
-    return "\n".join(["| | |", "| --- | --- |", *rows]) + "\n"
+def _table(settings: Collection[Setting]) -> str:
+    lines = ["| flag | | can change on resume |", "| --- | --- | --- |"]
+    if not any(x.may_change for x in settings):
+        lines = ["| flag | |", "| --- | --- |"]
+    for x in settings:
+        lines.append(f"| `{flag_name(x)}` | {describe_flag(x)} |{' yes |' if x.may_change else ''}")
+    return "\n".join(lines) + "\n"
 
 
 def render() -> str:
@@ -50,7 +54,7 @@ def render() -> str:
     settings = [x for kind in shown for x in settings_of(kind).values()]
     parts.append("## Commands\n\nThese flags steer one command, and are no part of a config.\n")
     for name, command in COMMANDS.items():
-        own = [flag for flag in command.flags.values() if flag not in settings]
+        own = [flag for group in command.groups.values() for flag in group if flag not in settings]
         example = f"```sh\nbertpre {name} {command.example}\n```\n"
         parts += [f"### `{name}`\n", f"{command.summary}\n", example, _table(own)]
     return "\n".join(parts)

@@ -33,7 +33,8 @@ def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> 
         flags, name = [f"--input_file={path}" for path in files], folder.name
     else:
         flags, name = [f"--input_file={fetch_demo(folder / 'demo')}"], "demo"
-        flags += [f"--max_minutes={_DEMO_MINUTES}"] * given.isdisjoint(BUDGETS)
+        if given.isdisjoint(BUDGETS):
+            flags.append(f"--max_minutes={_DEMO_MINUTES}")
     return ["pretrain", *flags, f"--output_dir={output or Path('save_model', name)}", *extra]
 
 

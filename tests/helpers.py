@@ -10,10 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bertpre.cli.main import main
-from bertpre.config import CorpusConfig, ExamplesConfig
+from bertpre.config import Config, CorpusConfig
+from bertpre.config.hardware import Hardware
+from bertpre.config.resolve import Data, Facts, resolve
+from bertpre.config.resolved import Examples
 from bertpre.dataset.store import Text
 from bertpre.pipeline.inspection import inspect_text
-from bertpre.training.checkpoints import Checkpoints
+from bertpre.run.folder import Run
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data_in" / "sample"
@@ -85,7 +88,7 @@ def records(run, split):
 
 
 def last_weights(run):
-    return Checkpoints(run / "checkpoints").latest().weights()
+    return Run(run).checkpoints.latest().weights()
 
 
 def assert_same_weights(found, expected, tolerance=0):
@@ -116,10 +119,17 @@ def random_text(tokenizer, documents, sentences=(5, 60), words=(5, 45), seed=0):
     return text_of(lengths, lambda n: rng.choice(np.flatnonzero(tokenizer.is_ordinary), n))
 
 
-def examples(length=128, share=0.15, **settings):
-    return ExamplesConfig(
+def examples(length=128, probability=0.15, **settings):
+    settings = {"objective": "mlm_nsp", "short_seq_prob": 0.1} | settings
+    return Examples(
         max_seq_length=length,
-        masked_lm_prob=share,
-        max_predictions_per_seq=int(np.ceil(share * length)),
+        masked_lm_prob=probability,
+        max_predictions_per_seq=int(np.ceil(probability * length)),
         **settings,
     )
+
+
+def resolved(tokens=10**7, hardware=Hardware(), **settings):  # noqa: B008
+    asked = Config().replace(**settings)
+    vocab_size = resolve(asked, Facts()).vocab.vocab_size
+    return resolve(asked, Facts(data=Data(vocab_size, tokens), hardware=hardware))

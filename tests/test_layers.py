@@ -2,8 +2,8 @@ import ast
 
 from tests.helpers import ROOT
 
-ORDER = """errors storage run_folder progress config corpus vocab dataset model training export
-finetune report inference pipeline api cli __main__ __init__""".split()  # noqa: SIM905
+ORDER = """errors storage progress config corpus vocab dataset run pretrained model training tasks
+export report inference pipeline api cli __main__ __init__""".split()  # noqa: SIM905
 
 
 def imported(path):

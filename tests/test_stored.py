@@ -12,9 +12,8 @@ import bertpre as api
 from bertpre.cli.commands import COMMANDS
 from bertpre.config import config
 from bertpre.dataset import store
-from bertpre.export import reading
 from bertpre.pipeline import finetuning
-from bertpre.training import checkpoints, records
+from bertpre.run import checkpoints, manifests, metrics
 from bertpre.vocab import files
 from tests.helpers import ROOT, succeeds
 
@@ -32,8 +31,9 @@ def expected(stored):
 
 
 def test_each_format_version_has_a_stored_run():
-    modules = (config, store, reading, checkpoints, records, files)
-    newest = max(finetuning.RESULTS_VERSION, *(module.FORMAT_VERSION for module in modules))
+    modules = (config, store, checkpoints, metrics, files)
+    newest = max(module.FORMAT_VERSION for module in modules)
+    newest = max(newest, finetuning.RESULTS_VERSION, manifests.EXPORT_VERSION)
     assert all((STORED / f"v{version}").is_dir() for version in range(1, newest + 1))
 
 
@@ -49,11 +49,11 @@ def test_stored_exports_and_checkpoints_give_the_same_answers(stored, removed):
     assert predicted["probability_en"] == pytest.approx(answers["probability_en"], abs=1e-5)
 
 
-def test_a_stored_run_carries_on_as_its_own_release_did(stored):
+def test_a_stored_run_resumes_as_its_own_release_did(stored):
     run = stored / "pretrained"
     assert api.Config.load(run / "config.toml").model.hidden_size == 8
-    assert "Carrying on from step 4" in succeeds("train", output_dir=run, num_train_steps=8).err
-    last = records.read_records(run / "metrics.jsonl")[-1]
+    assert "Resuming from step 4" in succeeds("train", output_dir=run, num_train_steps=8).err
+    last = metrics.read_records(run / "metrics.jsonl")[-1]
     assert last["mlm_loss"] == pytest.approx(expected(stored)["loss_at_step_8"], abs=1e-4)
     succeeds("export", output_dir=run)
     assert not list(run.glob("*.old*"))
@@ -61,14 +61,12 @@ def test_a_stored_run_carries_on_as_its_own_release_did(stored):
 
 # Version 1 has optimizer state for every row of the token table, or for the used rows alone.
 @pytest.mark.parametrize("name", ["finetuned", "finetuned_used_rows"])
-def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_carries_on(stored, name):
+def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_resumes(stored, name):
     run, before = stored / name, (stored / name / "results.json").read_text()
     assert "is finished" in succeeds("finetune", output_dir=run, train_file=stored / "t.csv").err
     assert json.loads((run / "results.json").read_text()) == json.loads(before)
     assert "Confusion matrix" in (run / "report.html").read_text("utf-8")
-    assert (
-        "Carrying on from step 30" in succeeds("finetune", output_dir=run, num_train_steps=32).err
-    )
+    assert "Resuming from step 30" in succeeds("finetune", output_dir=run, num_train_steps=32).err
 
 
 def test_every_released_name_and_flag_is_still_there():

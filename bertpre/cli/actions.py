@@ -15,17 +15,23 @@ from bertpre.cli.flags import Arguments
 from bertpre.cli.process import load_tensorflow
 from bertpre.config import Config, CorpusConfig, FinetuneConfig, ReadingConfig
 from bertpre.config.config import Sections
+from bertpre.config.resolved import Pretraining
 from bertpre.config.setting import settings_of
 from bertpre.corpus.files import find_files, split_at_commas
 from bertpre.corpus.summary import describe
+from bertpre.dataset.table import choose_text_columns, read_table
 from bertpre.errors import UserError
-from bertpre.export.reading import open_model
-from bertpre.finetune.predictions import beside, formatter_for
-from bertpre.finetune.table import choose_text_columns, read_table
+from bertpre.export.table import beside, formatter_for
 from bertpre.pipeline import data, inspection, vocabulary
-from bertpre.pipeline.settings import Plan, make_plan, over_config_file
-from bertpre.pipeline.shapes import plan_examples, plan_pretraining
-from bertpre.run_folder import RunFolder
+from bertpre.pipeline.plan import (
+    Plan,
+    over_config_file,
+    plan_examples,
+    plan_finetuning,
+    plan_pretraining,
+)
+from bertpre.pretrained.reading import open_model
+from bertpre.run.folder import Run
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +46,22 @@ def _section(arguments: Arguments, kind: Any) -> Any:
     return kind(**{k: v for k, v in arguments.given.items() if k in settings_of(kind)})
 
 
-def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) -> Plan[Config]:
-    run = RunFolder(arguments("output_dir"))
+def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) -> Plan[Pretraining]:
+    run = Run(arguments("output_dir"))
     return plan_pretraining(run, _asked(arguments, Config), reads_text, trains)
 
 
-def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
+def _is_dry_run(arguments: Arguments, plan: Plan[Pretraining]) -> bool:
     load_tensorflow(arguments("verbose"))
     if arguments("dry_run"):
-        from bertpre.pipeline.dry_run import forecast
+        from bertpre.pipeline.training import check_before_long_work
+        from bertpre.training.devices import Devices
 
-        print(printing.forecast(forecast(plan)))
+        devices = Devices.planned(plan.asked.devices)
+        check_before_long_work(plan)
+        forecast = inspection.forecast(plan, devices.hardware())
+        devices.keep(forecast.config.training.replicas)
+        print(printing.forecast(forecast, str(devices)))
     return bool(arguments("dry_run"))
 
 
@@ -76,7 +87,7 @@ def train(arguments: Arguments) -> None:
 
 def vocab(arguments: Arguments) -> None:
     plan = _plan(arguments, trains=False)
-    print(f"{len(vocabulary.vocab(plan)):,} pieces in {plan.run.vocab}")
+    print(f"{len(vocabulary.vocab(plan)):,} tokens in {plan.run.vocab}")
 
 
 def prepare(arguments: Arguments) -> None:
@@ -85,14 +96,14 @@ def prepare(arguments: Arguments) -> None:
 
 
 def export(arguments: Arguments) -> None:
-    run, asked = RunFolder(arguments("output_dir")), _asked(arguments, Config)
+    run, asked = Run(arguments("output_dir")), _asked(arguments, Config)
     if asked and arguments("format") != "tfrecord":
         raise UserError(f"--{next(iter(asked))} applies only to --format=tfrecord.")
     load_tensorflow(arguments("verbose"))
     from bertpre.pipeline import exporting
 
     if arguments("format") == "tfrecord":
-        plan = plan_examples(run, asked, share=0.15)
+        plan = plan_examples(run, asked, masked_lm_prob=0.15)
         print(exporting.export_examples(plan, arguments("export_dir")))
     else:
         which, destination = arguments("checkpoint"), arguments("export_dir")
@@ -103,7 +114,7 @@ def report(arguments: Arguments) -> None:
     from bertpre.pipeline import reporting
 
     names = [x for given in arguments("output_dir") for x in split_at_commas(given)]
-    runs = [RunFolder(name) for name in names]
+    runs = [Run(name) for name in names]
     path = reporting.report(runs, arguments("output_file"))
     for run in runs:
         print(f"{run}: {printing.verdict(run)}")
@@ -111,10 +122,10 @@ def report(arguments: Arguments) -> None:
 
 
 def inspect(arguments: Arguments) -> None:
-    run = RunFolder(arguments("output_dir") or "")
+    run = Run(arguments("output_dir") or "")
     named = arguments("input_file")
-    if not arguments("output_dir") and len(named) == 1 and RunFolder(named[0]).exists:
-        run, named = RunFolder(named[0]), ()
+    if not arguments("output_dir") and len(named) == 1 and Run(named[0]).exists:
+        run, named = Run(named[0]), ()
     corpus = _section(arguments, CorpusConfig)
     if not named:
         if not run.exists:
@@ -135,25 +146,25 @@ def inspect(arguments: Arguments) -> None:
 
 def evaluate(arguments: Arguments) -> None:
     find_files(arguments("input_file"))
-    saved = open_model(arguments("model"))
+    pretrained = open_model(arguments("model"))
     load_tensorflow(arguments("verbose"))
     from bertpre import inference
 
     corpus = _section(arguments, CorpusConfig)
-    figures = inference.evaluate(
-        saved, corpus, arguments("max_seq_length"), arguments("eval_batch_size")
+    metrics = inference.evaluate(
+        pretrained, corpus, arguments("max_seq_length"), arguments("eval_batch_size")
     )
-    for line in describe(figures.pop("corpus")):
+    for line in describe(metrics.pop("corpus")):
         log.info("%s", line)
-    print(json.dumps(figures) if arguments("json") else printing.table(figures))
+    print(json.dumps(metrics) if arguments("json") else printing.table(metrics))
 
 
-def _load(arguments: Arguments, saved: Any = None) -> Any:
-    saved = saved or open_model(arguments("model"))
+def _load(arguments: Arguments, pretrained: Any = None) -> Any:
+    pretrained = pretrained or open_model(arguments("model"))
     load_tensorflow(arguments("verbose"))
     from bertpre.inference import Model
 
-    return Model(saved)
+    return Model(pretrained)
 
 
 def fill_mask(arguments: Arguments) -> None:
@@ -186,8 +197,8 @@ def embed(arguments: Arguments) -> None:
 
 
 def finetune(arguments: Arguments) -> None:
-    run = RunFolder(arguments("output_dir"))
-    plan = make_plan(FinetuneConfig, run, _asked(arguments, FinetuneConfig), imports=True)
+    run = Run(arguments("output_dir"))
+    plan = plan_finetuning(run, _asked(arguments, FinetuneConfig))
     load_tensorflow(arguments("verbose"))
     from bertpre.pipeline import finetuning
 
@@ -197,11 +208,11 @@ def finetune(arguments: Arguments) -> None:
 
 
 def predict(arguments: Arguments) -> None:
-    path, saved = _output_file(arguments), open_model(arguments("model"))
+    path, pretrained = _output_file(arguments), open_model(arguments("model"))
     format_rows, reading = formatter_for(path), _section(arguments, ReadingConfig)
     table = read_table(arguments("input_file"), reading, "input_file", lines_are_rows=True)
-    trained_on = saved.task_head.text_columns if saved.task_head else []
+    trained_on = pretrained.task.text_columns if pretrained.task else []
     texts = table.texts(choose_text_columns(table, [], trained_on))
-    rows = beside(table.rows, _load(arguments, saved).predict(*texts))
+    rows = beside(table.rows, _load(arguments, pretrained).predict(*texts))
     storage.write_file(path, format_rows(rows).encode(errors="replace"))
     print(f"{len(rows):,} predictions in {path}")

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from bertpre import config
+from bertpre.config import sections
 from bertpre.config.setting import Section, Setting, setting, settings_of
 
 
@@ -22,10 +22,10 @@ class _Options(Section):
         ["huggingface", "keras", "saved_model", "onnx", "tfrecord"],
     )
     checkpoint: str | None = setting(
-        None, "best, last or a step. By default last; for a fine-tuning run, best."
+        None, "best, last or a step. By default last; after fine-tuning or early stopping, best."
     )
     export_dir: str | None = setting(None, "By default RUN/export, or RUN/export_FORMAT.")
-    top_k: int = setting(5, "How many pieces to show for each mask.", at_least=1)
+    top_k: int = setting(5, "How many tokens to show for each mask.", at_least=1)
     input_file: str | None = setting(None, "A table, or a file with one text a line.")
     output_file: str | None = setting(None, "Where to write the result.")
     overwrite: bool = setting(False, "Replace --output_file if it exists.")
@@ -42,6 +42,12 @@ class _ReportOptions(Section):
     )
 
 
+# What `--help` shows of a command with many flags. `--helpfull` shows them all.
+COMMON_FLAGS = """input_file output_dir preset max_minutes num_train_steps num_train_epochs
+    init_checkpoint vocab_size do_lower_case text_column encoding language eval_file objective
+    max_seq_length train_batch_size learning_rate device config dry_run
+    model train_file label_column task class_weights head json dump""".split()  # noqa: SIM905
+
 Groups = dict[str, list[Setting]]
 
 
@@ -54,7 +60,9 @@ class Command(NamedTuple):
 
     @property
     def flags(self) -> dict[str, Setting]:
-        return {flag.name: flag for group in self.groups.values() for flag in group}
+        """A renamed flag is there under its old name too."""
+        flags = [flag for group in self.groups.values() for flag in group]
+        return {name: flag for flag in flags for name in (flag.flag, flag.name)}
 
 
 def _some(section: type, names: str) -> list[Setting]:
@@ -65,34 +73,34 @@ def _options(names: str) -> list[Setting]:
     return _some(_Options, f"{names} verbose")
 
 
-def _whole(*sections: type, without: str = "") -> Groups:
+def _whole(*kinds: type, without: str = "") -> Groups:
     return {
         str(section.__doc__): [
             x for x in settings_of(section).values() if x.name not in without.split()
         ]
-        for section in sections
+        for section in kinds
     }
 
 
-_MODEL = _some(config.TaskConfig, "model")
-_SEED = _some(config.TrainingConfig, "random_seed")
-_LOOP = (config.OptimizerConfig, config.TrainingConfig, config.DeviceConfig)
+_MODEL = _some(sections.TaskConfig, "model")
+_SEED = _some(sections.TrainingConfig, "random_seed")
+_LOOP = (sections.OptimizerConfig, sections.TrainingConfig, sections.DeviceConfig)
 _DATA_STAGE: Groups = {
     "Run": [*_options("output_dir config"), *_SEED],
-    **_whole(config.CorpusConfig, config.VocabConfig),
-    "Model": _some(config.ModelConfig, "preset bert_config_file init_checkpoint"),
+    **_whole(sections.CorpusConfig, sections.VocabConfig),
+    "Model": _some(sections.ModelConfig, "preset bert_config_file init_checkpoint"),
 }
 
 COMMANDS = {
     "pretrain": Command(
-        "From raw text to an exported BERT. Run it again, and it carries on.",
+        "From raw text to an exported BERT. Run it again, and it resumes.",
         "--input_file=news/ --output_dir=save_model/news --preset=mini --max_minutes=60",
         {"Run": _options("output_dir config dry_run")}
         | _whole(
-            config.CorpusConfig,
-            config.VocabConfig,
-            config.ExamplesConfig,
-            config.ModelConfig,
+            sections.CorpusConfig,
+            sections.VocabConfig,
+            sections.ExamplesConfig,
+            sections.ModelConfig,
             *_LOOP,
         ),
         ("output_dir",),
@@ -110,10 +118,10 @@ COMMANDS = {
         ("output_dir",),
     ),
     "train": Command(
-        "Train on a run's token store, or carry on.",
+        "Train on a run's token store, or resume.",
         "--output_dir=save_model/news --num_train_steps=10000",
         {"Run": _options("output_dir config dry_run")}
-        | _whole(config.ExamplesConfig, config.ModelConfig, *_LOOP),
+        | _whole(sections.ExamplesConfig, sections.ModelConfig, *_LOOP),
         ("output_dir",),
     ),
     "export": Command(
@@ -122,7 +130,7 @@ COMMANDS = {
         {
             "Export": _options("output_dir format checkpoint export_dir"),
             "Examples, for --format=tfrecord": [
-                *_whole(config.ExamplesConfig, without="pack")["Examples"],
+                *_whole(sections.ExamplesConfig, without="pack")["Examples"],
                 *_SEED,
             ],
         },
@@ -138,7 +146,7 @@ COMMANDS = {
         "Show how text will be read or, given a run, what it trains on.",
         "--input_file=news/ --dump",
         {"Output": _options("output_dir json dump")}
-        | _whole(config.CorpusConfig, without="num_workers"),
+        | _whole(sections.CorpusConfig, without="num_workers"),
     ),
     "evaluate": Command(
         "Measure a model's MLM loss and accuracies on a text.",
@@ -146,16 +154,16 @@ COMMANDS = {
         {
             "Evaluation": [
                 *_MODEL,
-                *_some(config.TaskConfig, "max_seq_length"),
-                *_some(config.TrainingConfig, "eval_batch_size"),
+                *_some(sections.TaskConfig, "max_seq_length"),
+                *_some(sections.TrainingConfig, "eval_batch_size"),
                 *_options("json"),
             ]
         }
-        | _whole(config.CorpusConfig, without="eval_file"),
+        | _whole(sections.CorpusConfig, without="eval_file"),
         ("model", "input_file"),
     ),
     "fill_mask": Command(
-        "Show the likeliest pieces for each [MASK].",
+        "Show the likeliest tokens for each [MASK].",
         '--model=save_model/news "The capital of Korea is [MASK]."',
         {"Model": [*_MODEL, *_options("top_k json")]},
         ("model",),
@@ -165,21 +173,21 @@ COMMANDS = {
         "Write one vector for each line or row.",
         "--model=save_model/news --input_file=titles.txt --output_file=titles.npy",
         {"Embedding": [*_MODEL, *_options("input_file output_file overwrite pooling layer")]}
-        | _whole(config.ReadingConfig),
+        | _whole(sections.ReadingConfig),
         ("model", "input_file", "output_file"),
     ),
     "finetune": Command(
         "Train a model on a labelled table.",
         "--model=save_model/news --train_file=topics.csv --output_dir=save_model/topics",
         {"Run": _options("output_dir config")}
-        | _whole(config.TaskConfig, config.ReadingConfig, *_LOOP, without="max_eval_rows"),
+        | _whole(sections.TaskConfig, sections.ReadingConfig, *_LOOP, without="max_eval_rows"),
         ("output_dir",),
     ),
     "predict": Command(
         "Add a fine-tuned model's predictions to a table.",
         "--model=save_model/topics --input_file=new.csv --output_file=labelled.csv",
         {"Prediction": [*_MODEL, *_options("input_file output_file overwrite")]}
-        | _whole(config.ReadingConfig),
+        | _whole(sections.ReadingConfig),
         ("model", "input_file", "output_file"),
     ),
 }

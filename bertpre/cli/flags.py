@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from bertpre.cli.commands import COMMANDS, Command
+from bertpre.cli.commands import COMMANDS, COMMON_FLAGS, Command
 from bertpre.config.setting import Setting
 from bertpre.errors import UserError, suggest
 
@@ -20,6 +20,7 @@ _DEFINERS: dict[type, Callable[..., Any]] = {
     dict: flags.DEFINE_string,
     tuple: flags.DEFINE_multi_string,
 }
+_FEW_FLAGS = 12  # up to so many, `--help` shows them all
 _PLACEHOLDERS = {
     bool: "",
     int: "=N",
@@ -41,22 +42,22 @@ class Arguments(NamedTuple):
 
 def parse(name: str, argv: Sequence[str]) -> Arguments:
     command, values = COMMANDS[name], flags.FlagValues()
-    for flag in command.flags.values():
-        _DEFINERS[flag.kind](flag.name, None, flag.help, flag_values=values)
+    for typed, flag in command.flags.items():
+        _DEFINERS[flag.kind](typed, None, flag.help, flag_values=values)
     try:
         texts = values([name, *argv])[1:]
     except flags.UnrecognizedFlagError as error:
         raise UserError(_unknown(name, error.flagname)) from None
     except flags.Error as error:
-        raise UserError(f"{str(error).strip()}. See `bertpre {name} --help`.") from None
+        raise UserError(f"{str(error).strip()}. See `bertpre {name} --helpfull`.") from None
     if texts and not command.takes_texts:
         raise UserError(
             f"{texts[0]!r} belongs to no flag. Write --flag=value, and put a glob or a path with "
             "spaces in quotes."
         )
     given = {}
-    for flag in command.flags.values():
-        if (value := values[flag.name].value) is not None:
+    for typed, flag in command.flags.items():
+        if (value := values[typed].value) is not None:
             given[flag.name] = flag.checked(
                 _table(flag.name, value) if flag.kind is dict else value
             )
@@ -85,24 +86,33 @@ def _table(name: str, text: str) -> dict[str, Any]:
 
 
 def describe_flag(flag: Setting) -> str:
-    choices = f" One of: {', '.join(flag.choices)}." if flag.choices else ""
-    has_default = flag.default not in (None, (), {}) and flag.kind is not bool
-    return f"{flag.help}{choices}{f' Default: {flag.default}.' * has_default}"
+    sentences = [flag.help]
+    if flag.choices:
+        sentences.append(f"One of: {', '.join(flag.choices)}.")
+    if flag.default not in (None, (), {}) and flag.kind is not bool:
+        sentences.append(f"Default: {flag.default}.")
+    if flag.flag != flag.name:
+        sentences.append(f"Its old name, --{flag.name}, works too, and is its key in config.toml.")
+    return " ".join(sentences)
 
 
 def flag_name(flag: Setting) -> str:
-    return f"--[no]{flag.name}" if flag.default is True else f"--{flag.name}"
+    return f"--[no]{flag.flag}" if flag.default is True else f"--{flag.flag}"
 
 
-def command_help(name: str) -> str:
+def command_help(name: str, full: bool) -> str:
     command = COMMANDS[name]
+    groups, last_line = command.groups, "--flagfile=FILE reads more flags, one a line."
+    if not full and len(command.flags) > _FEW_FLAGS:
+        groups = {"Common flags": [command.flags[x] for x in COMMON_FLAGS if x in command.flags]}
+        last_line = f"`bertpre {name} --helpfull` lists all the flags."
     lines = [command.summary, "", f"  bertpre {name} {command.example}"]
-    for heading, group in command.groups.items():
+    for heading, group in groups.items():
         lines += ["", f"{heading}:"]
         for flag in group:
             lines.append(f"  {flag_name(flag)}{_PLACEHOLDERS[flag.kind]}")
             lines += (f"      {line}" for line in textwrap.wrap(describe_flag(flag), 92))
-    return "\n".join([*lines, "", "--flagfile=FILE reads more flags, one a line."])
+    return "\n".join([*lines, "", last_line])
 
 
 def general_help() -> str:
@@ -113,6 +123,6 @@ def general_help() -> str:
             f"  bertpre pretrain {COMMANDS['pretrain'].example}\n",
             "Commands:",
             *rows,
-            "\n`bertpre COMMAND --help` lists a command's flags.",
+            "\n`bertpre COMMAND --help` lists a command's common flags, and --helpfull all.",
         ]
     )

@@ -15,14 +15,16 @@ _HELP = {"--help", "-h", "-help", "--helpshort", "--helpfull"}
 
 def _dispatch(argv: Sequence[str]) -> None:
     name, *rest = argv
+    full = "--helpfull" in argv
     if name == "--version":
         print(f"bertpre {__version__}")
     elif name in {"help", *_HELP}:
-        print(flags.command_help(rest[0]) if rest and rest[0] in COMMANDS else flags.general_help())
+        is_of_command = rest and rest[0] in COMMANDS
+        print(flags.command_help(rest[0], full) if is_of_command else flags.general_help())
     elif name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     elif _HELP & set(rest):
-        print(flags.command_help(name))
+        print(flags.command_help(name, full))
     else:
         arguments = flags.parse(name, rest)
         from bertpre.cli import actions, process  # slow, and --help needs neither
@@ -44,15 +46,15 @@ def main(argv: Sequence[str]) -> int:
         print(stopped, file=sys.stderr)
         return 128 + stopped.signal_number
     except KeyboardInterrupt:
-        print("Interrupted. The same command carries on from what was saved.", file=sys.stderr)
+        print("Interrupted. The same command resumes from what was saved.", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `bertpre inspect --dump | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UserError, TrainingError, OSError) as error:
         if "--verbose" in argv and not isinstance(error, UserError):
             raise
-        mend = ". Mend that, and run the same command again." * isinstance(error, OSError)
-        print(f"error: {error}{mend}", file=sys.stderr)
+        fix = ". Fix that, and run the same command again." if isinstance(error, OSError) else ""
+        print(f"error: {error}{fix}", file=sys.stderr)
         return 2 if isinstance(error, UserError | PermissionError) else 1
     return 0
 

@@ -9,15 +9,14 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bertpre.corpus.summary import describe
-from bertpre.pipeline.result import Result
+from bertpre.pipeline.inspection import Forecast
 from bertpre.report.history import read_history
 from bertpre.report.verdict import judge
-from bertpre.run_folder import RunFolder
-from bertpre.training.display import in_words
+from bertpre.run.folder import Result, Run
+from bertpre.run.metrics import format_metrics
 
 if TYPE_CHECKING:
     from bertpre.inference import Guess
-    from bertpre.pipeline.dry_run import Forecast
     from bertpre.report.samples import Filled
 
 
@@ -32,9 +31,9 @@ def as_json(value: Any) -> str:
     return json.dumps(value, indent=2, ensure_ascii=False)
 
 
-def table(figures: Mapping[str, Any]) -> str:
+def table(metrics: Mapping[str, Any]) -> str:
     shown = {
-        k: f"{v:.4f}" if isinstance(v, float) else v for k, v in figures.items() if v is not None
+        k: f"{v:.4f}" if isinstance(v, float) else v for k, v in metrics.items() if v is not None
     }
     return "\n".join(f"{name:<22} {value}" for name, value in shown.items())
 
@@ -44,23 +43,24 @@ def trained(result: Result) -> str:
     if metrics.get("mlm_loss") is None:
         return f"No held-out loss could be measured at step {result.step:,}."
     lines = [
-        f"Held-out MLM loss {metrics['mlm_loss']:.2f} after {result.step:,} steps; guessing by "
-        f"frequency gives {metrics['frequency_loss']:.2f}.",
-        f"Masked tokens guessed right: {metrics['mlm_accuracy']:.1%}.",
+        f"Held-out MLM loss {metrics['mlm_loss']:.2f} after {result.step:,} steps; the unigram "
+        f"baseline is {metrics['frequency_loss']:.2f}.",
+        f"MLM accuracy: {metrics['mlm_accuracy']:.1%}.",
     ]
     if metrics["nsp_accuracy"] is not None:
-        lines[1] += f" Sentence pairs: {metrics['nsp_accuracy']:.1%}."
+        lines[1] += f" NSP accuracy: {metrics['nsp_accuracy']:.1%}."
     return "\n".join([*lines, _verdict_and_report(result)])
 
 
-def verdict(run: RunFolder) -> str:
+def verdict(run: Run) -> str:
     found = judge(read_history(run))
     return f"{found.headline}. {found.advice}"
 
 
 def _verdict_and_report(result: Result) -> str:
-    run = RunFolder(result.output_dir)
-    return verdict(run) + f"\nThe curves are in {run.report}." * run.report.exists()
+    run = Run(result.output_dir)
+    curves = f"\nThe curves are in {run.report}." if run.report.exists() else ""
+    return verdict(run) + curves
 
 
 def pretrained(result: Result, examples: list["Filled"]) -> str:
@@ -68,7 +68,7 @@ def pretrained(result: Result, examples: list["Filled"]) -> str:
     texts = [example.before + example.mask + example.after for example in examples]
     for text, example in zip(texts, examples, strict=True):
         best = ", ".join(f"{piece} {probability:.0%}" for piece, probability in example.guesses)
-        lines += [f"  {text}", f"    was {example.truth}; guessed {best}", ""]
+        lines += [f"  {text}", f"    was {example.truth}; predicted {best}", ""]
     text = texts[0] if texts else "Your text with a [MASK]."
     flag = shlex.quote(f"--model={result.output_dir}")
     lines += [
@@ -81,9 +81,9 @@ def pretrained(result: Result, examples: list["Filled"]) -> str:
 def finetuned(result: Result) -> str:
     model = shlex.quote(f"--model={result.output_dir}")
     return (
-        f"Held out, at the best step ({result.step:,}): {in_words(result.metrics)}\n"
+        f"Held out, at the best step ({result.step:,}): {format_metrics(result.metrics)}\n"
         f"{_verdict_and_report(result)}\n"
-        f"The figures are in {result.output_dir / 'results.json'}, and the model in "
+        f"The metrics are in {result.output_dir / 'results.json'}, and the model in "
         f"{result.export_dir}. Next, try:\n"
         f"  {_program()} predict {model} --input_file=new.csv --output_file=labelled.csv"
     )
@@ -94,7 +94,8 @@ def guesses(filled: Mapping[str, list[list["Guess"]]]) -> str:
     for text, masks in filled.items():
         lines.append(text)
         for number, best in enumerate(masks, 1):
-            lines += [f" mask {number}:"] * (len(masks) > 1)
+            if len(masks) > 1:
+                lines.append(f" mask {number}:")
             lines += [f"  {guess.probability:6.4f}  {guess.piece}" for guess in best]
     return "\n".join(lines)
 
@@ -111,24 +112,26 @@ def guesses_as_json(filled: Mapping[str, list[list["Guess"]]]) -> str:
 def inspected(facts: dict[str, Any]) -> str:
     lines = describe(facts)
     for name in ("sentences_per_document", "characters_per_sentence"):
-        figures = ", ".join(f"{kind} {value:,}" for kind, value in facts[name].items())
-        lines.append(f"{name.replace('_', ' ')}: {figures}")
+        sizes = ", ".join(f"{kind} {value:,}" for kind, value in facts[name].items())
+        lines.append(f"{name.replace('_', ' ')}: {sizes}")
     if "examples" in facts:
         of_run = list(facts)[list(facts).index("vocab_size") : -1]
         lines += ["", table({name: facts[name] for name in of_run})]
         for example in facts["examples"]:
             lines += ["", example["text"], f"  targets: {' '.join(example['targets'])}"]
-            lines += [f"  label: {example['label']}"] * bool(example["label"])
+            if example["label"]:
+                lines.append(f"  label: {example['label']}")
     return "\n".join(lines + [f"warning: {warning}" for warning in facts["warnings"]])
 
 
-def forecast(plan: "Forecast") -> str:
+def forecast(plan: Forecast, devices: str) -> str:
     """Valid TOML, with the plan in comments."""
-    about = "about " * plan.is_estimate
+    config, about = plan.config, "about " if plan.is_estimate else ""
     return (
-        f"{plan.config.to_toml()}\n"
-        f"# devices: {plan.devices}\n"
-        f"# parameters: {plan.parameters:,}\n"
+        f"{config.settings.to_toml()}\n"
+        f"# devices: {devices}\n"
+        f"# micro-batches on each device: {config.training.gradient_accumulation_steps}\n"
+        f"# parameters: {config.model.parameters:,}\n"
         f"# tokens in the text: {about}{plan.corpus_tokens:,}\n"
         f"# tokens planned: about {plan.planned_tokens:,.0f}\n"
         f"# epochs planned: about {plan.planned_tokens / plan.corpus_tokens:.3g}\n"

@@ -1,31 +1,15 @@
-"""Settings: frozen dataclasses, presets, defaults and TOML."""
+"""Settings: what the user asks for, and how it is resolved into what a run does."""
 
-from bertpre.config.architecture import Architecture
+from bertpre.config.bert import BertConfig
 from bertpre.config.config import BUDGETS, Config, FinetuneConfig
-from bertpre.config.sections import (
-    CorpusConfig,
-    DeviceConfig,
-    ExamplesConfig,
-    ModelConfig,
-    OptimizerConfig,
-    ReadingConfig,
-    TaskConfig,
-    TrainingConfig,
-    VocabConfig,
-)
+from bertpre.config.sections import CorpusConfig, DeviceConfig, ReadingConfig
 
 __all__ = [
     "BUDGETS",
-    "Architecture",
+    "BertConfig",
     "Config",
     "CorpusConfig",
     "DeviceConfig",
-    "ExamplesConfig",
     "FinetuneConfig",
-    "ModelConfig",
-    "OptimizerConfig",
     "ReadingConfig",
-    "TaskConfig",
-    "TrainingConfig",
-    "VocabConfig",
 ]

@@ -1,4 +1,4 @@
-"""A run's whole configuration, and its TOML form."""
+"""What the user asks for: a run's settings, which of them were given, and their files."""
 
 import dataclasses
 import os
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import tomli_w
 
+from bertpre.config.bert import BertConfig
 from bertpre.config.sections import (
     CorpusConfig,
     DeviceConfig,
@@ -22,10 +23,20 @@ from bertpre.config.sections import (
 )
 from bertpre.config.setting import Setting, settings_of
 from bertpre.errors import UserError, suggest
-from bertpre.storage import check_version, write_file
+from bertpre.storage import check_version, read_json, write_file
 
 FORMAT_VERSION = 1
 BUDGETS = ("num_train_steps", "num_train_epochs", "max_minutes")
+_ACTIVATION_ALIASES = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"The config {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"The config {path} is not valid UTF-8 TOML: {error}.") from None
 
 
 class Sections:
@@ -39,26 +50,52 @@ class Sections:
     def settings(cls) -> dict[str, Setting]:
         return {k: v for kind in cls.sections().values() for k, v in settings_of(kind).items()}
 
+    @classmethod
+    def _by_key(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """A renamed setting may come under its flag's name or under its key."""
+        keys = {x.flag: name for name, x in cls.settings().items()}
+        if unknown := next((x for x in settings if x not in {*keys, *keys.values()}), None):
+            raise UserError(f"There is no setting {unknown!r}. {suggest(unknown, keys)}")
+        return {keys.get(name, name): value for name, value in settings.items()}
+
+    def given(self) -> dict[str, Any]:
+        """The settings that someone chose, even if at their default."""
+        names = vars(self).get("_given")
+        values = self.as_dict()
+        return self.non_defaults() if names is None else {name: values[name] for name in names}
+
+    def non_defaults(self) -> dict[str, Any]:
+        known = self.settings()
+        return {k: v for k, v in self.as_dict().items() if v != known[k].default}
+
     def as_dict(self) -> dict[str, Any]:
-        """Every setting's value, by its flag's name."""
+        """Every setting's value, by its key."""
         sections = (dataclasses.asdict(getattr(self, name)) for name in self.sections())
         return {name: value for section in sections for name, value in section.items()}
 
     def replace(self, **settings: Any) -> Self:
         """A copy with some settings changed: `config.replace(optimizer="lamb")`."""
-        known = self.settings()
-        if unknown := next((name for name in settings if name not in known), None):
-            raise UserError(f"There is no setting {unknown!r}. {suggest(unknown, known)}")
+        settings = self._by_key(settings)
+        given = self.given() | settings
+        return self._copy(settings, [name for name, value in given.items() if value is not None])
+
+    def fill(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy in which the settings that are still None take these values."""
+        unset = {name for name, value in self.as_dict().items() if value is None}
+        return self.with_derived({k: v for k, v in defaults.items() if k in unset})
+
+    def with_derived(self, settings: Mapping[str, Any]) -> Self:
+        """A copy with values that were worked out, and so do not count as given."""
+        return self._copy(settings, list(self.given()))
+
+    def _copy(self, settings: Mapping[str, Any], given: list[str]) -> Self:
         sections = {}
         for name, kind in self.sections().items():
             own = {key: value for key, value in settings.items() if key in settings_of(kind)}
             sections[name] = dataclasses.replace(getattr(self, name), **own)
-        return type(self)(**sections)
-
-    def fill(self, defaults: Mapping[str, Any]) -> Self:
-        """A copy in which the settings that are still None take these values."""
-        values = self.as_dict()
-        return self.replace(**{k: v for k, v in defaults.items() if values.get(k, 0) is None})
+        copy = type(self)(**sections)
+        object.__setattr__(copy, "_given", given)
+        return copy
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -81,12 +118,7 @@ class Sections:
     @classmethod
     def read_settings(cls, path: Path, with_derived: bool = True) -> dict[str, Any]:
         """The settings that a TOML file names, under their section's heading or under none."""
-        try:
-            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise UserError(f"The config {path} cannot be read: {error.strerror}.") from None
-        except ValueError as error:
-            raise UserError(f"The config {path} is not valid UTF-8 TOML: {error}.") from None
+        document = read_toml(path)
         check_version(path, document.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
         derived = document.pop("derived", [])
         settings, known = dict[str, Any](), cls.settings()
@@ -99,7 +131,7 @@ class Sections:
             cls().replace(**settings)
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
-        return {k: v for k, v in settings.items() if with_derived or k not in derived}
+        return {k: v for k, v in cls._by_key(settings).items() if with_derived or k not in derived}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,3 +161,27 @@ class FinetuneConfig(Sections):
     optimization: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     training: TrainingConfig = dataclasses.field(default_factory=TrainingConfig)
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
+
+
+def read_bert_config(path: Path, model: str | None = None) -> dict[str, Any]:
+    """The fields of `BertConfig` in a config.json from Google, Hugging Face or bertpre."""
+    content = read_json(path, "Name a BERT config.json.")
+    for key, usual in [
+        ("model_type", "bert"),
+        ("position_embedding_type", "absolute"),
+        ("is_decoder", False),
+        ("tie_word_embeddings", True),
+    ]:
+        if content.get(key, usual) != usual:
+            raise UserError(f"{model or path} has {key}={content[key]!r}: it is not a stock BERT.")
+    names = [field.name for field in dataclasses.fields(BertConfig)]
+    values = {name: content[name] for name in names if name in content}
+    if "hidden_size" not in values:
+        raise UserError(f"{path} has no hidden_size. Name a BERT config.json.")
+    if isinstance(activation := values.get("hidden_act"), str):
+        values["hidden_act"] = _ACTIVATION_ALIASES.get(activation, activation)
+    try:
+        ModelConfig(**{name: value for name, value in values.items() if name != "vocab_size"})
+    except UserError as error:
+        raise UserError(f"{path}: {str(error).removeprefix('--')}") from None
+    return values

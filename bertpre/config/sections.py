@@ -4,9 +4,12 @@ import codecs
 import dataclasses
 from typing import Any
 
-from bertpre.config.presets import PRESETS
+from bertpre.config.bert import PRESETS
 from bertpre.config.setting import Section, setting
 from bertpre.errors import UserError
+
+# Each is a module of `bertpre.tasks`. Without --task, the first that suits the labels is taken.
+TASKS = ("multi_label", "regression", "classification")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +44,10 @@ class CorpusConfig(ReadingConfig):
     """Text"""
 
     input_file: tuple[str, ...] = setting(
-        (), "Files, folders or globs of text; repeated or comma-separated.", free=True
+        (), "Files, folders or globs of text; repeated or comma-separated.", may_change=True
     )
     eval_file: tuple[str, ...] = setting(
-        (), "Held-out text. Without it, some documents of the input are held out.", free=True
+        (), "Held-out text. Without it, some documents of the input are held out.", may_change=True
     )
     document_separator: str = setting(
         "auto", "What ends a document in plain text.", ["auto", "blank_line", "line", "file"]
@@ -58,7 +61,7 @@ class CorpusConfig(ReadingConfig):
     language: str = setting("en", "The language code whose abbreviations the splitter knows.")
     keep_duplicates: bool = setting(False, "Keep documents that repeat an earlier one exactly.")
     num_workers: int | None = setting(
-        None, "Processes that tokenize. By default, one a core.", at_least=1, free=True
+        None, "Processes that tokenize. By default, one a core.", at_least=1, may_change=True
     )
 
 
@@ -67,17 +70,19 @@ class VocabConfig(Section):
     """Vocabulary"""
 
     vocab_file: str | None = setting(
-        None, "An existing SentencePiece model, in place of training one.", free=True
+        None, "An existing SentencePiece model, in place of training one.", may_change=True
     )
-    vocab_size: int | None = setting(None, "Pieces to learn. By default, the preset's.", above=0)
+    vocab_size: int | None = setting(None, "Tokens to learn. By default, the preset's.", above=0)
     vocab_type: str = setting("unigram", "SentencePiece's algorithm.", ["unigram", "bpe"])
     do_lower_case: bool = setting(False, "Lower-case the text. Accents are kept.")
     add_tokens: str | None = setting(
-        None, "A file of terms, one a line, to add to --init_checkpoint's vocabulary.", free=True
+        None,
+        "A file of terms, one a line, to add to --init_checkpoint's vocabulary.",
+        may_change=True,
     )
     vocab_sample_characters: int | None = setting(
         None,
-        "Text to learn the vocabulary from. By default, 600 characters a piece.",
+        "Text to learn the vocabulary from. By default, 600 characters a token.",
         at_least=1000,
     )
 
@@ -92,23 +97,23 @@ class ExamplesConfig(Section):
         ["mlm_nsp", "mlm_sop", "mlm"],
     )
     max_seq_length: int | None = setting(
-        None, "Tokens in a row of a batch. By default 128 (toy: 100).", at_least=8
+        None, "Tokens in a sequence. By default 128 (toy: 100).", at_least=8
     )
     masked_lm_prob: float | None = setting(
-        None, "The share of tokens to predict. By default, the recipe's.", above=0, below=1
+        None, "The fraction of tokens to predict. By default, the recipe's.", above=0, below=1
     )
     max_predictions_per_seq: int | None = setting(
-        None, "The most tokens to predict in a row. By default, as many as needed.", at_least=1
+        None, "The most tokens to predict in a sequence. By default, as many as needed.", at_least=1
     )
-    do_whole_word_mask: bool = setting(False, "Mask all the pieces of a word together.")
+    do_whole_word_mask: bool = setting(False, "Mask all the tokens of a word together.")
     nsp_loss_weight: float | None = setting(
-        None, "Of the pair loss, beside the MLM loss. By default, the recipe's.", at_least=0
+        None, "Of the NSP loss, beside the MLM loss. By default, the recipe's.", at_least=0
     )
     short_seq_prob: float = setting(
-        0.1, "The share of pairs that get a random, shorter length.", at_least=0, at_most=1
+        0.1, "The probability that a pair gets a random, shorter length.", at_least=0, at_most=1
     )
     pack: bool = setting(
-        True, "Fill each row with pairs. --nopack pads one pair of whole sentences instead."
+        True, "Fill each sequence with pairs. --nopack pads one pair of whole sentences instead."
     )
 
 
@@ -131,16 +136,20 @@ class ModelConfig(Section):
         None, "A model to start from, with its tokenizer: a run, an exported folder or a Hub name."
     )
     bert_config_file: str | None = setting(
-        None, "A BERT config.json to take the sizes from, in place of the preset's.", free=True
+        None,
+        "A BERT config.json to take the sizes from, in place of the preset's.",
+        may_change=True,
     )
-    hidden_size: int | None = setting(None, "The width of the encoder.", at_least=2)
+    hidden_size: int | None = setting(None, "The size of each token's hidden state.", at_least=2)
     num_hidden_layers: int | None = setting(None, "Transformer layers.", at_least=1)
     num_attention_heads: int | None = setting(None, "Attention heads in a layer.", at_least=1)
-    intermediate_size: int | None = setting(None, "The feed-forward width.", at_least=1)
+    intermediate_size: int | None = setting(None, "The feed-forward size.", at_least=1)
     max_position_embeddings: int | None = setting(
-        None, "Rows in the position table. By default, max_seq_length.", at_least=8
+        None,
+        "The longest sequence that the model can take. By default, max_seq_length.",
+        at_least=8,
     )
-    type_vocab_size: int | None = setting(None, "Rows in the segment table: 2.", at_least=2)
+    type_vocab_size: int | None = setting(None, "The number of segments: 2.", at_least=2)
     hidden_act: str | None = setting(
         None, "The activation. By default gelu, the exact form.", ["gelu", "gelu_new", "relu"]
     )
@@ -165,12 +174,16 @@ class OptimizerConfig(Section):
         "adamw, muon, adam, lamb, adamp, sgd, any Keras optimizer's name, or module:Class.",
     )
     optimizer_args: dict[str, Any] = setting({}, "Its arguments, as in beta_1=0.9,epsilon=1e-8.")
-    learning_rate: float | None = setting(None, "The peak learning rate.", above=0, free=True)
+    learning_rate: float | None = setting(None, "The peak learning rate.", above=0, may_change=True)
     embedding_rate_share: float | None = setting(
-        None, "The embedding tables' share of that rate. By default, the recipe's.", above=0
-    )
+        None, "The embeddings' learning-rate multiplier. By default, the recipe's.", above=0,
+        flag="embedding_lr_multiplier",
+    )  # fmt: skip
     head_rate_share: float | None = setting(
-        None, "The same for the pooler and the head that reads it.", above=0
+        None,
+        "The same for the pooler and the head that reads it.",
+        above=0,
+        flag="head_lr_multiplier",
     )
     weight_decay: float = setting(0.01, "Not applied to norms and biases.", at_least=0)
     max_grad_norm: float = setting(1.0, "Clips the global gradient norm; 0 for none.", at_least=0)
@@ -179,11 +192,13 @@ class OptimizerConfig(Section):
         "The learning rate after warm-up, fitted to the budget.",
         ["wsd", "linear", "cosine", "cosine_restarts", "exponential", "step", "manual",
          "constant", "plateau"],
-        free=True,
+        may_change=True,
     )  # fmt: skip
-    schedule_args: dict[str, Any] = setting({}, "Its arguments, as in decay_share=0.3.", free=True)
+    schedule_args: dict[str, Any] = setting(
+        {}, "Its arguments, as in decay_fraction=0.3.", may_change=True
+    )
     num_warmup_steps: int | None = setting(
-        None, "Steps over which the rate rises from zero.", at_least=0, free=True
+        None, "Steps over which the learning rate rises from zero.", at_least=0, may_change=True
     )
 
 
@@ -191,38 +206,38 @@ class OptimizerConfig(Section):
 class TrainingConfig(Section):
     """Training"""
 
-    num_train_steps: int | None = setting(None, "A budget in steps.", at_least=1, free=True)
+    num_train_steps: int | None = setting(None, "A budget in steps.", at_least=1, may_change=True)
     num_train_epochs: float | None = setting(
-        None, "A budget in passes over the text.", above=0, free=True
+        None, "A budget in passes over the text.", above=0, may_change=True
     )
     max_minutes: float | None = setting(
         None, "A budget in minutes of training. Of several, the first to end counts.", above=0,
-        free=True,
+        may_change=True,
     )  # fmt: skip
     train_batch_size: int | None = setting(
-        None, "Rows in one update, over all devices and accumulation steps.", at_least=1
+        None, "Sequences in one update, over all devices and micro-batches.", at_least=1
     )
-    eval_batch_size: int = setting(32, "Rows evaluated at once.", at_least=1, free=True)
+    eval_batch_size: int = setting(32, "Sequences evaluated at once.", at_least=1, may_change=True)
     max_eval_rows: int = setting(
-        1024, "The most held-out rows that an evaluation during pretraining reads.", at_least=1,
-        free=True,
+        1024, "The most held-out sequences that an evaluation in pretraining reads.", at_least=1,
+        may_change=True, flag="max_eval_sequences",
     )  # fmt: skip
     random_seed: int = setting(12345, "Seeds everything.", at_least=0, below=2**31)
     eval_steps: int | None = setting(
-        None, "Steps between evaluations. By default, each tenth of the budget.", at_least=1,
-        free=True,
+        None, "Steps between evaluations. By default each tenth of the budget, and at least 50.",
+        at_least=1, may_change=True,
     )  # fmt: skip
-    log_steps: int = setting(20, "Steps between training records.", at_least=1, free=True)
+    log_steps: int = setting(20, "Steps between training records.", at_least=1, may_change=True)
     save_checkpoints_steps: int | None = setting(
         None, "Steps between checkpoints. By default: at evaluations, and every ten minutes.",
-        at_least=1, free=True,
+        at_least=1, may_change=True,
     )  # fmt: skip
     keep_checkpoint_max: int = setting(
-        3, "Recent checkpoints to keep, beside the best.", at_least=2, free=True
+        3, "Recent checkpoints to keep, beside the best.", at_least=2, may_change=True
     )
     callbacks: tuple[str, ...] = setting(
         (), "early_stopping, or your own module:Class; arguments as in early_stopping(patience=2).",
-        free=True,
+        may_change=True,
     )  # fmt: skip
 
 
@@ -231,24 +246,27 @@ class DeviceConfig(Section):
     """Devices"""
 
     device: str = setting(
-        "auto", "auto takes every GPU there is.", ["auto", "cpu", "gpu"], free=True
+        "auto",
+        "auto takes as many GPUs as the model can keep busy.",
+        ["auto", "cpu", "gpu"],
+        may_change=True,
     )
     precision: str = setting(
         "auto",
         "Of the matrix products. auto: bfloat16 on a GPU that has it, float16 on an older one, "
         "float32 on a CPU.",
         ["auto", "float32", "bfloat16", "float16"],
-        free=True,
+        may_change=True,
     )
     gradient_accumulation_steps: int | None = setting(
         None,
-        "Parts in which each device works through its rows. It saves memory, and does not change "
-        "the update. By default 1 on a GPU; on a CPU, parts that suit its cache.",
+        "Micro-batches on each device. More save memory, and do not change the update. By default, "
+        "the fewest that fit a GPU's memory or a CPU's cache.",
         at_least=1,
-        free=True,
+        may_change=True,
     )
     recompute_activations: bool = setting(
-        False, "Save memory by running each layer again in the backward pass.", free=True
+        False, "Save memory by running each layer again in the backward pass.", may_change=True
     )
 
 
@@ -257,22 +275,18 @@ class TaskConfig(Section):
     """Task"""
 
     model: str | None = setting(None, "A run, an exported folder or a Hub name.")
-    train_file: str | None = setting(None, "The labelled table.", free=True)
+    train_file: str | None = setting(None, "The labelled table.", may_change=True)
     eval_file: str | None = setting(
-        None, "A held-out table. Without it, a tenth of the training rows is held out.", free=True
+        None,
+        "A held-out table. Without it, a tenth of the training rows is held out.",
+        may_change=True,
     )
     label_column: str | None = setting(
         None, "The column of labels. Several columns of 0 and 1 make a multi-label task."
     )
-    task: str | None = setting(
-        None,
-        "By default, what the labels suggest.",
-        ["classification", "multi_label", "regression"],
-    )
+    task: str | None = setting(None, "By default, what the labels suggest.", TASKS)
     loss: str | None = setting(
-        None,
-        "By default, the task's usual.",
-        ["cross_entropy", "binary_cross_entropy", "mse", "l1"],
+        None, "cross_entropy, binary_cross_entropy, mse or l1. By default, the task's usual."
     )
     class_weights: str | None = setting(None, "balanced, or weights as in spam=3,ham=1.")
     head: str = setting(

@@ -17,7 +17,8 @@ from bertpre.errors import UserError, suggest
 class Setting:
     """One field of a config section: a flag on the command line and a key in TOML."""
 
-    name: str
+    name: str  # the key in stored files and the attribute, which never changes
+    flag: str  # the same, unless the flag has been given a better name
     kind: type  # bool, int, float, str, tuple (of strings) or dict
     optional: bool  # None means "work it out"
     default: Any
@@ -27,7 +28,7 @@ class Setting:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
-    free: bool = False  # may change when a run carries on
+    may_change: bool = False  # when a run resumes
 
     def checked(self, value: Any) -> Any:
         """The value in this setting's own type, or a UserError."""
@@ -35,13 +36,13 @@ class Setting:
             return None
         value = self._converted(value)
         if not issubclass(type(value), self.kind) or (type(value) is bool) != (self.kind is bool):
-            raise UserError(f"--{self.name} takes {_KIND_NAMES[self.kind]}, not {value!r}.")
+            raise UserError(f"--{self.flag} takes {_KIND_NAMES[self.kind]}, not {value!r}.")
         if self.choices and value not in self.choices:
             raise UserError(
-                f"--{self.name}={value} is unknown. {suggest(str(value), self.choices)}"
+                f"--{self.flag}={value} is unknown. {suggest(str(value), self.choices)}"
             )
         if isinstance(value, float) and not math.isfinite(value):
-            raise UserError(f"--{self.name}={value} must be a finite number.")
+            raise UserError(f"--{self.flag}={value} must be a finite number.")
         for words, bound, holds in [
             ("at least", self.at_least, operator.ge),
             ("above", self.above, operator.gt),
@@ -49,7 +50,7 @@ class Setting:
             ("below", self.below, operator.lt),
         ]:
             if bound is not None and not holds(value, bound):
-                raise UserError(f"--{self.name}={value} must be {words} {bound}.")
+                raise UserError(f"--{self.flag}={value} must be {words} {bound}.")
         return value
 
     def _converted(self, value: Any) -> Any:
@@ -91,7 +92,8 @@ def settings_of(section: type) -> dict[str, Setting]:
         annotation: Any = typing.get_args(field.type)[0] if optional else field.type
         kind = typing.get_origin(annotation) or annotation
         default = {} if kind is dict else field.default
-        settings[field.name] = Setting(field.name, kind, optional, default, **field.metadata)
+        rules = {"flag": field.name, "kind": kind, "optional": optional, **field.metadata}
+        settings[field.name] = Setting(field.name, default=default, **rules)
     return settings
 
 

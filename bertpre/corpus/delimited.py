@@ -26,7 +26,7 @@ class Dialect:
     columns: tuple[str, ...]
     has_header: bool
     lines_above: int  # a title, and the header itself
-    regularity: float  # the share of the first rows that have every column
+    regularity: float  # the fraction of the first rows that have every column
 
 
 def sniff(source: Source, delimiters: str = _DELIMITERS) -> Dialect | None:
@@ -68,7 +68,7 @@ def _filled(row: list[str]) -> int:
 
 
 def _first_row(rows: list[tuple[int, list[str]]], width: int) -> int:
-    """Passes over a title, which a spreadsheet pads with empty cells to the table's width."""
+    """Skips a title, which a spreadsheet pads with empty cells to the table's width."""
     for index, (_, row) in enumerate(rows[:12]):
         if not (_has_text_name(row) and _is_header(row) and len(row) > 1):
             continue
@@ -82,7 +82,7 @@ def _first_row(rows: list[tuple[int, list[str]]], width: int) -> int:
 
 
 def _names_the_longest(row: list[str], below: list[list[str]]) -> bool:
-    """In a header, a text's name stands over text. In data, a label such as `review` does not."""
+    """Whether a name such as `review` heads the longest column, and so is not a label."""
     sizes = [sum(len(cells[i]) for cells in below if i < len(cells)) for i in range(len(row))]
     return any(sizes) and _has_text_name([row[sizes.index(max(sizes))]])
 
@@ -107,7 +107,7 @@ def _is_header(row: list[str]) -> bool:
 
 
 def _recurs(first: list[str], rest: list[list[str]]) -> bool:
-    """A row whose label comes again below it is data. A header that comes again comes whole."""
+    """Whether a cell of the first row repeats below it, as labels do and column names do not."""
     others = [row for row in rest if row != first]
     return not _has_text_name(first) and any(
         cell.strip() and sum(row[index : index + 1] == [cell] for row in others) >= 2
@@ -116,7 +116,7 @@ def _recurs(first: list[str], rest: list[list[str]]) -> bool:
 
 
 def _names(header: list[str]) -> tuple[str, ...]:
-    """A column with no name, or a repeated one, goes by its number."""
+    """A column whose name is empty or repeated is named by its number."""
     names: list[str] = []
     for number, cell in enumerate(header, 1):
         names.append(cell.strip() if cell.strip() and cell.strip() not in names else str(number))
@@ -124,7 +124,7 @@ def _names(header: list[str]) -> tuple[str, ...]:
 
 
 def _single_column(source: Source, delimiter: str) -> Dialect | None:
-    """A table whose first lines hold the lone name of a text column."""
+    """A one-column table, if one of the first lines is just a name such as `text`."""
     for number, line in enumerate(source.head[:6], 1):
         if (name := line.strip().strip('"')).lower() in TEXT_NAMES:
             return Dialect(delimiter, (name,), True, number, 1.0)
@@ -132,7 +132,7 @@ def _single_column(source: Source, delimiter: str) -> Dialect | None:
 
 
 def _is_quoted(source: Source, dialect: Dialect) -> bool:
-    """In many TSV files a `"` is text. Quoting shows in cells that span tabs or lines."""
+    """In many TSV files a `"` is text. Cells that span tabs or lines show that it quotes."""
     if dialect.delimiter != "\t":
         return True
     stray = spanning = 0
@@ -146,8 +146,8 @@ def _is_quoted(source: Source, dialect: Dialect) -> bool:
 
 
 def _is_by_chance(dialect: Dialect) -> bool:
-    """A single column has the odd comma too. Under a first-line header, rows may well be short."""
-    if dialect.has_header:
+    """Whether the delimiters are only punctuation in the text of a single column."""
+    if dialect.has_header:  # a header on the first line is trusted, even above short rows
         return dialect.lines_above > 1 and dialect.regularity <= 0.5
     return dialect.regularity < 0.8
 
@@ -160,10 +160,10 @@ def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, 
         dialect = _single_column(source, given or usual_delimiter) or dialect
     if dialect is None or _is_by_chance(dialect):
         name = source.head[0].strip() if source.head else ""
-        is_named = bool(re.fullmatch(r"[A-Za-z_]\w{0,29}", name))
-        dialect = Dialect(
-            given or usual_delimiter, (name if is_named else "1",), is_named, is_named, 1
-        )
+        if re.fullmatch(r"[A-Za-z_]\w{0,29}", name):
+            dialect = Dialect(given or usual_delimiter, (name,), True, 1, 1.0)
+        else:
+            dialect = Dialect(given or usual_delimiter, ("1",), False, 0, 1.0)
     source.guesses["delimiter"] = repr(dialect.delimiter)
     for number, line in enumerate(source.head[: max(0, dialect.lines_above - 1)], 1):
         if line.strip(_DELIMITERS + " \n"):
@@ -224,5 +224,5 @@ def _records(
         elif fits(cells):
             yield number, cells[:width]
         else:
-            mend = f"They have more than {width} cells: quote them, or set --delimiter."
-            source.fault("broken lines", number, mend)
+            fix = f"They have more than {width} cells: quote them, or set --delimiter."
+            source.fault("broken lines", number, fix)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from bertpre.errors import UserError
-from bertpre.run_folder import LOCK_NAME
+from bertpre.storage import LOCK_NAME
 
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success", "icon\r"}
 
@@ -16,13 +16,13 @@ _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_succes
 @dataclasses.dataclass(frozen=True)
 class InputFiles:
     paths: tuple[Path, ...]
-    passed_over: int  # hidden and system files
+    skipped: int  # hidden and system files
 
 
 def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
     """Expands files, folders, globs and comma-separated lists of them, in a stable order."""
     paths: dict[Path, Path] = {}  # by real path: a file that is named twice is read once
-    passed_over = 0
+    skipped = 0
     for pattern in (part for whole in patterns for part in split_at_commas(whole)):
         found = []
         for match in _matches(pattern, flag):
@@ -32,7 +32,7 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
             else:
                 files = [match]
                 visible = [] if is_hidden(match.name) and not _exists(pattern) else files
-            passed_over += len(files) - len(visible)
+            skipped += len(files) - len(visible)
             found += visible
         if not found:
             raise UserError(f"--{flag}: {pattern} holds no files. Put your text files there.")
@@ -41,7 +41,7 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
             paths.setdefault(path.resolve(), path)
     if not paths:
         raise UserError(f"No text was named. Give --{flag} a file, a folder or a glob.")
-    return InputFiles(tuple(paths.values()), passed_over)
+    return InputFiles(tuple(paths.values()), skipped)
 
 
 def absolute_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
@@ -63,7 +63,7 @@ def _exists(pattern: str) -> bool:
 
 
 def split_at_commas(whole: str) -> Iterator[str]:
-    """The longest run of parts that names something wins, so a path may hold a comma."""
+    """Splits a comma-separated list of paths, but not at a comma inside an existing path."""
     parts = whole.split(",")
     while parts:
         joined = ((n, ",".join(parts[:n])) for n in range(len(parts), 1, -1))
@@ -103,4 +103,4 @@ def _check_readable(path: Path) -> None:
             "Save it as a regular file."
         )
     if not os.access(path, os.R_OK):
-        raise UserError(f"{path} may not be read. Change its permissions.")
+        raise UserError(f"{path} is not readable. Change its permissions.")

@@ -14,7 +14,7 @@ Fingerprint = dict[str, Any]  # settings by name; a list of files under the name
 
 
 def fingerprint_files(paths: Iterable[Path], known: Iterable[Mapping[str, Any]] = ()) -> list[Any]:
-    """A file whose size and time are as `known` has them is not hashed again."""
+    """Reuses the hash in `known` for a file whose size and modification time are unchanged."""
     hashes = {(file["path"], file["bytes"], file["modified"]): file["sha256"] for file in known}
     files = []
     for path in paths:
@@ -27,7 +27,7 @@ def fingerprint_files(paths: Iterable[Path], known: Iterable[Mapping[str, Any]] 
 
 def fingerprint_corpus(config: CorpusConfig, known: Fingerprint) -> Fingerprint:
     declared = settings_of(CorpusConfig)
-    found = {k: v for k, v in dataclasses.asdict(config).items() if not declared[k].free}
+    found = {k: v for k, v in dataclasses.asdict(config).items() if not declared[k].may_change}
     for flag in ("input_file", "eval_file"):
         named = getattr(config, flag)
         paths = find_files(named, flag).paths if named or flag == "input_file" else ()

@@ -4,18 +4,23 @@ import html
 import itertools
 import json
 import re
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from bertpre.config import CorpusConfig
-from bertpre.corpus.compression import content_suffix
 from bertpre.corpus.delimited import TEXT_NAMES, sniff
-from bertpre.corpus.plain_text import Paragraphs, read_plain_text
+from bertpre.corpus.sentences import UNSPACED, last_break, split_sentences
 from bertpre.corpus.source import Source
 from bertpre.corpus.tables import TABLE_READERS, cell, choose_text_columns, text_of
 from bertpre.errors import UserError
 
+# What every format's reader yields: paragraphs, and None where a document ends.
+Paragraphs = Iterator[str | None]
+
 _SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet"}
 _JSON_SUFFIXES = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
 _DOC_OPENS = re.compile(r"<doc\s[^>]*\b(id|title)=.*>\s*$")
 _JSON_OPENS = re.compile(
     r'\s*(\[\s*\{\s*"|\{\s*"(\\.|[^"\\])*"\s*:|\[\s*"(\\.|[^"\\])*"\s*(,|\]\s*$))'
@@ -24,6 +29,13 @@ _MARKUP_OPENS = re.compile(r"\s*<(!doctype html|html[\s>]|\?xml|mediawiki)", re.
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z][a-zA-Z0-9]{1,30});")
 _ROWS_TO_GUESS_FROM = 100
 
+_DOCUMENT_CHARACTERS = 1000  # lines this long are documents, not paragraphs
+_DOCUMENT_FILE_BYTES = 1 << 19
+_LONGEST_PARAGRAPH = 1 << 17
+_SENTENCE_END = re.compile(r"[.!?。！？…:][\"'”’)\]」』]*$")
+_SPEECH = re.compile(r"\s*[\"“‘«「—]")
+_UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，]{{2}}")
+
 
 def detect_format(source: Source) -> str:
     if source.config.input_format != "auto":
@@ -31,7 +43,7 @@ def detect_format(source: Source) -> str:
     if source.is_parquet:
         return "parquet"
     lines = [line for line in source.head[:400] if line.strip()]
-    suffix, start = content_suffix(source.path), "".join(lines)[:100_000]
+    suffix, start = _content_suffix(source.path), "".join(lines)[:100_000]
     if not lines:
         return "text"
     if _DOC_OPENS.match(lines[0]):
@@ -54,6 +66,13 @@ def detect_format(source: Source) -> str:
     return _table_by_content(source, len(lines)) or "text"
 
 
+def _content_suffix(path: Path) -> str:
+    """`.csv` for both `a.CSV` and `a.csv.gz`."""
+    if path.suffix.lower() in _COMPRESSED_SUFFIXES:
+        path = Path(path.stem)
+    return path.suffix.lower()
+
+
 def _is_json_object(line: str) -> bool:
     try:
         return line.startswith(("{", " {")) and isinstance(json.loads(line, strict=False), dict)
@@ -62,7 +81,7 @@ def _is_json_object(line: str) -> bool:
 
 
 def _table_by_content(source: Source, lines: int) -> str | None:
-    """Prose has commas too, so they count only under a header; tabs that indent do not count."""
+    """Recognises CSV only by a header, since prose has commas too, and TSV by inner tabs."""
     dialect = sniff(source)
     if dialect is None or dialect.regularity < 0.9 or lines < 3:
         return None
@@ -70,9 +89,9 @@ def _table_by_content(source: Source, lines: int) -> str | None:
         inner_tabs = sum("\t" in line.strip() for line in source.head)
         return "tsv" if inner_tabs > 0.5 * lines else None
     header, *below = source.head[max(0, dialect.lines_above - 1) :][:3]
-    is_typed = f"{dialect.delimiter} " in header and not header.islower()  # as "Paris, France" is
+    is_prose = f"{dialect.delimiter} " in header and not header.islower()  # like "Paris, France"
     has_numbers = any(x.strip().isdigit() for line in below for x in line.split(dialect.delimiter))
-    if is_typed and not has_numbers and not TEXT_NAMES & set(map(str.lower, dialect.columns)):
+    if is_prose and not has_numbers and not TEXT_NAMES & set(map(str.lower, dialect.columns)):
         return None
     one_word_names = all(" " not in name for name in dialect.columns)
     return "csv" if dialect.has_header and (one_word_names or lines >= 20) else None
@@ -81,7 +100,7 @@ def _table_by_content(source: Source, lines: int) -> str | None:
 def read_paragraphs(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
     name = source.guesses["input_format"] = detect_format(source)
     if name == "text":
-        return read_plain_text(source, config, files)
+        return _read_plain_text(source, config, files)
     paragraphs = _read_wiki_docs(source) if name == "wikiextractor" else _read_table(source, name)
     if config.document_separator == "file":
         return (paragraph for paragraph in paragraphs if paragraph is not None)
@@ -103,16 +122,17 @@ def _article(source: Source, title: str, lines: Iterable[str]) -> Paragraphs:
 
 
 def _read_wiki_docs(source: Source) -> Paragraphs:
-    title, lines, opened = "", list[str](), 0
-    for number, line in source.lines(whole=True):
+    title, lines, in_article = "", list[str](), False
+    for _, line in source.lines(whole=True):
         opens = line.startswith("<doc") and _DOC_OPENS.match(line)
         if not opens and line.strip() != "</doc>":
             lines.append(line)
             continue
-        if opened or any(map(str.strip, lines)):
+        if in_article or any(map(str.strip, lines)):
             yield from _article(source, title, lines)
         named = re.search(r'title="(.*)"', line)
-        title, lines, opened = named[1] if named else "", [], number if opens else 0
+        title = named[1] if named else ""
+        lines, in_article = [], bool(opens)
     if any(map(str.strip, lines)):  # the file stops inside an article
         yield from _article(source, title, lines)
 
@@ -138,3 +158,81 @@ def _read_table(source: Source, name: str) -> Paragraphs:
             yield None
         else:
             source.drop("rows with no text", number)
+
+
+def _blocks(head: list[str]) -> list[list[str]]:
+    """Runs of lines between blank lines."""
+    runs = itertools.groupby((line.rstrip() for line in head), key=bool)
+    return [list(lines) for filled, lines in runs if filled]
+
+
+def _is_wrapped(blocks: list[list[str]]) -> bool:
+    """Hard-wrapped lines have nearly the same length, and mostly stop in mid-sentence."""
+    inner = [line for block in blocks for line in block[:-1]]
+    if len(inner) < 4:
+        return False
+    width = sorted(map(len, inner))[int(0.9 * (len(inner) - 1))]
+    full = [line for line in inner if 0.8 * width <= len(line) <= 1.1 * width + 4]
+    if not 30 <= width <= 160 or len(full) < 0.6 * len(inner):
+        return False
+    unfinished = sum(not _SENTENCE_END.search(line) for line in full)
+    # Headlines and logs are unfinished too, but have no sentence ends inside them.
+    has_prose = sum(bool(re.search(r"[.!?,][\"'”’]? |[。、]", line)) for line in full)
+    return unfinished > 0.6 * len(full) and has_prose > 0.2 * len(full)
+
+
+def _is_sentences(blocks: list[list[str]], language: str) -> bool:
+    """Whether the text is already split into one sentence a line."""
+    lines = [line for block in blocks for line in block][:300]
+    finished = [line for line in lines if _SENTENCE_END.search(line)]
+    if len(finished) < max(20, 0.8 * len(lines), 3 * min(len(blocks), 50)):
+        return False
+    sentences = sum(len(split_sentences(line[:2000], language)) for line in finished)
+    return sentences <= 1.2 * len(finished)
+
+
+def _guess_separator(source: Source, blocks: list[list[str]], wrapped: bool, files: int) -> str:
+    lengths = [sum(map(len, block)) for block in blocks]
+    one_of_many = files >= 3 and source.path.stat().st_size < _DOCUMENT_FILE_BYTES
+    if len(blocks) <= 1:
+        long_lines = blocks and statistics.median(map(len, blocks[0])) >= _DOCUMENT_CHARACTERS
+        return "line" if long_lines and (not one_of_many or len(blocks[0]) >= 20) else "blank_line"
+    if wrapped:
+        long_blocks = statistics.median(lengths) >= 0.6 * _DOCUMENT_CHARACTERS
+        return "blank_line" if long_blocks and not one_of_many else "file"
+    blocks_are_paragraphs = sum(len(block) == 1 for block in blocks) >= 0.5 * len(blocks)
+    is_story = sum(bool(_SPEECH.match(block[0])) for block in blocks) >= max(10, 0.2 * len(blocks))
+    return "file" if blocks_are_paragraphs and (one_of_many or is_story) else "blank_line"
+
+
+def _read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
+    """`files` counts the input's files: many small ones are taken for a document each."""
+    blocks = _blocks(source.head)
+    layout, separator = config.line_layout, config.document_separator
+    if layout == "auto":
+        if separator != "line" and _is_wrapped(blocks):
+            layout = "wrapped"
+        else:
+            layout = "sentence" if _is_sentences(blocks, config.language) else "paragraph"
+    if separator == "auto":
+        separator = _guess_separator(source, blocks, layout == "wrapped", files)
+    source.guesses.update(line_layout=layout, document_separator=separator)
+
+    pending, in_line = "", False  # an unfinished paragraph; whether the last fragment was cut
+    for _, line in source.lines(whole=False):
+        blank, ends = not in_line and line.isspace(), line.endswith("\n")
+        if pending and not in_line and not blank:
+            pending, line = pending.rstrip(), line.lstrip()
+            if not _UNSPACED_PAIR.match(pending[-1:] + line[:1]):
+                pending += " "
+        pending, in_line = pending + line, not ends
+        if blank or (ends and (layout != "wrapped" or separator == "line")):
+            yield pending
+            pending = ""
+            if separator == "line" or (blank and separator == "blank_line"):
+                yield None
+        elif len(pending) > _LONGEST_PARAGRAPH:
+            cut = last_break(pending, len(pending) - 1)
+            yield pending[:cut]
+            pending = pending[cut:]
+    yield pending

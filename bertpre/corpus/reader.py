@@ -9,8 +9,7 @@ from typing import IO, NamedTuple
 
 from bertpre.config import CorpusConfig
 from bertpre.corpus.files import find_files
-from bertpre.corpus.formats import read_paragraphs
-from bertpre.corpus.plain_text import Paragraphs
+from bertpre.corpus.formats import Paragraphs, read_paragraphs
 from bertpre.corpus.sentences import clean
 from bertpre.corpus.source import Source
 from bertpre.corpus.summary import CorpusSummary
@@ -20,7 +19,7 @@ _PASSAGE_CHARACTERS = 1 << 18
 
 
 class Passage(NamedTuple):
-    """A document, or one stretch of a long one."""
+    """A document, or one chunk of a long one."""
 
     paragraphs: list[str]
     digest: int  # of the whole document
@@ -36,13 +35,13 @@ class Corpus:
         self._heldout = heldout
         self._flag = "eval_file" if heldout else "input_file"
         files = find_files(getattr(config, self._flag), self._flag)
-        self._files_in_all = len(find_files([*config.input_file, *config.eval_file]).paths)
+        self._total_files = len(find_files([*config.input_file, *config.eval_file]).paths)
         eval_files = find_files(config.eval_file, "eval_file").paths if config.eval_file else ()
         left_out = set() if heldout else {path.resolve() for path in eval_files}
         self.paths = [path for path in files.paths if path.resolve() not in left_out]
         self.size = sum(path.stat().st_size for path in self.paths)
         self.summary = CorpusSummary(files=len(self.paths))
-        self.summary.count_dropped("hidden or system files", files.passed_over)
+        self.summary.count_dropped("hidden or system files", files.skipped)
         self.summary.count_dropped("files in --eval_file", len(files.paths) - len(self.paths))
         self._bytes_done = 0
         self._source: Source | None = None
@@ -69,15 +68,13 @@ class Corpus:
         if not self.summary.documents:
             named = ", ".join(getattr(self._config, self._flag))
             dropped = "; ".join(f"{n:,} {reason}" for reason, n in self.summary.dropped.items())
-            raise UserError(
-                f"--{self._flag}: {named} holds no text"
-                + (f" that can be used (left out: {dropped})" if dropped else "")
-                + ". Name files that do."
-            )
+            detail = f" that can be used (left out: {dropped})" if dropped else ""
+            raise UserError(f"--{self._flag}: {named} holds no text{detail}. Name files that do.")
 
     def _read_file(self, source: Source, seen: sqlite3.Connection) -> Iterator[Passage]:
-        paragraph_stream, is_empty = read_paragraphs(source, self._config, self._files_in_all), True
-        for digest, stretches in _documents(source, paragraph_stream):
+        paragraph_stream = read_paragraphs(source, self._config, self._total_files)
+        is_empty = True
+        for digest, chunks in _documents(source, paragraph_stream):
             is_empty = False
             if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", (digest,)).rowcount:
                 found = seen.execute("SELECT heldout FROM seen WHERE digest = ?", (digest,))
@@ -89,14 +86,14 @@ class Corpus:
                     continue
             self.summary.documents += 1
             is_split = source.guesses.get("line_layout", self._config.line_layout) == "sentence"
-            for index, paragraphs in enumerate(stretches):
+            for index, paragraphs in enumerate(chunks):
                 yield Passage(paragraphs, digest, index == 0, is_split)
         if is_empty:
             source.drop("files with no text")
 
 
 def _documents(source: Source, stream: Paragraphs) -> Iterator[tuple[int, Iterable[list[str]]]]:
-    """Each document's digest and stretches. A long one waits on disk until its digest is known."""
+    """Each document's digest and chunks. A long one waits on disk until its digest is known."""
     while True:
         with contextlib.ExitStack() as cleanup:
             hasher, spool = hashlib.sha256(), None
@@ -121,12 +118,12 @@ def _documents(source: Source, stream: Paragraphs) -> Iterator[tuple[int, Iterab
                     paragraphs, size = [], 0
             if paragraphs or spool:
                 digest = int.from_bytes(hasher.digest()[:8]) >> 1  # SQLite's integers are signed
-                yield digest, _stretches(spool, paragraphs)
+                yield digest, _chunks(spool, paragraphs)
         if file_ended:
             return
 
 
-def _stretches(spool: IO[bytes] | None, last: list[str]) -> Iterator[list[str]]:
+def _chunks(spool: IO[bytes] | None, last: list[str]) -> Iterator[list[str]]:
     if spool:
         spool.seek(0)
         yield from (line[:-1].decode().split("\t") for line in spool)

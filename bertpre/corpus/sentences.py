@@ -13,7 +13,7 @@ UNSPACED = (
 )
 # Joiners and zero-width spaces stay: Persian, Hindi, Thai and emoji need them.
 _CONTROL = re.compile(
-    r"\x1b\[[\d;]*m|"  # a terminal's colour code goes whole
+    r"\x1b\[[\d;]*m|"  # a whole terminal colour code
     r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff\ufffe\uffff]"
 )
 _THAI_GAP = re.compile(r"(?<=[\u0e01-\u0edf])(?= [\u0e01-\u0e2e\u0e40-\u0e44\u0e81-\u0edf])")
@@ -42,7 +42,7 @@ def last_break(text: str, limit: int) -> int:
 
 
 def cut_up(text: str, limit: int) -> Iterator[str]:
-    """Parts of at most `limit` characters that join up to `text`."""
+    """Parts of at most `limit` characters that, joined, give `text`."""
     start = 0
     while len(text) - start > limit:
         length = last_break(text[start : start + limit], limit)
@@ -52,7 +52,7 @@ def cut_up(text: str, limit: int) -> Iterator[str]:
 
 
 def split_sentences(paragraph: str, language: str | None) -> list[str]:
-    """Sentences that join up to a space and then the clean paragraph.
+    """Splits a clean paragraph into sentences. Joined, they give a space and then the paragraph.
 
     Each keeps the space before it, so that Japanese, which has none, is tokenized as it stands.
     With no `language`, the paragraph is known to be one sentence.

@@ -22,7 +22,7 @@ class Sentences(NamedTuple):
 
 
 def shards(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
-    """Cut by the text alone, so that no result depends on the number of workers."""
+    """Shard boundaries depend only on the text, and not on the number of workers."""
     shard, size = [], 0
     for passage in passages:
         shard.append(passage)

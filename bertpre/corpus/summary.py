@@ -15,11 +15,11 @@ _GARBLED = re.compile("Ã[\xa0-\xbf]|â€|\ufffd")
 
 
 def count_garbled(text: str) -> int:
-    return len(_GARBLED.findall(text)) if any(map(text.__contains__, "Ãâ\ufffd")) else 0
+    return len(_GARBLED.findall(text)) if any(c in text for c in "Ãâ\ufffd") else 0
 
 
 class Lengths:
-    """A histogram, so that medians cost no memory. Lengths past its end count as its end."""
+    """A histogram, so that medians cost no memory. Longer lengths fall in the last bin."""
 
     def __init__(self) -> None:
         self.counts = np.zeros(_LONGEST_COUNTED + 1, np.int64)
@@ -42,7 +42,7 @@ class Lengths:
 
 @dataclasses.dataclass
 class CorpusSummary:
-    """The reader counts files and documents. Whoever splits the sentences counts those."""
+    """The reader counts files and documents, and its caller counts sentences."""
 
     files: int = 0
     documents: int = 0
@@ -116,7 +116,7 @@ class CorpusSummary:
             if reason in self.dropped:
                 yield (
                     f"Skipped {reason}: {self.dropped[reason]:,}, the first at "
-                    f"{self.first_dropped[reason]}. Mend the file to use them."
+                    f"{self.first_dropped[reason]}. Fix the file to use them."
                 )
         if self.garbled > max(2, self.sentence_characters.total / 5000):
             yield (

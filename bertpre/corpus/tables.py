@@ -10,12 +10,11 @@ from typing import Any
 
 import ijson
 
-from bertpre.corpus.compression import open_bytes
 from bertpre.corpus.delimited import TEXT_NAMES, read_delimited
 from bertpre.corpus.source import MAX_RECORD_CHARACTERS, Source
 from bertpre.errors import UserError
 
-# Python writes these, and JSON has no such values. No string can hold a bare quote.
+# Python writes these, but JSON has no such values. The unescaped quote rules out string content.
 _NOT_A_NUMBER = re.compile(r'(?<=[^\\]": )(NaN|-?Infinity)')
 
 Row = dict[str, Any]
@@ -34,8 +33,8 @@ def _json_lines(source: Source) -> Rows:
         try:
             yield number, _as_row(decode(line.rstrip().removesuffix(",")))
         except (ValueError, RecursionError):
-            mend = "JSON Lines has one JSON value a line. For other text, set --input_format."
-            source.fault("broken lines", number, mend)
+            fix = "JSON Lines has one JSON value a line. For other text, set --input_format."
+            source.fault("broken lines", number, fix)
 
 
 class _JsonBytes:
@@ -80,7 +79,7 @@ def _records_path(source: Source) -> str:
         return ""
     if len(arrays) > 1:
         raise UserError(
-            f"{source.path} has several arrays ({', '.join(arrays[:5])}), and it is not plain "
+            f"{source.path} has several arrays ({', '.join(arrays[:5])}), and it is not clear "
             "which hold the records. Save those as JSON Lines."
         )
     return f"{arrays[0]}.item"
@@ -96,7 +95,7 @@ def _json_array(source: Source) -> Rows:
     except (ijson.JSONError, UnicodeError) as error:
         raise UserError(
             f"{source.path}, line {stream.line}: broken JSON ({str(error).splitlines()[0]}). "
-            "Mend it or, if the file is not JSON, set --input_format."
+            "Fix it or, if the file is not JSON, set --input_format."
         ) from None
 
 
@@ -107,15 +106,17 @@ def _parquet(source: Source) -> Rows:
     except ImportError:
         raise UserError(f"{source.path} is Parquet, which needs: pip install pyarrow") from None
     size, number = source.path.stat().st_size, 0
-    try:
-        with open_bytes(source.path) as opened:
-            file = parquet.ParquetFile(opened.stream, buffer_size=1 << 20, pre_buffer=False)
+    with source.open_bytes() as (stream, _):
+        try:
+            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             for batch in file.iter_batches(batch_size=256, use_threads=False):
                 yield from enumerate(batch.to_pylist(), number + 1)
                 number += batch.num_rows
                 source.bytes_read = size * number // max(1, file.metadata.num_rows)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise UserError(f"{source.path} is not whole Parquet ({error}). Copy it again.") from None
+        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+            raise UserError(
+                f"{source.path} is not whole Parquet ({error}). Copy it again."
+            ) from None
 
 
 TABLE_READERS: dict[str, Callable[[Source], Rows]] = {
@@ -132,12 +133,12 @@ def _key(name: str) -> str:
 
 
 def _is_column(value: object) -> bool:
-    """pandas writes one as an object keyed by row numbers."""
+    """Whether this is a column as pandas writes it: an object keyed by row numbers."""
     return isinstance(value, dict) and all(map(str.isdigit, value))
 
 
 def by_rows(numbered: list[tuple[int, Row]]) -> list[tuple[int, Row]]:
-    """Turns a whole table that is one object of columns, as pandas writes JSON by default."""
+    """Transposes a table that is one object of columns, which is pandas' default JSON."""
     columns = numbered[0][1] if len(numbered) == 1 else {}
     if not columns or not all(map(_is_column, columns.values())):
         return numbered
@@ -209,7 +210,7 @@ def prose_lengths(rows: Sequence[Row]) -> dict[str, float]:
 
 
 def choose_text_columns(source: Source, rows: Sequence[Row]) -> list[str]:
-    """--text_column, or the one column that is plainly the text. `rows` are the first rows."""
+    """--text_column, or the one column that is clearly the text. `rows` are the first rows."""
     if given := source.config.text_column:
         whole = _key(given) in map(_key, column_names(rows))
         names = [given] if whole else given.split(",")
@@ -225,9 +226,10 @@ def choose_text_columns(source: Source, rows: Sequence[Row]) -> list[str]:
         if not candidates or 2 * lengths[candidates[0]] < lengths[ranked[0]]:
             continue
         length = lengths[candidates[0]]
+        # The text must be twice as long as a short rival, and 8 times as long as other prose.
         if all(length >= (2 if lengths[rival] < 25 else 8) * lengths[rival] for rival in rivals):
             return candidates[:1]
     raise UserError(
-        f"{source.path}: it is not plain which column holds the text. Name one or more with "
+        f"{source.path}: it is not clear which column holds the text. Name one or more with "
         f"--text_column; the columns are: {', '.join(column_names(rows))}."
     )

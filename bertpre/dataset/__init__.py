@@ -1,1 +1,1 @@
-"""The token store, sentence pairs, masking, packing and padding. NumPy only."""
+"""Data as batches: the token store with its pairs and masks, and labelled tables. NumPy only."""

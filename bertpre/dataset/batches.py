@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.config import ExamplesConfig
+from bertpre.config.resolved import Examples
 from bertpre.dataset.epochs import Block, Epochs
 from bertpre.dataset.masking import Masker
 from bertpre.dataset.store import Text
 from bertpre.vocab.tokenizer import Tokenizer
 
 _EVALUATION_SEED = 0
-EVALUATION_SHARE = 0.15
+EVALUATION_MASKING = 0.15
 
 
 class Batch(NamedTuple):
@@ -34,7 +34,7 @@ class Batches:
         self,
         text: Text,
         tokenizer: Tokenizer,
-        config: ExamplesConfig,
+        config: Examples,
         seed: int,
         whole_sentences: bool = False,
     ) -> None:
@@ -110,11 +110,11 @@ def evaluation_batches(
     text: Text, tokenizer: Tokenizer, objective: str, length: int, pack: bool = True
 ) -> Batches:
     """The same test for every run: pairs of whole sentences, 15% of tokens masked, a fixed seed."""
-    config = ExamplesConfig(
+    config = Examples(
         objective=objective,
         max_seq_length=length,
-        masked_lm_prob=EVALUATION_SHARE,
-        max_predictions_per_seq=math.ceil(EVALUATION_SHARE * (length - 2)),
+        masked_lm_prob=EVALUATION_MASKING,
+        max_predictions_per_seq=math.ceil(EVALUATION_MASKING * (length - 2)),
         short_seq_prob=0.0,
         pack=pack,
     )
@@ -122,5 +122,5 @@ def evaluation_batches(
 
 
 def log_frequencies(counts: np.ndarray) -> np.ndarray:
-    """[vocabulary] the log probability of each piece to a model that ignores all context."""
+    """[vocabulary] the log probability of each token to a model that ignores all context."""
     return np.log((counts + 1) / (counts + 1).sum()).astype(np.float32)

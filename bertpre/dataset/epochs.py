@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.config import ExamplesConfig
+from bertpre.config.resolved import Examples
 from bertpre.dataset.pairs import PAIR_MAKERS, Pairs
 from bertpre.dataset.store import Text
 from bertpre.dataset.windows import Layout, Span, Windows, cut_windows, pack_rows
@@ -34,12 +34,10 @@ class Block(NamedTuple):
 
 
 class Epochs:
-    def __init__(
-        self, text: Text, config: ExamplesConfig, seed: int, whole_sentences: bool
-    ) -> None:
+    def __init__(self, text: Text, config: Examples, seed: int, whole_sentences: bool) -> None:
         self._text, self._seed = text, seed
         self._make_pairs = PAIR_MAKERS[config.objective]
-        length = config.max_seq_length or 0
+        length = config.max_seq_length
         specials = 2 if config.objective == "mlm" else 3
         self._chunk_tokens = _ROWS_IN_CHUNK * length
         self._chunks = max(1, len(text.tokens) // self._chunk_tokens)

@@ -1,13 +1,13 @@
-"""Chooses the tokens to predict, and hides them: 80% [MASK], 10% a random piece, 10% kept."""
+"""Chooses the tokens to predict, and hides them: 80% [MASK], 10% a random token, 10% kept."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.config import ExamplesConfig
+from bertpre.config.resolved import Examples
 from bertpre.vocab.tokenizer import Tokenizer
 
-_LONGEST_WORD = 8  # pieces; a longer run is masked in parts
+_LONGEST_WORD = 8  # tokens; a longer run is masked in parts
 _REFILLS = 3
 
 
@@ -19,12 +19,12 @@ class Masked(NamedTuple):
 
 
 class Masker:
-    def __init__(self, tokenizer: Tokenizer, config: ExamplesConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: Examples) -> None:
         self._tokenizer = tokenizer
         self._replacements = np.flatnonzero(tokenizer.is_ordinary).astype(np.int32)
-        self._share = config.masked_lm_prob or 0.0
+        self._probability = config.masked_lm_prob
         self._whole_words = config.do_whole_word_mask
-        self.predictions = min(config.max_predictions_per_seq or 0, config.max_seq_length or 0)
+        self.predictions = min(config.max_predictions_per_seq, config.max_seq_length)
 
     def __call__(self, token_ids: np.ndarray, key: int, first_row: int) -> Masked:
         """A row's draws depend on `key` and its number alone, however the rows are batched."""
@@ -35,7 +35,7 @@ class Masker:
 
         eligible = self._tokenizer.is_ordinary[token_ids]
         available = eligible.sum(axis=1)
-        wanted = (self._share * available + rounding).astype(int)  # right on average
+        wanted = (self._probability * available + rounding).astype(int)  # right on average
         wanted = np.minimum(np.clip(wanted, 1, self.predictions), available)
         if self._whole_words:
             chosen = self._choose_words(token_ids, eligible, order, wanted)
@@ -76,7 +76,7 @@ class Masker:
         is_taken = np.empty_like(taken)
         is_taken[row_index, shuffled] = taken
         chosen = is_taken[row_index, word] & eligible
-        # In a row so short that no word fits, single pieces are better than no target.
+        # In a row so short that no word fits, single tokens are better than no target.
         single = _lowest(np.where(eligible, order, 2.0), wanted)
         return np.where(chosen.any(axis=1, keepdims=True), chosen, single)
 

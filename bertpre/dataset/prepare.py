@@ -19,7 +19,7 @@ from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_HELDOUT_SHARE = 0.05
+_HELDOUT_FRACTION = 0.05
 _MOST_HELDOUT_TOKENS = 250_000
 _BUCKETS = 1 << 18  # documents are held out by digest, so that copies stay on one side
 
@@ -100,7 +100,7 @@ def _bucket_sizes(paths: Iterable[Path], corpus: Corpus) -> np.ndarray:
 
 
 def _heldout_target(sizes: np.ndarray) -> float:
-    return min(_HELDOUT_SHARE * sizes.sum(), _MOST_HELDOUT_TOKENS)
+    return min(_HELDOUT_FRACTION * sizes.sum(), _MOST_HELDOUT_TOKENS)
 
 
 def _choose_buckets(sizes: np.ndarray) -> np.ndarray:

@@ -7,13 +7,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from bertpre.corpus.summary import describe
 from bertpre.errors import UserError
 from bertpre.storage import hash_files, read_record, sha256_of, write_record
+from bertpre.vocab.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 RECORD = "record.json"
 _PARTS = ("tokens", "sentences", "documents")
-_MEND = "Delete that folder, and run `bertpre prepare` to make it again."
+_FIX = "Delete that folder, and run `bertpre prepare` to make it again."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,7 @@ def seal(folder: Path, counts: np.ndarray, facts: dict[str, Any]) -> None:
 
 
 def read_store_record(folder: Path) -> dict[str, Any]:
-    return read_record(folder / RECORD, FORMAT_VERSION, _MEND)
+    return read_record(folder / RECORD, FORMAT_VERSION, _FIX)
 
 
 def store_made_from(folder: Path) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def open_store(folder: Path, check: tuple[str, ...] = ("train", "heldout")) -> S
         if not path.is_file() or (
             name.startswith(check) and sha256_of(path) != record["files"][name]
         ):
-            raise UserError(f"The token store's {path} is missing, truncated or altered. {_MEND}")
+            raise UserError(f"The token store's {path} is missing, truncated or altered. {_FIX}")
         if not path.stat().st_size:  # an empty file cannot be mapped
             return np.zeros(0, dtype)
         return np.asarray(np.memmap(path, dtype, mode="r"))
@@ -106,3 +108,39 @@ def open_store(folder: Path, check: tuple[str, ...] = ("train", "heldout")) -> S
         return Text(*(mapped(f"{split}.{x}", t) for x, t in zip(_PARTS, dtypes, strict=True)))
 
     return Store(text("train"), text("heldout"), mapped("train.counts", "<i8"), record)
+
+
+def describe_store(store: Store) -> list[str]:
+    train, heldout, size = len(store.train.tokens), len(store.heldout.tokens), len(store.counts)
+    dropped = store.record.get("heldout_dropped", {})
+    return [
+        *describe(store.record["corpus"]),
+        f"{train:,} tokens to train on, {heldout:,} held out, a vocabulary of {size:,}",
+        *(f"  left out of --eval_file: {reason}: {count:,}" for reason, count in dropped.items()),
+    ]
+
+
+def store_warnings(store: Store, tokenizer: Tokenizer) -> list[str]:
+    warnings = list(store.record["corpus"]["warnings"])
+    if not len(store.heldout.tokens):
+        warnings.append(
+            "The text is too short to hold any out, so the held-out metrics are measured on the "
+            "training text. Add text, or name an --eval_file."
+        )
+    elif store.record["heldout_by"] == "end":
+        warnings.append("No whole document could be spared, so the end of the text is held out.")
+    elif store.record["heldout_by"] == "document" and len(store.heldout.tokens) > 0.2 * len(
+        store.train.tokens
+    ):
+        warnings.append(
+            "The documents are few, so much text is held out. Name a small --eval_file."
+        )
+    fractions = store.counts / store.counts.sum()
+    if (unknown := fractions[tokenizer.special.unk]) > 0.005:
+        warnings.append(f"{unknown:.1%} of the tokens are unknown to the vocabulary. Use another.")
+    if (in_bytes := fractions[tokenizer.is_byte].sum()) > 0.15:
+        warnings.append(
+            f"{in_bytes:.0%} of the tokens are single bytes. A larger vocabulary, or one made for "
+            "this language, would learn faster."
+        )
+    return warnings

@@ -1,1 +1,1 @@
-"""Writing and reading model folders."""
+"""Writers: a model or a run's examples for other tools, and a table of predictions."""

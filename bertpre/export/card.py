@@ -1,10 +1,11 @@
 """The model card: README.md in an export."""
 
 import re
-from typing import Any
 
-from bertpre.export.saved import Saved, TaskHead
-from bertpre.training.display import in_prose
+from bertpre.pretrained.handle import PretrainedModel
+from bertpre.run.manifests import ExportManifest
+from bertpre.run.metrics import describe_metrics
+from bertpre.tasks import Task, task_of
 
 _OBJECTIVES = {
     "mlm_nsp": "masked language modelling and next-sentence prediction",
@@ -29,33 +30,33 @@ def _usage(pipeline: str, arguments: str) -> str:
     )
 
 
-def _task_arguments(head: TaskHead) -> str:
-    is_pair = len(head.text_columns) == 2
+def _task_arguments(task: Task) -> str:
+    is_pair = len(task.spec.text_columns) == 2
     text = '{"text": "The first text", "text_pair": "The second"}' if is_pair else '"Your text"'
-    return f"{text}, truncation=True" + ", top_k=None" * (head.task == "multi_label")
+    return f"{text}, truncation=True{task.pipeline_options}"
 
 
-def model_card(saved: Saved, facts: dict[str, Any]) -> str:
-    shape, head = saved.shape, saved.task_head
-    pipeline = "text-classification" if head else "fill-mask"
-    if head:
-        purpose = f"fine-tuned for {head.task.replace('_', '-')}"
-        usage = _CNN_USE if head.head == "cnn" else _usage(pipeline, _task_arguments(head))
+def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
+    config, task = pretrained.config, task_of(pretrained)
+    pipeline = task.pipeline if task else "fill-mask"
+    if task:
+        purpose = f"fine-tuned for {task.spec.task.replace('_', '-')}"
+        usage = _usage(pipeline, _task_arguments(task)) if task.is_stock else _CNN_USE
     else:
-        purpose = f"pretrained by {_OBJECTIVES[saved.objective]}"
-        mask = saved.tokenizer.pieces[saved.tokenizer.special.mask]
+        purpose = f"pretrained by {_OBJECTIVES[pretrained.objective]}"
+        mask = pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask]
         usage = _usage(pipeline, f'"Your text with a {mask} in it"')
     rows = {
-        "Layers, width, heads": (
-            f"{shape.num_hidden_layers}, {shape.hidden_size}, {shape.num_attention_heads}"
+        "Layers, hidden size, heads": (
+            f"{config.num_hidden_layers}, {config.hidden_size}, {config.num_attention_heads}"
         ),
-        "Parameters": f"{sum(array.size for array in saved.weights.values()):,}",
-        "Vocabulary": f"{len(saved.tokenizer):,} pieces",
-        "Longest input": f"{saved.max_length} tokens",
-        "Labels": _plain(", ".join(head.labels)) if head else "",
-        "Started from": _plain(facts.get("started_from") or ""),
-        "Training": f"{facts['step']:,} steps, {facts['tokens']:,} tokens",
-        "Held out": in_prose(facts["heldout"]),
+        "Parameters": f"{sum(array.size for array in pretrained.weights.values()):,}",
+        "Vocabulary": f"{len(pretrained.tokenizer):,} tokens",
+        "Longest input": f"{pretrained.max_length} tokens",
+        "Labels": _plain(", ".join(task.labels)) if task else "",
+        "Started from": _plain(manifest.started_from),
+        "Training": f"{manifest.step:,} steps, {manifest.tokens:,} tokens",
+        "Held out": describe_metrics(manifest.heldout),
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items() if value)
     return (

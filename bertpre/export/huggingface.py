@@ -7,47 +7,62 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+import tensorflow as tf
 
-from bertpre.export import building
+from bertpre.export import checks
 from bertpre.export.card import model_card
-from bertpre.export.reading import CONFIG, PROBLEM_TYPES, WEIGHTS, read_folder
-from bertpre.export.reference import reference_logits
-from bertpre.export.saved import Saved
+from bertpre.model import loading, reference
 from bertpre.model.encoder import Tokens
+from bertpre.model.heads import Features
+from bertpre.pretrained.bert import to_huggingface
+from bertpre.pretrained.handle import PretrainedModel
+from bertpre.pretrained.reading import CONFIG, WEIGHTS, read_folder
+from bertpre.run.manifests import ExportManifest
+from bertpre.tasks import task_of
 
 
-def write_huggingface(saved: Saved, folder: Path, facts: dict[str, Any]) -> None:
-    config = json.dumps(bert_config(saved), indent=2, ensure_ascii=False)
+def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
+    config = json.dumps(bert_config(pretrained), indent=2, ensure_ascii=False)
     (folder / CONFIG).write_text(config + "\n", encoding="utf-8")
-    (folder / WEIGHTS).write_bytes(safetensors.numpy.save(saved.weights, {"format": "pt"}))
-    (folder / "README.md").write_text(model_card(saved, facts), encoding="utf-8")
-
-    inputs = {name: array[:1] for name, array in building.probe(saved).items()}
-    written = dataclasses.replace(read_folder(folder, str(folder)), task_head=saved.task_head)
-    found = reference_logits(written, inputs["input_ids"][0], inputs["token_type_ids"][0])
-    building.check_close(found, _logits(saved, Tokens.padded(*inputs.values())), "Hugging Face")
+    weights = to_huggingface(pretrained.weights)
+    (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
+    (folder / "README.md").write_text(model_card(pretrained, manifest), encoding="utf-8")
+    _check(read_folder(folder, str(folder)), pretrained)
 
 
-def bert_config(saved: Saved) -> dict[str, Any]:
+def bert_config(pretrained: PretrainedModel) -> dict[str, Any]:
     config: dict[str, Any] = {
         "architectures": ["BertForPreTraining"],
         "model_type": "bert",
-        **dataclasses.asdict(building.for_fine_tuning(saved.shape)),
-        "pad_token_id": saved.tokenizer.special.pad,
+        **dataclasses.asdict(loading.for_fine_tuning(pretrained.config)),
+        "pad_token_id": pretrained.tokenizer.special.pad,
         "tie_word_embeddings": True,
     }
-    if head := saved.task_head:
-        config["architectures"] = [
-            "BertModel" if head.head == "cnn" else "BertForSequenceClassification"
-        ]
-        config["problem_type"] = PROBLEM_TYPES[head.task]
-        config["id2label"] = dict(enumerate(head.labels))
-        config["label2id"] = {label: index for index, label in enumerate(head.labels)}
+    if task := task_of(pretrained):
+        config["architectures"] = [task.huggingface_class if task.is_stock else "BertModel"]
+        config["problem_type"] = task.problem_type
+        config["id2label"] = dict(enumerate(task.labels))
+        config["label2id"] = {label: index for index, label in enumerate(task.labels)}
     return config
 
 
-def _logits(saved: Saved, tokens: Tokens) -> np.ndarray:
-    if saved.task_head:
-        return np.ravel(building.build_classifier(saved)(tokens))
-    positions = tokens.position_ids
-    return np.append(*building.build_pretraining_model(saved)(tokens, positions, positions[:, :1]))
+def _check(written: PretrainedModel, trained: PretrainedModel) -> None:
+    """The NumPy encoder, on the files as they were written, must give the trained logits."""
+    inputs = {name: array[:1] for name, array in checks.probe(trained).items()}
+    tokens = Tokens.padded(*inputs.values())
+    states = reference.encode(written, inputs["input_ids"][0], inputs["token_type_ids"][0]).states
+    pooled = reference.pool(written, states)
+    if task := task_of(trained):
+        head = loading.loaded(task.make_head(written.config), written, "head")
+        states, pooled = (tf.constant(x[None], tf.float32) for x in (states, pooled))
+        found = head.logits(Features(states, pooled, tokens.sequence_ids), lambda x: x)
+        expected = task.load_model(trained)(tokens)
+    else:
+        nsp = reference.dense(written, "nsp", pooled)
+        found, positions = (
+            np.append(reference.mlm_logits(written, states), nsp),
+            tokens.position_ids,
+        )
+        model = loading.load_pretraining_model(trained)
+        expected = np.append(*model(tokens, positions, positions[:, :1]))
+    checks.check_close(found, expected, "Hugging Face")

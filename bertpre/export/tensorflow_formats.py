@@ -8,10 +8,13 @@ import keras
 import tensorflow as tf
 
 from bertpre.errors import UserError
-from bertpre.export import building
+from bertpre.export import checks
 from bertpre.export.keras_twin import keras_twin
-from bertpre.export.saved import Saved
 from bertpre.model.encoder import Tokens
+from bertpre.model.loading import load_encoder
+from bertpre.pretrained.handle import PretrainedModel
+from bertpre.run.manifests import ExportManifest
+from bertpre.tasks import task_of
 
 _INPUTS = [
     tf.TensorSpec([None, None], tf.int32, name)
@@ -20,12 +23,13 @@ _INPUTS = [
 Forward = Callable[..., dict[str, tf.Tensor]]
 
 
-def _forward(saved: Saved) -> tuple[Any, Forward]:
-    model: Any = (building.build_classifier if saved.task_head else building.build_encoder)(saved)
+def _forward(pretrained: PretrainedModel) -> tuple[Any, Forward]:
+    task = task_of(pretrained)
+    model = task.load_model(pretrained) if task else load_encoder(pretrained)
 
     def forward(input_ids: Any, attention_mask: Any, token_type_ids: Any, key: Any = None) -> Any:
         output = model(Tokens.padded(input_ids, attention_mask, token_type_ids), key=key)
-        if saved.task_head:
+        if task:
             return {"logits": output}
         states = output.hidden_states[-1]
         return {"last_hidden_state": states, "pooler_output": model.pool(states[:, 0])}
@@ -33,20 +37,22 @@ def _forward(saved: Saved) -> tuple[Any, Forward]:
     return model, forward
 
 
-def _check(found: Mapping[str, Any], forward: Forward, saved: Saved, what: str) -> None:
-    for name, expected in forward(**building.probe(saved)).items():
-        building.check_close(found[name], expected, what)
+def _check(
+    found: Mapping[str, Any], forward: Forward, pretrained: PretrainedModel, what: str
+) -> None:
+    for name, expected in forward(**checks.probe(pretrained)).items():
+        checks.check_close(found[name], expected, what)
 
 
-def write_keras(saved: Saved, folder: Path, facts: dict[str, Any]) -> None:
-    keras_twin(saved, with_head=True).save(folder / "model.keras")
-    found = keras.models.load_model(folder / "model.keras")(building.probe(saved))
-    _check(found, _forward(saved)[1], saved, "Keras")
+def write_keras(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
+    keras_twin(pretrained, with_head=True).save(folder / "model.keras")
+    found = keras.models.load_model(folder / "model.keras")(checks.probe(pretrained))
+    _check(found, _forward(pretrained)[1], pretrained, "Keras")
 
 
-def write_saved_model(saved: Saved, folder: Path, facts: dict[str, Any]) -> None:
+def write_saved_model(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
     """`serve` has no dropout, and `train` has. Gradients flow through both."""
-    model, forward = _forward(saved)
+    model, forward = _forward(pretrained)
 
     def serve(input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
         return forward(input_ids, attention_mask, token_type_ids)
@@ -55,18 +61,18 @@ def write_saved_model(saved: Saved, folder: Path, facts: dict[str, Any]) -> None
         key = tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32)
         return forward(input_ids, attention_mask, token_type_ids, key)
 
-    forward(**building.probe(saved))  # Keras takes a layer for built only once it has run
+    forward(**checks.probe(pretrained))  # Keras takes a layer for built only once it has run
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", serve, _INPUTS)
     archive.add_endpoint("train", train, _INPUTS)
     archive.write_out(str(folder), verbose=False)
     loaded = tf.saved_model.load(str(folder))  # it owns the variables, so it must stay referenced
-    found = loaded.serve(*building.probe(saved).values())
-    _check(found, forward, saved, "SavedModel")
+    found = loaded.serve(*checks.probe(pretrained).values())
+    _check(found, forward, pretrained, "SavedModel")
 
 
-def write_onnx(saved: Saved, folder: Path, facts: dict[str, Any]) -> None:
+def write_onnx(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
     try:
         import onnxruntime
         import tf2onnx
@@ -74,11 +80,11 @@ def write_onnx(saved: Saved, folder: Path, facts: dict[str, Any]) -> None:
         raise UserError(
             "--format=onnx needs the onnx extra: pip install tf2onnx onnxruntime"
         ) from None
-    _, forward = _forward(saved)
+    _, forward = _forward(pretrained)
     function = tf.function(lambda *inputs: forward(*inputs), input_signature=_INPUTS)
     path = str(folder / "model.onnx")
     tf2onnx.convert.from_function(function, _INPUTS, opset=17, output_path=path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    found = dict(zip(names, session.run(names, building.probe(saved)), strict=True))
-    _check(found, forward, saved, "ONNX")
+    found = dict(zip(names, session.run(names, checks.probe(pretrained)), strict=True))
+    _check(found, forward, pretrained, "ONNX")

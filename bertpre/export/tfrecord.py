@@ -9,7 +9,7 @@ from bertpre.errors import TrainingError
 
 
 def write_tfrecord(batches: Batches, path: Path, needs_label: bool) -> tuple[int, int]:
-    """One pass over `batches`, which hold one pair a row. Counts those written and left out.
+    """One pass over `batches`, which hold one pair a sequence. Counts those written and left out.
 
     The format has no way to say that a pair has no NSP label.
     """

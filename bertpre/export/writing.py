@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from bertpre import storage
+from bertpre.errors import UserError
+from bertpre.export.checks import full_precision
 from bertpre.export.huggingface import write_huggingface
-from bertpre.export.reading import FORMAT_VERSION, RECORD, read_export_record
-from bertpre.export.saved import Saved
 from bertpre.export.tensorflow_formats import write_keras, write_onnx, write_saved_model
-from bertpre.vocab.agreement import check_same_ids
-from bertpre.vocab.files import SPEC, write_tokenizer
+from bertpre.pretrained.handle import PretrainedModel
+from bertpre.run.manifests import EXPORT_MANIFEST, EXPORT_VERSION, ExportManifest
+from bertpre.vocab.files import SPEC, check_same_ids, write_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -40,42 +41,45 @@ def export_folder(
     with storage.new_folder(path) as folder:
         yield folder
         record = fields | {"files": storage.hash_files(folder)}
-        storage.write_record(folder / RECORD, FORMAT_VERSION, record)
+        storage.write_record(folder / EXPORT_MANIFEST, EXPORT_VERSION, record)
         if is_taken(path) and not _is_replaceable(path, fields["format"], kept_weights):
             log.warning("The earlier %s is kept as %s.", path, storage.set_aside(path))
 
 
+def _manifest_if_whole(path: Path) -> ExportManifest | None:
+    try:
+        return ExportManifest.read(path)
+    except UserError:  # exporting again is the fix
+        return None
+
+
 def _is_replaceable(path: Path, format_name: str, kept_weights: Collection[str]) -> bool:
-    if not (path / RECORD).exists():
+    if not (earlier := _manifest_if_whole(path)):
         return False
     found = storage.hash_files(path)
-    del found[RECORD]
-    record = read_export_record(path)
-    has_source = record.get("weights_sha256") in (None, *kept_weights)
-    return has_source and record["format"] == format_name and found == record["files"]
+    del found[EXPORT_MANIFEST]
+    has_source = earlier.weights_sha256 in ("", *kept_weights)
+    return has_source and earlier.format == format_name and found == earlier.files
 
 
-def is_up_to_date(path: Path, facts: dict[str, Any]) -> bool:
-    if not (path / RECORD).exists():
+def is_up_to_date(path: Path, wanted: ExportManifest) -> bool:
+    if not (found := _manifest_if_whole(path)):
         return False
-    record = read_export_record(path)
-    same = all(record.get(name) == facts[name] for name in ("weights_sha256", "run_step"))
-    model_files = {k: v for k, v in record["files"].items() if k != "README.md"}
-    return same and not storage.first_changed(path, model_files)
+    is_same = (found.weights_sha256, found.run_step) == (wanted.weights_sha256, wanted.run_step)
+    model_files = {k: v for k, v in found.files.items() if k != "README.md"}
+    return is_same and not storage.first_changed(path, model_files)
 
 
 def write_export(
-    saved: Saved,
+    pretrained: PretrainedModel,
     path: Path,
-    format_name: str,
-    facts: dict[str, Any],
+    manifest: ExportManifest,
     texts: Sequence[str],
     kept_weights: Collection[str],
 ) -> None:
-    """`facts` go into the record and the card. The tokenizer is checked on `texts`."""
-    task_head = saved.task_head and dataclasses.asdict(saved.task_head)
-    fields = {"format": format_name, "objective": saved.objective, "task_head": task_head, **facts}
-    with export_folder(path, fields, kept_weights) as folder:
-        write_tokenizer(folder, saved.tokenizer, saved.max_length)
-        check_same_ids(saved.tokenizer, (folder / SPEC).read_text(encoding="utf-8"), texts)
-        _WRITERS[format_name](saved, folder, facts)
+    """The tokenizer is checked on `texts`."""
+    with export_folder(path, dataclasses.asdict(manifest), kept_weights) as folder:
+        write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length)
+        check_same_ids(pretrained.tokenizer, (folder / SPEC).read_text(encoding="utf-8"), texts)
+        with full_precision():
+            _WRITERS[manifest.format](pretrained, folder, manifest)

@@ -1,1 +1,1 @@
-"""BERT as Keras layers, and its initial weights."""
+"""BERT as Keras layers, its initial weights, and a NumPy BERT to check it against."""

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from bertpre.config import Architecture
-from bertpre.model.attention import Attention, attention_bias
-from bertpre.model.embeddings import Embeddings
-from bertpre.model.parts import ACTIVATIONS, Part, dropout, split_key
+from bertpre.config import BertConfig
+from bertpre.model.dropout import Key, dropout, split_key
+from bertpre.model.layers import ACTIVATIONS, Module
 
 
 class Tokens(NamedTuple):
@@ -17,7 +17,7 @@ class Tokens(NamedTuple):
     token_ids: tf.Tensor
     type_ids: tf.Tensor
     position_ids: tf.Tensor
-    sequence_ids: tf.Tensor  # which of the row's pairs, from 1; 0 is padding
+    sequence_ids: tf.Tensor  # which of the sequence's packed pairs, from 1; 0 is padding
 
     @classmethod
     def padded(cls, token_ids: Any, attention_mask: Any, type_ids: Any) -> "Tokens":
@@ -36,78 +36,152 @@ class Encoded(NamedTuple):
     attentions: list[tf.Tensor]  # each layer: [batch, heads, length, length]
 
 
-class EncoderLayer(Part):
-    def __init__(self, shape: Architecture, dtype: Any) -> None:
-        super().__init__(shape, dtype)
-        self.attention = Attention(shape, dtype)
-        self.attention_output = self.dense(shape.hidden_size, shape.hidden_size)
+class Embeddings(Module):
+    def __init__(self, config: BertConfig, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        self.tokens = self.table(config.vocab_size, config.hidden_size)
+        self.positions = self.table(config.max_position_embeddings, config.hidden_size)
+        self.types = self.table(config.type_vocab_size, config.hidden_size)
+        self.output_norm = self.norm()
+        self._chosen: Any = None  # [chosen, hidden] rows that stand in for theirs in `tokens`
+
+    def choose_rows(self, ids: np.ndarray) -> keras.Variable:
+        """A copy of some rows of the token table, which is used and trained in their place.
+
+        Updating a whole table is much of a small step, and a task's text uses little of it.
+        """
+        self._chosen = self.table(len(ids), self.config.hidden_size)
+        self._places = np.full(self.config.vocab_size, -1, np.int32)
+        self._places[ids] = np.arange(len(ids))
+        return self._chosen
+
+    def whole_table(self) -> np.ndarray:
+        """[vocabulary, hidden] With the chosen rows as they are now."""
+        is_chosen = self._places[:, None] >= 0
+        return np.where(is_chosen, self._chosen.numpy()[self._places], self.tokens.numpy())
+
+    def _of_tokens(self, ids: tf.Tensor) -> tf.Tensor:
+        rows = tf.gather(self.tokens, ids)
+        if self._chosen is None:
+            return rows
+        places = tf.gather(self._places, ids)
+        return tf.where(places[:, None] >= 0, tf.gather(self._chosen, tf.maximum(places, 0)), rows)
+
+    def call(
+        self,
+        token_ids: tf.Tensor,
+        type_ids: tf.Tensor,
+        position_ids: tf.Tensor,
+        key: Key = None,
+    ) -> tf.Tensor:
+        """Takes ids as [batch, length], and returns [batch * length, hidden]."""
+        tokens, types, positions = (
+            tf.reshape(x, [-1]) for x in (token_ids, type_ids, position_ids)
+        )
+        summed = tf.add_n(
+            [
+                self._of_tokens(tokens),
+                tf.gather(self.positions, positions),
+                tf.gather(self.types, types),
+            ]
+        )
+        normed = tf.cast(self.output_norm(summed), self.compute_dtype)
+        return dropout(normed, self.config.hidden_dropout_prob, key)
+
+
+def attention_bias(query_sequences: tf.Tensor, key_sequences: tf.Tensor) -> tf.Tensor:
+    """[batch, 1, queries, keys] Each token sees its own pair alone, and none sees padding."""
+    own = tf.maximum(query_sequences, 1)  # padding looks at the first pair, as in transformers
+    return tf.where(own[:, None, :, None] == key_sequences[:, None, None, :], 0.0, -1e9)
+
+
+class Attention(Module):
+    def __init__(self, config: BertConfig, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        self.query = self.dense(config.hidden_size, config.hidden_size)
+        self.key = self.dense(config.hidden_size, config.hidden_size)
+        self.value = self.dense(config.hidden_size, config.hidden_size)
+
+    def call(
+        self, queries: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Key = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """`queries` [batch * queries, hidden] attend to `states` [batch * length, hidden]."""
+        config, batch = self.config, keras.ops.shape(bias)[0]
+
+        def by_head(x: tf.Tensor) -> tf.Tensor:
+            x = tf.reshape(x, [batch, -1, config.num_attention_heads, config.head_size])
+            return tf.transpose(x, [0, 2, 1, 3])  # [batch, heads, length, head_size]
+
+        scaled = by_head(self.query(queries) * config.head_size**-0.5)
+        scores = tf.matmul(scaled, by_head(self.key(states)), transpose_b=True)
+        weights = tf.nn.softmax(tf.cast(scores, tf.float32) + bias)  # [batch, heads, queries, keys]
+        kept = dropout(tf.cast(weights, scores.dtype), config.attention_probs_dropout_prob, key)
+        context = tf.transpose(kept @ by_head(self.value(states)), [0, 2, 1, 3])
+        return tf.reshape(context, [-1, config.hidden_size]), weights  # [batch * queries, hidden]
+
+
+class EncoderLayer(Module):
+    def __init__(self, config: BertConfig, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        self.attention = Attention(config, dtype)
+        self.attention_output = self.dense(config.hidden_size, config.hidden_size)
         self.attention_norm = self.norm()
-        self.expand = self.dense(shape.hidden_size, shape.intermediate_size)
-        self.contract = self.dense(shape.intermediate_size, shape.hidden_size)
+        self.intermediate = self.dense(config.hidden_size, config.intermediate_size)
+        self.feed_forward_output = self.dense(config.intermediate_size, config.hidden_size)
         self.output_norm = self.norm()
 
-    def members(self) -> dict[str, Any]:
-        return {
-            "attention.self": self.attention,
-            "attention.output.dense": self.attention_output,
-            "attention.output.LayerNorm": self.attention_norm,
-            "intermediate.dense": self.expand,
-            "output.dense": self.contract,
-            "output.LayerNorm": self.output_norm,
-        }
-
     def call(
-        self, readers: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: tf.Tensor | None = None
+        self, queries: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Key = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The new states of `readers`, which are all of `states` or some of them."""
-        keys, rate = split_key(key, 3), self.shape.hidden_dropout_prob
-        context, weights = self.attention(readers, states, bias, key=keys[0])
-        x = self.attention_norm(readers + dropout(self.attention_output(context), rate, keys[1]))
-        inner = ACTIVATIONS[self.shape.hidden_act](self.expand(x))
-        return self.output_norm(x + dropout(self.contract(inner), rate, keys[2])), weights
+        """The new states of `queries`, which are all of `states` or some of them."""
+        keys, probability = split_key(key, 3), self.config.hidden_dropout_prob
+        context, weights = self.attention(queries, states, bias, key=keys[0])
+        x = self.attention_norm(
+            queries + dropout(self.attention_output(context), probability, keys[1])
+        )
+        inner = ACTIVATIONS[self.config.hidden_act](self.intermediate(x))
+        return self.output_norm(
+            x + dropout(self.feed_forward_output(inner), probability, keys[2])
+        ), weights
 
 
-class Encoder(Part):
-    def __init__(self, shape: Architecture, dtype: Any = "float32") -> None:
-        super().__init__(shape, dtype)
-        self.embeddings = Embeddings(shape, dtype)
-        self.stack = [EncoderLayer(shape, dtype) for _ in range(shape.num_hidden_layers)]
-        self.pooler = self.dense(shape.hidden_size, shape.hidden_size)
+class Encoder(Module):
+    def __init__(self, config: BertConfig, dtype: Any = "float32") -> None:
+        super().__init__(config, dtype)
+        self.embeddings = Embeddings(config, dtype)
+        self.layers = [EncoderLayer(config, dtype) for _ in range(config.num_hidden_layers)]
+        self.pooler = self.dense(config.hidden_size, config.hidden_size, "heads")
         self.recompute = False  # run each layer again in the backward pass, to save memory
 
-    def members(self) -> dict[str, Any]:
-        stack = {f"encoder.layer.{index}": layer for index, layer in enumerate(self.stack)}
-        return {"embeddings": self.embeddings, **stack, "pooler.dense": self.pooler}
-
     def call(
-        self, tokens: Tokens, read_at: tf.Tensor | None = None, key: tf.Tensor | None = None
+        self, tokens: Tokens, output_positions: tf.Tensor | None = None, key: Key = None
     ) -> Encoded:
-        """With `read_at` [batch, count], the last layer is computed at those positions alone."""
+        """With `output_positions` [batch, count], the last layer is computed there alone."""
         batch, length = keras.ops.shape(tokens.token_ids)
-        keys = split_key(key, 1 + len(self.stack))
+        keys = split_key(key, 1 + len(self.layers))
         states = self.embeddings(*tokens[:3], key=keys[0])  # [batch * length, hidden]
         bias = attention_bias(tokens.sequence_ids, tokens.sequence_ids)
         all_states, attentions = [states], []
-        for layer, layer_key in zip(self.stack, keys[1:], strict=True):
-            readers = states
-            if read_at is not None and layer is self.stack[-1]:
-                flat = tf.reshape(read_at + length * tf.range(batch)[:, None], [-1])
-                readers = tf.gather(states, flat)  # [batch * count, hidden]
+        for layer, layer_key in zip(self.layers, keys[1:], strict=True):
+            queries = states
+            if output_positions is not None and layer is self.layers[-1]:
+                flat = tf.reshape(output_positions + length * tf.range(batch)[:, None], [-1])
+                queries = tf.gather(states, flat)  # [batch * count, hidden]
                 sequences = tf.gather(tf.reshape(tokens.sequence_ids, [-1]), flat)
                 bias = attention_bias(tf.reshape(sequences, [batch, -1]), tokens.sequence_ids)
-            states, weights = self._run(layer, readers, states, bias, layer_key)
+            states, weights = self._run(layer, queries, states, bias, layer_key)
             all_states.append(states)
             attentions.append(weights)
-        by_row = [tf.reshape(x, [batch, -1, self.shape.hidden_size]) for x in all_states]
-        return Encoded(by_row, attentions)
+        by_sequence = [tf.reshape(x, [batch, -1, self.config.hidden_size]) for x in all_states]
+        return Encoded(by_sequence, attentions)
 
     def _run(
-        self, layer: EncoderLayer, readers: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Any
+        self, layer: EncoderLayer, queries: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Any
     ) -> tuple[tf.Tensor, tf.Tensor | None]:
         if not self.recompute:
-            return layer(readers, states, bias, key=key)
+            return layer(queries, states, bias, key=key)
         again = tf.recompute_grad(lambda r, s: layer(r, s, bias, key=key)[0])
-        return again(readers, states), None
+        return again(queries, states), None
 
     def pool(self, cls_states: tf.Tensor) -> tf.Tensor:
         return tf.tanh(self.pooler(cls_states))

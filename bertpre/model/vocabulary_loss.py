@@ -17,18 +17,20 @@ def vocabulary_loss(
     """
     logits = tf.cast(tf.matmul(states, table, transpose_b=True), tf.float32) + bias
     highest = tf.reduce_max(logits, axis=1)
-    shares = tf.exp(logits - highest[:, None])  # [targets, vocabulary] 1 at the best guess
-    total = tf.reduce_sum(shares, axis=1)
+    exponentials = tf.exp(logits - highest[:, None])  # [targets, vocabulary] 1 at the best guess
+    total = tf.reduce_sum(exponentials, axis=1)
     rows = tf.gather(table, targets)  # [targets, hidden]
     own = tf.reduce_sum(tf.cast(rows, tf.float32) * tf.cast(states, tf.float32), axis=1)
     losses = tf.math.log(total) + highest - own - tf.gather(bias, targets)
-    is_best = tf.gather_nd(shares, tf.stack([tf.range(tf.size(targets)), targets], axis=1)) >= 1
+    is_best = (
+        tf.gather_nd(exponentials, tf.stack([tf.range(tf.size(targets)), targets], axis=1)) >= 1
+    )
 
     def gradient(upstream: tf.Tensor, _: tf.Tensor) -> tuple[Any, ...]:
         weight = tf.cast(upstream, states.dtype)[:, None]  # [targets, 1]
         scale, spread = (
             tf.cast(upstream / total, states.dtype)[:, None],
-            tf.cast(shares, states.dtype),
+            tf.cast(exponentials, states.dtype),
         )
         to_states = (spread @ table) * scale - rows * weight
         # The bias rides along as one more column of the table.

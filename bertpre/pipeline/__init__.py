@@ -1,1 +1,1 @@
-"""Runs the stages of a run, and skips those that are up to date."""
+"""The stages of a run, each skipped if it is up to date. Start at `pretraining.pretrain`."""

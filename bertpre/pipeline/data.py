@@ -2,27 +2,32 @@
 
 import logging
 
-from bertpre.config import Config, CorpusConfig
+from bertpre.config import CorpusConfig
+from bertpre.config.resolved import Pretraining
 from bertpre.corpus.files import is_hidden
-from bertpre.corpus.fingerprint import (
-    difference,
-    fingerprint_corpus,
-)
-from bertpre.dataset.facts import describe_store, store_warnings
+from bertpre.corpus.fingerprint import difference, fingerprint_corpus
 from bertpre.dataset.prepare import prepare_store
-from bertpre.dataset.store import RECORD, Store, open_store, read_store_record, store_made_from
+from bertpre.dataset.store import (
+    RECORD,
+    Store,
+    describe_store,
+    open_store,
+    read_store_record,
+    store_made_from,
+    store_warnings,
+)
 from bertpre.errors import UserError
-from bertpre.pipeline.settings import Plan, refuse_change
-from bertpre.pipeline.vocabulary import ensure_vocabulary
-from bertpre.run_folder import RunFolder
-from bertpre.training.checkpoints import Checkpoints
+from bertpre.pipeline.plan import Plan
+from bertpre.pipeline.vocabulary import ensure_vocabulary, refuse_change
+from bertpre.run.folder import Run
+from bertpre.run.manifests import PretrainingManifest
 from bertpre.vocab import files
 from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def ensure_store(plan: Plan[Config], tokenizer: Tokenizer) -> Store:
+def ensure_store(plan: Plan[Pretraining], tokenizer: Tokenizer) -> Store:
     run, config = plan.run, plan.config
     stored = store_made_from(run.data)
     ours = {RECORD, *read_store_record(run.data)["files"]} if stored else set()
@@ -34,8 +39,8 @@ def ensure_store(plan: Plan[Config], tokenizer: Tokenizer) -> Store:
         )
     now = fingerprint_corpus(config.corpus, stored)
     now["vocabulary"] = files.vocabulary_hash(run.vocab)
-    trained = Checkpoints(run.checkpoints).made_from()
-    if trained and (change := difference(trained["text"], now)):
+    trained = run.manifest
+    if isinstance(trained, PretrainingManifest) and (change := difference(trained.text, now)):
         change = "its vocabulary is another" if change.startswith("--vocabulary") else change
         raise refuse_change(run, change)
     if stored and (change := difference(stored, now)):
@@ -47,7 +52,7 @@ def ensure_store(plan: Plan[Config], tokenizer: Tokenizer) -> Store:
     return open_checked_store(run)
 
 
-def open_checked_store(run: RunFolder) -> Store:
+def open_checked_store(run: Run) -> Store:
     if not run.data.exists():
         raise UserError(f"{run} has no token store. Run `bertpre prepare` first.")
     store = open_store(run.data)
@@ -78,7 +83,7 @@ def announce_store(store: Store, tokenizer: Tokenizer) -> None:
         log.warning("%s", warning)
 
 
-def prepare(plan: Plan[Config]) -> Store:
+def prepare(plan: Plan[Pretraining]) -> Store:
     """The `prepare` command. It makes a vocabulary only if the run has none that fits."""
     with plan.run.locked():
         tokenizer = ensure_vocabulary(plan, follows_text=False)

@@ -3,130 +3,133 @@
 import dataclasses
 import logging
 import math
-from typing import Any, NamedTuple
+import shutil
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from bertpre import storage
-from bertpre.config import FinetuneConfig
-from bertpre.config.recipes import with_finetuning_recipe
+from bertpre.config.resolve import Data
+from bertpre.config.resolved import Finetuning
+from bertpre.dataset import table
+from bertpre.dataset.examples import Texts
 from bertpre.errors import UserError
-from bertpre.export.reading import open_model
-from bertpre.export.saved import Saved, TaskHead
-from bertpre.finetune import labels, table
-from bertpre.finetune.examples import Examples
-from bertpre.finetune.task import LOSSES_OF_TASK, FinetuningTask, Split, target_scale
-from bertpre.model.classifier import Classifier
-from bertpre.model.parts import set_weights
-from bertpre.pipeline import reporting, session, starting
-from bertpre.pipeline.exporting import export_when_done
-from bertpre.pipeline.result import Result
-from bertpre.pipeline.settings import Plan
-from bertpre.training.checkpoints import Checkpoint, Checkpoints
+from bertpre.model.heads import TaskModel
+from bertpre.model.loading import continued_weights
+from bertpre.pipeline import exporting, training
+from bertpre.pipeline.plan import Plan
+from bertpre.pretrained.handle import PretrainedModel
+from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.folder import Result, Run
+from bertpre.run.manifests import FinetuningManifest, TaskSpec
+from bertpre.tasks import Task, guess_task, task_class
+from bertpre.tasks.finetuning import FinetuningTask, Split
 from bertpre.training.devices import Devices
-from bertpre.training.loop import Loop
 from bertpre.vocab.files import save_vocabulary, vocabulary_hash
+from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 RESULTS_VERSION = 1
-_HELDOUT_SHARE, _FEW_HELDOUT_ROWS, _MOST_HELDOUT_ROWS = 0.1, 30, 5000
+_HELDOUT_FRACTION, _FEW_HELDOUT_ROWS, _MOST_HELDOUT_ROWS = 0.1, 30, 5000
 
 
-class _Data(NamedTuple):
-    config: FinetuneConfig  # with what was guessed filled in
-    head: TaskHead
+class _Labelled(NamedTuple):
+    task: Task
+    label_columns: list[str]
     train: Split
     heldout: Split
     class_weights: np.ndarray
-    hashes: dict[str, str]
 
 
-def finetune(plan: Plan[FinetuneConfig]) -> Result:
-    run, asked = plan.run, plan.config.finetuning
-    if not asked.model or not asked.train_file:
-        raise UserError("Name the model with --model, and the labelled table with --train_file.")
-    with session.training_session(plan) as devices:
-        checkpoint = session.checkpoint_to_resume(plan, devices)
-        start = Saved.from_checkpoint(run, checkpoint) if checkpoint else open_model(asked.model)
-        data = _read(plan.config, start)
-        rows, length = len(data.train.indexes), math.ceil(data.train.examples.lengths.mean())
-        speed = devices.from_chief(devices.flops_per_second)
-        config = with_finetuning_recipe(data.config, start.shape, rows, length, speed)
-        if checkpoint and checkpoint.made_from["tables"] != data.hashes:
+def finetune(plan: Plan[Finetuning]) -> Result:
+    run, start = plan.run, plan.start
+    assert start  # the base model or, for a run that resumes, its own checkpoint
+    with training.on_devices(plan) as devices:
+        checkpoint = training.checkpoint_to_resume(run, devices)
+        paths = _table_paths(plan)
+        data = _read(plan.config, paths, start.tokenizer)
+        hashes = {flag: storage.sha256_of(path) for flag, path in paths.items()}
+        if isinstance(before := run.manifest, FinetuningManifest) and before.tables != hashes:
             raise UserError(
                 f"--train_file or --eval_file has changed since {run} was trained on it. "
                 "Undo that, or use a new --output_dir."
             )
-        steps_in_epoch = math.ceil(rows / (config.training.train_batch_size or 1))
-        if not session.is_finished(checkpoint, config.training, steps_in_epoch):
-            if devices.is_chief:
-                plan.with_config(config).save()
-            if devices.is_chief and not checkpoint:
-                save_vocabulary(run.vocab, start.tokenizer, {"model": asked.model})
-            devices.wait_for_all()
-            loop = _make_loop(plan.with_config(config), devices, data, start, checkpoint)
-            with reporting.kept_up_to_date(run, devices.is_chief) as refresh_report:
-                loop.run(refresh_report)
-        reporting.write_if_stale(run, devices.is_chief)
-        best = Checkpoints(run.checkpoints).choose("best").state
-        results = best.evaluation | {"task": data.head.task, "labels": data.head.labels}
+        config = _resolve(plan, data, len(start.tokenizer), devices)
+        if devices.is_chief:
+            _keep_copies(run, paths, hashes)
+        rows = len(data.train.indexes)
+        steps_in_epoch = math.ceil(rows / config.training.train_batch_size)
+        if not training.is_finished(checkpoint, config.training, steps_in_epoch):
+            _train(run, config, devices, data, hashes, start, checkpoint)
+        elif devices.is_chief:
+            training.complete_folder(run, config)
+
+        best, spec = run.checkpoint(), data.task.spec
+        results = best.state.evaluation | {"task": spec.task, "labels": spec.labels}
         results |= {"train_rows": rows, "eval_rows": len(data.heldout.indexes)}
         if not devices.is_chief:
-            return Result(run.path, None, best.step, results)
+            return Result(run.path, None, best.state.step, results)
         storage.write_record(run.results, RESULTS_VERSION, results)
-        return Result(run.path, export_when_done(run, "best"), best.step, results)
+        return Result(run.path, exporting.export_when_done(run, best), best.state.step, results)
 
 
-def _read(config: FinetuneConfig, start: Saved) -> _Data:
-    asked, positions = config.finetuning, start.shape.max_position_embeddings
-    length = asked.max_seq_length or start.max_length
-    if length > positions:
-        raise UserError(
-            f"--max_seq_length={length} is beyond the {positions} rows of {start.name}'s position "
-            "table. Shorten it, or first pretrain at that length with --init_checkpoint."
-        )
-    files = {x: getattr(asked, x) for x in ("train_file", "eval_file") if getattr(asked, x)}
-    tables = [table.read_table(name, config.reading, flag) for flag, name in files.items()]
+def _table_paths(plan: Plan[Finetuning]) -> dict[str, Path]:
+    """By flag. The run's own copy stands in for a table that has moved or gone."""
+    named = {"train_file": plan.config.task.train_file, "eval_file": plan.config.task.eval_file}
+    paths = {flag: Path(name).expanduser() for flag, name in named.items() if name}
+    for flag, path in paths.items():
+        copy = next((plan.run.tables / flag).glob("*"), None)
+        if copy and plan.resumes and not path.exists():
+            log.info("%s is gone, so the run's own copy is read: %s", path, copy)
+            paths[flag] = copy
+    return paths
+
+
+def _keep_copies(run: Run, paths: dict[str, Path], hashes: dict[str, str]) -> None:
+    for flag, path in paths.items():
+        if not any(storage.sha256_of(x) == hashes[flag] for x in (run.tables / flag).glob("*")):
+            with storage.new_folder(run.tables / flag) as folder:
+                shutil.copyfile(path, folder / path.name)
+
+
+def _read(config: Finetuning, paths: dict[str, Path], tokenizer: Tokenizer) -> _Labelled:
+    asked = config.task
+    tables = [table.read_table(str(path), config.reading, flag) for flag, path in paths.items()]
     label_columns = table.choose_label_columns(tables[0], asked.label_column)
     text_columns = table.choose_text_columns(tables[0], label_columns)
-    task, names = labels.describe_task(tables[0], label_columns, asked.task)
-    head = TaskHead(task, names, asked.head, text_columns)
-    losses = LOSSES_OF_TASK[task]
-    if asked.loss and asked.loss not in losses:
-        raise UserError(f"--loss={asked.loss} does not suit {task}. Use {' or '.join(losses)}.")
+    name = asked.task or guess_task(tables[0], label_columns)
+    labels = task_class(name).find_labels(tables[0], label_columns, is_guessed=not asked.task)
+    task = task_class(name)(TaskSpec(name, labels, asked.head, text_columns), asked.loss)
 
-    targets = [labels.read_targets(one, label_columns, head) for one in tables]
+    targets = [task.read_targets(one, one.find(label_columns, "label_column")) for one in tables]
     texts = [one.texts(text_columns) for one in tables]
     splits = [
-        Split(Examples(columns, start.tokenizer, length), found, np.arange(len(found)))
+        Split(Texts(columns, tokenizer, asked.max_seq_length), found, np.arange(len(found)))
         for columns, found in zip(texts, targets, strict=True)
     ]
-    if len(splits) == 1:
-        splits = _hold_out(splits[0], texts[0], head)
+    train, heldout = splits if len(splits) == 2 else _hold_out(splits[0], texts[0], task)
     log.info(
         "Task: %s of %s%s, from %s. %s rows to train on, %s held out.",
-        task, ", ".join(label_columns), f" ({len(names)} labels)" * (task != "regression"),
-        " and ".join(text_columns), *(f"{len(split.indexes):,}" for split in splits),
+        name, ", ".join(label_columns), f" ({len(labels)} labels)" if len(labels) > 1 else "",
+        " and ".join(text_columns), f"{len(train.indexes):,}", f"{len(heldout.indexes):,}",
     )  # fmt: skip
-    if (held := len(splits[1].indexes)) < _FEW_HELDOUT_ROWS:
+    if (held := len(heldout.indexes)) < _FEW_HELDOUT_ROWS:
         log.warning("With %d rows held out, the scores and the verdict are rough.", held)
-    guessed = {"task": task, "loss": losses[0], "max_seq_length": length}
-    guessed |= {"label_column": ",".join(label_columns), "text_column": ",".join(text_columns)}
-    hashes = {flag: storage.sha256_of(x.source.path) for flag, x in zip(files, tables, strict=True)}
-    weights = labels.class_weights(asked.class_weights, head, targets[0][splits[0].indexes])
-    return _Data(config.fill(guessed), head, splits[0], splits[1], weights, hashes)
+    task.fit(trained_on := train.targets[train.indexes])
+    weights = task.class_weights(asked.class_weights, trained_on)
+    return _Labelled(task, label_columns, train, heldout, weights)
 
 
-def _hold_out(whole: Split, texts: list[list[str]], head: TaskHead) -> list[Split]:
+def _hold_out(whole: Split, texts: list[list[str]], task: Task) -> list[Split]:
     """The same for every seed. Copies of a text stay together, and each label is trained on."""
     first_copy: dict[tuple[str, ...], int] = {}
     rows = enumerate(zip(*texts, strict=True))
     groups = np.array([first_copy.setdefault(row, index) for index, row in rows])
     order = np.random.default_rng(0).permutation(np.unique(groups))
-    if head.task != "regression":
-        order = order[~np.isin(order, groups[whole.targets.argmax(axis=0)])]
-    count = min(_MOST_HELDOUT_ROWS, math.ceil(_HELDOUT_SHARE * len(first_copy)))
+    order = order[~np.isin(order, groups[task.never_held_out(whole.targets)])]
+    count = min(_MOST_HELDOUT_ROWS, math.ceil(_HELDOUT_FRACTION * len(first_copy)))
     held = np.isin(groups, order[:count])
     if held.all() or not held.any():
         raise UserError(
@@ -135,53 +138,50 @@ def _hold_out(whole: Split, texts: list[list[str]], head: TaskHead) -> list[Spli
     return [whole._replace(indexes=np.flatnonzero(side)) for side in (~held, held)]
 
 
-def _make_loop(
-    plan: Plan[FinetuneConfig],
+def _resolve(
+    plan: Plan[Finetuning], data: _Labelled, vocab_size: int, devices: Devices
+) -> Finetuning:
+    """What the tables showed is stored with the settings, so a resumed run need not guess."""
+    task, lengths, rows = data.task, data.train.texts.lengths, len(data.train.indexes)
+    shown = {"task": task.spec.task, "loss": task.loss_name}
+    shown["label_column"] = ",".join(data.label_columns)
+    shown["text_column"] = ",".join(task.spec.text_columns)
+    size = Data(vocab_size, rows * math.ceil(lengths.mean()), rows, int(lengths.max()), shown)
+    return plan.resolve(size, devices.hardware())
+
+
+def _train(
+    run: Run,
+    config: Finetuning,
     devices: Devices,
-    data: _Data,
-    start: Saved,
+    data: _Labelled,
+    hashes: dict[str, str],
+    start: PretrainedModel,
     checkpoint: Checkpoint | None,
-) -> Loop:
-    config, asked, values = plan.config, plan.config.finetuning, plan.config.as_dict()
-    shape = dataclasses.replace(
-        start.shape,
-        vocab_size=len(start.tokenizer),
-        hidden_dropout_prob=asked.hidden_dropout_prob,
-        attention_probs_dropout_prob=asked.attention_probs_dropout_prob,
+) -> None:
+    if devices.is_chief and not checkpoint:
+        save_vocabulary(run.vocab, start.tokenizer, {"model": config.task.model})
+    devices.wait_for_all()
+    manifest = FinetuningManifest(
+        settings=config.settings.as_dict(),
+        model=config.model,
+        max_length=config.task.max_seq_length,
+        vocabulary=vocabulary_hash(run.vocab),
+        tables=hashes,
+        task_head=data.task.spec,
+        used_rows_only=True,
+        target_scale=data.task.target_scale,
     )
+    if checkpoint and isinstance(checkpoint.manifest, FinetuningManifest):
+        manifest = dataclasses.replace(checkpoint.manifest, settings=manifest.settings)
+    every_id = np.arange(config.model.vocab_size)
+    ids = data.train.texts.used_ids() if manifest.used_rows_only else every_id
+    devices.keep(config.training.replicas)
     with devices.strategy.scope():
-        model = Classifier(shape, len(data.head.labels), asked.head, devices.policy)
-    model.encoder.recompute = config.devices.recompute_activations
-    if checkpoint:
-        set_weights(model, checkpoint.weights())
-    else:
+        head = data.task.make_head(config.model, devices.policy)
+        model, splits = TaskModel(config.model, head, devices.policy), (data.train, data.heldout)
+        task = FinetuningTask(model, data.task, splits, data.class_weights, ids, config.training)
+    if not checkpoint:
         seed = config.training.random_seed
-        set_weights(model, starting.continued_weights(model, start, start.tokenizer, seed))
-    # A checkpoint without this mark has optimizer state for every row of the token table.
-    used_rows_only = not checkpoint or checkpoint.made_from.get("used_rows_only", False)
-    ids = data.train.examples.used_ids() if used_rows_only else np.arange(shape.vocab_size)
-    with devices.strategy.scope():
-        model.encoder.embeddings.choose_rows(ids)
-    loss, weights = values["loss"], data.class_weights
-    task = FinetuningTask(
-        model, data.head, data.train, data.heldout, loss, weights, config.training
-    )
-    made_from: dict[str, Any] = {
-        "settings": values,
-        "shape": dataclasses.asdict(shape),
-        "max_length": values["max_seq_length"],
-        "vocabulary": vocabulary_hash(plan.run.vocab),
-        "tables": data.hashes,
-        "used_rows_only": used_rows_only,
-        "task_head": dataclasses.asdict(data.head),
-    }
-    if data.head.task == "regression":
-        made_from["target_scale"] = target_scale(data.train, data.head)
-    length = int(data.train.examples.lengths.max())
-    parts = session.accumulation_steps(shape, values["train_batch_size"], length, 0, devices)
-    loop = Loop(
-        task, config.fill({"gradient_accumulation_steps": parts}), devices, plan.run, made_from
-    )
-    if checkpoint:
-        loop.restore(checkpoint)
-    return loop
+        task.set_weights(continued_weights(model, start, start.tokenizer, seed))
+    training.train(task, config, devices, run, manifest, checkpoint)

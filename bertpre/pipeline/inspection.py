@@ -1,17 +1,21 @@
-"""Shows what will be trained on. No TensorFlow."""
+"""Shows what a run would do and what it trains on, without writing anything. No TensorFlow."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertpre.config import Config, CorpusConfig
+from bertpre.config import CorpusConfig
+from bertpre.config.hardware import Hardware
+from bertpre.config.resolve import Data, steps_within
+from bertpre.config.resolved import Pretraining
 from bertpre.corpus.reader import Corpus
 from bertpre.corpus.splitting import shards, split_shard
 from bertpre.dataset.batches import Batch, Batches
-from bertpre.dataset.facts import store_warnings
+from bertpre.dataset.store import RECORD, open_store, store_warnings
 from bertpre.pipeline.data import open_checked_store
-from bertpre.pipeline.settings import Plan
+from bertpre.pipeline.plan import Plan
 from bertpre.progress import Progress
 from bertpre.vocab.files import read_tokenizer
 from bertpre.vocab.tokenizer import Tokenizer
@@ -19,6 +23,40 @@ from bertpre.vocab.tokenizer import Tokenizer
 _ROWS_MEASURED = 2048
 _EXAMPLES_SHOWN = 3
 _LABELS = {"mlm_nsp": ("B follows A", "B is random"), "mlm_sop": ("in order", "swapped")}
+_BYTES_PER_TOKEN = 4.1  # of UTF-8; English gives 3.9 and Korean 4.3, with 8,192 ids
+_SAMPLE_BYTES = 1 << 25
+
+
+class Forecast(NamedTuple):
+    config: Pretraining
+    corpus_tokens: int
+    is_estimate: bool
+    planned_tokens: float
+    memory_bytes: float  # on each device
+
+
+def forecast(plan: Plan[Pretraining], hardware: Hardware) -> Forecast:
+    if is_prepared := (plan.run.data / RECORD).exists():
+        store = open_store(plan.run.data, check=())
+        data = Data(len(store.counts), len(store.train.tokens))
+    else:
+        data = Data(plan.config.vocab.vocab_size, _estimate_tokens(Corpus(plan.config.corpus)))
+    config = plan.resolve(data, hardware)
+    step, training = config.step, config.training
+    step_tokens = step.batch_size * step.length
+    steps = steps_within(training.budget, data.tokens / step_tokens, step, hardware)
+    micro_batches = training.replicas * training.gradient_accumulation_steps
+    memory = hardware.memory(step, math.ceil(step.batch_size / micro_batches))
+    return Forecast(config, data.tokens, not is_prepared, steps * step_tokens, memory)
+
+
+def _estimate_tokens(corpus: Corpus) -> int:
+    size = 0
+    for passage in corpus.passages():
+        size += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
+        if size > _SAMPLE_BYTES and corpus.share_read:
+            return round(size / corpus.share_read / _BYTES_PER_TOKEN)
+    return max(1, round(size / _BYTES_PER_TOKEN))
 
 
 def inspect_text(
@@ -42,14 +80,16 @@ def inspect_text(
     return corpus.summary.finish()
 
 
-def inspect_run(plan: Plan[Config]) -> dict[str, Any]:
-    """The facts of the run's text, and of the first rows that it trains on."""
+def inspect_run(plan: Plan[Pretraining]) -> dict[str, Any]:
+    """The facts of the run's text, and of the first sequences that it trains on."""
     config = plan.config
     store, tokenizer = open_checked_store(plan.run), read_tokenizer(plan.run.vocab)
     batches = Batches(store.train, tokenizer, config.examples, config.training.random_seed)
     batch = batches.rows(0, min(_ROWS_MEASURED, batches.epochs.rows_in_epoch))
     facts, tokens = store.record["corpus"], len(store.train.tokens)
-    of_input = tokens + len(store.heldout.tokens) * (store.record["heldout_by"] != "eval_file")
+    of_input = tokens
+    if store.record["heldout_by"] != "eval_file":
+        of_input += len(store.heldout.tokens)
     labelled = batch.nsp_weights > 0
     rows = range(min(_EXAMPLES_SHOWN, len(batch.token_ids)))
     return dict(facts) | {
@@ -68,12 +108,12 @@ def inspect_run(plan: Plan[Config]) -> dict[str, Any]:
 
 
 def _example(batch: Batch, row: int, tokenizer: Tokenizer, objective: str) -> dict[str, Any]:
-    """A row's first pair."""
+    """A sequence's first pair."""
     length = int((batch.sequence_ids[row] == 1).sum())
     masked = np.flatnonzero((batch.mlm_weights[row] > 0) & (batch.mlm_positions[row] < length))
     has_label = batch.nsp_weights[row, 0] > 0
     return {
         "text": tokenizer.decode(batch.token_ids[row, :length].tolist()),
-        "targets": [tokenizer.pieces[i] for i in batch.mlm_targets[row, masked]],
+        "targets": [tokenizer.tokens[i] for i in batch.mlm_targets[row, masked]],
         "label": _LABELS[objective][batch.nsp_labels[row, 0]] if has_label else None,
     }

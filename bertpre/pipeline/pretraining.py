@@ -1,132 +1,130 @@
-"""The training stage of pretraining, and the whole job."""
+"""A pretraining run: vocabulary, token store, training and export."""
 
-import dataclasses
 import logging
-from typing import Any
 
-from bertpre.config import Architecture, Config
-from bertpre.config.recipes import with_recipe
+import numpy as np
+
+from bertpre.config.resolve import Data
+from bertpre.config.resolved import Pretraining
 from bertpre.dataset.batches import Batches, evaluation_batches, log_frequencies
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
-from bertpre.export.reading import open_model
-from bertpre.model import word_matching
-from bertpre.model.parts import set_weights
+from bertpre.model import initialization, word_matching
+from bertpre.model.layers import set_weights, weight_shapes
+from bertpre.model.loading import continued_weights
 from bertpre.model.pretraining import PretrainingModel
-from bertpre.pipeline import data, reporting, session, starting, vocabulary
-from bertpre.pipeline.exporting import export_when_done
-from bertpre.pipeline.result import Result
-from bertpre.pipeline.settings import Plan
-from bertpre.training.checkpoints import Checkpoint, State
+from bertpre.pipeline import data, exporting, training, vocabulary
+from bertpre.pipeline.plan import Plan
+from bertpre.pretrained.bert import Weights
+from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.folder import Result
+from bertpre.run.manifests import PretrainingManifest
+from bertpre.tasks.pretraining import PretrainingTask
 from bertpre.training.devices import Devices
-from bertpre.training.loop import Loop
-from bertpre.training.pretraining import PretrainingTask
+from bertpre.training.update import GradientTransform, freezing, unchanged
 from bertpre.vocab.files import read_tokenizer, vocabulary_hash
 from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
-def pretrain(plan: Plan[Config]) -> Result:
-    """Vocabulary, token store, training and export. Of several workers, the chief alone writes."""
-    with session.training_session(plan) as devices:
-        store, export = None, None
+def pretrain(plan: Plan[Pretraining]) -> Result:
+    """The whole job. Of several workers, the chief alone writes."""
+    with training.on_devices(plan) as devices:
+        store = None
         if devices.is_chief:
             store = data.ensure_store(plan, vocabulary.ensure_vocabulary(plan))
-        state = _train(plan, devices, store)
-        if devices.is_chief:
-            export = export_when_done(plan.run, "best" if state.stopped_early else "last")
-        return Result(plan.run.path, export, state.step, state.evaluation)
+        model = _train(plan, devices, store)
+        export = exporting.export_when_done(plan.run, model) if devices.is_chief else None
+        return Result(plan.run.path, export, model.state.step, model.state.evaluation)
 
 
-def train(plan: Plan[Config]) -> Result:
+def train(plan: Plan[Pretraining]) -> Result:
     """The `train` command."""
     if not plan.run.exists:
         raise UserError(
             f"{plan.run} is not a run. Use `bertpre pretrain`, or `bertpre prepare` first."
         )
-    with session.training_session(plan) as devices:
+    with training.on_devices(plan) as devices:
         vocabulary.check_vocabulary_settings(plan)
         store = data.open_checked_store(plan.run)
         data.warn_if_text_changed(plan.config.corpus, store)
-        state = _train(plan, devices, store)
+        state = _train(plan, devices, store).state
     return Result(plan.run.path, None, state.step, state.evaluation)
 
 
-def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
-    checkpoint = session.checkpoint_to_resume(plan, devices)
-    store = store or data.open_checked_store(plan.run)
-    tokenizer = read_tokenizer(plan.run.vocab)
-    if checkpoint and checkpoint.made_from["store"] != store.record["files"]:
+def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> Checkpoint:
+    """Returns the checkpoint that is the run's model."""
+    run, checkpoint = plan.run, training.checkpoint_to_resume(plan.run, devices)
+    store, tokenizer = store or data.open_checked_store(run), read_tokenizer(run.vocab)
+    before = checkpoint.manifest if checkpoint else None
+    if isinstance(before, PretrainingManifest) and before.store != store.record["files"]:
         raise UserError(
-            f"{checkpoint.folder} was trained on other data than {plan.run.data}. Put that store "
-            f"back, or use a new --output_dir with --init_checkpoint={plan.run}."
+            f"{run} was trained on other data than {run.data}. Put that store back, or use a new "
+            f"--output_dir with --init_checkpoint={run}."
         )
-    config, speed = plan.config, devices.from_chief(devices.flops_per_second)
-    if not plan.resumes:
-        config = with_recipe(config, len(tokenizer), len(store.train.tokens), speed)
+    config = plan.resolve(Data(len(tokenizer), len(store.train.tokens)), devices.hardware())
     batches = Batches(store.train, tokenizer, config.examples, config.training.random_seed)
-    steps_in_epoch = batches.epochs.rows_in_epoch / (config.training.train_batch_size or 1)
-    if checkpoint and session.is_finished(checkpoint, config.training, steps_in_epoch):
-        reporting.write_if_stale(plan.run, devices.is_chief)
-        return checkpoint.state
+    steps_in_epoch = batches.epochs.rows_in_epoch / config.training.train_batch_size
+    if training.is_finished(checkpoint, config.training, steps_in_epoch):
+        if devices.is_chief:
+            training.complete_folder(run, config)
+        return run.checkpoint()
+
     data.announce_store(store, tokenizer)
-    if devices.is_chief:
-        plan.with_config(config).save()
-    loop = _make_loop(plan.with_config(config), devices, store, tokenizer, batches, checkpoint)
-    with reporting.kept_up_to_date(plan.run, devices.is_chief) as refresh_report:
-        return loop.run(refresh_report)
+    task = _make_task(config, devices, store, tokenizer, batches)
+    max_length = before.max_length if before else config.examples.max_seq_length
+    if plan.start and not before:
+        seed, positions = config.training.random_seed, config.model.max_position_embeddings
+        set_weights(task.model, continued_weights(task.model, plan.start, tokenizer, seed))
+        max_length = min(max(max_length, plan.start.max_length), positions)
+    elif not before:
+        set_weights(task.model, _new_weights(task, config, log_frequencies(store.counts)))
+    manifest = PretrainingManifest(
+        settings=config.settings.as_dict(),
+        model=config.model,
+        max_length=max_length,
+        vocabulary=vocabulary_hash(run.vocab),
+        dropout_by_sequence=not before or before.dropout_by_sequence,
+        text=store.record["made_from"],
+        store=store.record["files"],
+    )
+    transform: GradientTransform = unchanged
+    if _matches_words(config):
+        transform = freezing(word_matching.frozen_units(config.model), word_matching.FROZEN_STEPS)
+    training.train(task, config, devices, run, manifest, checkpoint, transform)
+    return run.checkpoint()
 
 
-def _make_loop(
-    plan: Plan[Config],
-    devices: Devices,
-    store: Store,
-    tokenizer: Tokenizer,
-    batches: Batches,
-    checkpoint: Checkpoint | None,
-) -> Loop:
-    """The plan's settings are all resolved."""
-    config, values = plan.config, plan.config.as_dict()
-    shape = Architecture.of(values | {"vocab_size": len(tokenizer)})
-    length, seed = values["max_seq_length"], config.training.random_seed
-    with devices.strategy.scope():
-        model = PretrainingModel(shape, devices.policy)
-    model.encoder.recompute = config.devices.recompute_activations
+def _make_task(
+    config: Pretraining, devices: Devices, store: Store, tokenizer: Tokenizer, batches: Batches
+) -> PretrainingTask:
+    examples, optimization = config.examples, config.optimization
     log.info(
-        "A BERT of %s parameters; batches of %d x %d; %s at %.2g; dropout %g",
-        f"{shape.parameters:,}", values["train_batch_size"], length, values["optimizer"],
-        values["learning_rate"], shape.hidden_dropout_prob,
+        "A BERT of %s parameters; batches of %d x %d; %s with a learning rate of %.2g; dropout %g",
+        f"{config.model.parameters:,}", config.training.train_batch_size, examples.max_seq_length,
+        optimization.optimizer, optimization.learning_rate, config.model.hidden_dropout_prob,
     )  # fmt: skip
+    devices.keep(config.training.replicas)
+    with devices.strategy.scope():
+        model = PretrainingModel(config.model, devices.policy)
+    text = store.heldout if len(store.heldout.tokens) else store.train
+    heldout = evaluation_batches(text, tokenizer, examples.objective, examples.max_seq_length)
+    frequencies, nsp_weight = log_frequencies(store.counts), examples.nsp_loss_weight
+    return PretrainingTask(model, batches, heldout, frequencies, config.training, nsp_weight)
 
-    frequencies = log_frequencies(store.counts)
-    max_length = checkpoint.made_from["max_length"] if checkpoint else length
-    if config.model.init_checkpoint and not checkpoint:
-        start = open_model(config.model.init_checkpoint)
-        set_weights(model, starting.continued_weights(model, start, tokenizer, seed))
-        max_length = min(max(length, start.max_length), shape.max_position_embeddings)
-    elif not checkpoint:
-        set_weights(model, starting.new_weights(model, config, frequencies))
 
-    heldout_text = store.heldout if len(store.heldout.tokens) else store.train
-    heldout = evaluation_batches(heldout_text, tokenizer, config.examples.objective, length)
-    held = word_matching.held_units(shape) if starting.matches_words(config, shape) else {}
-    task = PretrainingTask(
-        model, batches, heldout, frequencies, config.training, values["nsp_loss_weight"], held
-    )
-    made_from: dict[str, Any] = {
-        "settings": values,
-        "shape": dataclasses.asdict(shape),
-        "max_length": max_length,
-        "vocabulary": vocabulary_hash(plan.run.vocab),
-        "text": store.record["made_from"],
-        "store": store.record["files"],
-    }
-    logits = values["masked_lm_prob"] * shape.vocab_size
-    parts = session.accumulation_steps(shape, values["train_batch_size"], length, logits, devices)
-    loop = Loop(
-        task, config.fill({"gradient_accumulation_steps": parts}), devices, plan.run, made_from
-    )
-    if checkpoint:
-        loop.restore(checkpoint)
-    return loop
+def _matches_words(config: Pretraining) -> bool:
+    is_new = config.recipe == "fast" and not config.init_checkpoint
+    is_wanted = config.word_matching and config.examples.objective == "mlm_nsp"
+    return is_new and is_wanted and word_matching.fits(config.model)
+
+
+def _new_weights(task: PretrainingTask, config: Pretraining, frequencies: np.ndarray) -> Weights:
+    shapes, seed = weight_shapes(task.model), config.training.random_seed
+    if config.recipe == "classic":
+        return initialization.classic_weights(shapes, config.model.initializer_range, seed)
+    weights = initialization.local_attention_weights(shapes, config.model, frequencies, seed)
+    if _matches_words(config):
+        word_matching.add_word_matching(weights, config.model, frequencies)
+    return weights

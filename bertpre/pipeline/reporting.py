@@ -8,42 +8,32 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from bertpre import storage
-from bertpre.dataset.facts import describe_store, store_warnings
-from bertpre.dataset.store import open_store
+from bertpre.dataset.store import describe_store, open_store, store_warnings
 from bertpre.errors import UserError
-from bertpre.export.reading import open_model
-from bertpre.export.saved import Saved
+from bertpre.pretrained.reading import model_of
 from bertpre.report import curves, page
 from bertpre.report.drawing import Drawn, draw
 from bertpre.report.history import read_history
 from bertpre.report.samples import Samples, sample
-from bertpre.run_folder import RunFolder
-from bertpre.training.checkpoints import Checkpoints
+from bertpre.run.folder import Run
 from bertpre.vocab.files import read_tokenizer
 
 log = logging.getLogger(__name__)
 
 _CANDIDATE_SENTENCES = 60
-_MOST_TIME_SHARE = 0.015  # of a run's, for drawing
+_MOST_TIME_FRACTION = 0.015  # of a run's, for drawing
 _SECONDS_TO_FIRST_DRAWING = 30
 _MANY_RECORDS = 2000
 
 
-def samples_of(run: RunFolder) -> Samples:
-    """From the checkpoint to export, or from the export of a run whose checkpoints are gone."""
-    if run.is_finetuning or not run.data.exists():
+def samples_of(run: Run) -> Samples:
+    if not run.data.exists() or not (run.checkpoints.steps() or run.has_current_export()):
         return Samples([], [])
-    checkpoints = Checkpoints(run.checkpoints)
-    stopped_early = checkpoints.state().stopped_early
-    checkpoint = checkpoints.choose("best") if stopped_early else checkpoints.latest()
-    if not checkpoint and not run.export.exists():
-        return Samples([], [])
-    saved = Saved.from_checkpoint(run, checkpoint) if checkpoint else open_model(run.export)
     heldout = open_store(run.data, check=("heldout",)).heldout
-    return sample(saved, heldout.spread_sentences(_CANDIDATE_SENTENCES))
+    return sample(model_of(run), heldout.spread_sentences(_CANDIDATE_SENTENCES))
 
 
-def _corpus_of(run: RunFolder) -> page.Corpus:
+def _corpus_of(run: Run) -> page.Corpus:
     if not run.data.exists():
         return page.Corpus([], [])
     store = open_store(run.data, check=())
@@ -62,7 +52,7 @@ def _write(path: Path, html: str) -> None:
 class _Reporter:
     """Writes one run's page, as often as it is asked to."""
 
-    def __init__(self, run: RunFolder, path: Path) -> None:
+    def __init__(self, run: Run, path: Path) -> None:
         self._run, self._path = run, path
         self._corpus: page.Corpus | None = None
         self._pictures: tuple[list[Drawn], Samples] = ([], Samples([], []))
@@ -81,13 +71,13 @@ class _Reporter:
         if draws:
             charts = [draw(chart) for chart in curves.charts_of(history)]
             self._pictures = charts, samples_of(self._run)
-            self._next_drawing = started + (time.monotonic() - started) / _MOST_TIME_SHARE
+            self._next_drawing = started + (time.monotonic() - started) / _MOST_TIME_FRACTION
         charts, samples = self._pictures
         _write(self._path, page.run_page(history, charts, self._corpus, samples))
 
 
 @contextlib.contextmanager
-def kept_up_to_date(run: RunFolder, is_chief: bool) -> Iterator[Callable[[], None]]:
+def kept_up_to_date(run: Run, is_chief: bool) -> Iterator[Callable[[], None]]:
     """Yields what refreshes the run's page, and writes it in full however the block ends."""
     reporter = _Reporter(run, run.report)
 
@@ -104,14 +94,13 @@ def kept_up_to_date(run: RunFolder, is_chief: bool) -> Iterator[Callable[[], Non
         refresh(draws=True)
 
 
-def write_if_stale(run: RunFolder, is_chief: bool) -> None:
-    """For a run that was finished already."""
+def write_if_stale(run: Run) -> None:
     written, logged = (x.stat().st_mtime if x.exists() else 0 for x in (run.report, run.metrics))
-    if is_chief and written < logged:
+    if written < logged:
         report([run])
 
 
-def report(runs: Sequence[RunFolder], destination: str | None = None) -> Path:
+def report(runs: Sequence[Run], destination: str | None = None) -> Path:
     """The `report` command. It takes no lock, so it works on a run that is training."""
     if not runs:
         raise UserError("Name a run with --output_dir.")

@@ -1,13 +1,13 @@
 """The vocabulary stage. No TensorFlow."""
 
-import dataclasses
 import itertools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 
 from bertpre import storage
-from bertpre.config import Config, CorpusConfig, ReadingConfig
+from bertpre.config import CorpusConfig, ReadingConfig
+from bertpre.config.resolved import Pretraining
 from bertpre.corpus.fingerprint import (
     Fingerprint,
     difference,
@@ -18,11 +18,10 @@ from bertpre.corpus.reader import Corpus
 from bertpre.corpus.source import Source
 from bertpre.dataset.store import store_made_from
 from bertpre.errors import UserError
-from bertpre.export.reading import open_model
-from bertpre.pipeline.settings import Plan, refuse_change
+from bertpre.pipeline.plan import Plan
 from bertpre.progress import Progress
+from bertpre.run.folder import Run
 from bertpre.vocab import files
-from bertpre.vocab.agreement import check_same_ids
 from bertpre.vocab.extend import add_terms
 from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
 from bertpre.vocab.tokenizer import Tokenizer
@@ -31,29 +30,35 @@ from bertpre.vocab.trainer import train_vocabulary
 log = logging.getLogger(__name__)
 
 
-def _vocabulary_settings(config: Config, known: Fingerprint) -> Fingerprint:
+def refuse_change(run: Run, change: str) -> UserError:
+    return UserError(
+        f"{run} has checkpoints, so its data stays as it is, but {change}. Undo that; or resume "
+        f"with the stored data by `bertpre train`; or use a new --output_dir, with "
+        f"--init_checkpoint={run} to start from these weights."
+    )
+
+
+def _vocabulary_settings(config: Pretraining, known: Fingerprint) -> Fingerprint:
     """What the vocabulary is made from, the corpus aside."""
     vocab = config.vocab
-    found: Fingerprint = {"init_checkpoint": config.model.init_checkpoint}
+    found: Fingerprint = {"init_checkpoint": config.init_checkpoint or None}
     for flag in ("vocab_file", "add_tokens"):
         if name := getattr(vocab, flag):
             if not Path(name).is_file():
                 raise UserError(f"--{flag}: {name} is not a file.")
             found[flag] = fingerprint_files([Path(name)], known.get(flag, ()))
-    if not config.model.init_checkpoint:
+    if not config.init_checkpoint:
         found["do_lower_case"] = vocab.do_lower_case
     if _is_learned(config):
-        found |= {
-            k: v for k, v in dataclasses.asdict(vocab).items() if k.startswith("vocab_") and v
-        }
+        found |= {k: v for k, v in vocab._asdict().items() if k.startswith("vocab_") and v}
     return found
 
 
-def _is_learned(config: Config) -> bool:
-    return not (config.model.init_checkpoint or config.vocab.vocab_file)
+def _is_learned(config: Pretraining) -> bool:
+    return not (config.init_checkpoint or config.vocab.vocab_file)
 
 
-def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenizer:
+def ensure_vocabulary(plan: Plan[Pretraining], follows_text: bool = True) -> Tokenizer:
     """With `follows_text`, a learned vocabulary is learned again when the text has changed."""
     run, config = plan.run, plan.config
     record = files.read_vocabulary_record(run.vocab) if run.vocab.exists() or plan.resumes else {}
@@ -72,7 +77,7 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
         return files.read_tokenizer(run.vocab)
     if plan.resumes:
         raise refuse_change(run, str(change))
-    tokenizer = _make_tokenizer(config)
+    tokenizer = _make_tokenizer(plan)
     if record:
         log.warning("%s. The old vocabulary is kept as %s.", change, storage.set_aside(run.vocab))
     files.save_vocabulary(run.vocab, tokenizer, now)
@@ -80,10 +85,10 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
     return tokenizer
 
 
-def check_vocabulary_settings(plan: Plan[Config]) -> None:
+def check_vocabulary_settings(plan: Plan[Pretraining]) -> None:
     """For `train`, whose --init_checkpoint may imply another vocabulary."""
     before = files.read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
-    if before["init_checkpoint"] != plan.config.model.init_checkpoint:
+    if before["init_checkpoint"] != (plan.config.init_checkpoint or None):
         raise UserError(
             f"{plan.run.vocab} is not the tokenizer of --init_checkpoint. Use `bertpre pretrain`, "
             "which prepares the text again."
@@ -99,10 +104,10 @@ def _paragraphs(config: CorpusConfig) -> Iterator[str]:
                 progress.update(corpus.share_read)
 
 
-def _make_tokenizer(config: Config) -> Tokenizer:
-    vocab = config.vocab
-    if config.model.init_checkpoint:
-        tokenizer = open_model(config.model.init_checkpoint).tokenizer
+def _make_tokenizer(plan: Plan[Pretraining]) -> Tokenizer:
+    config, vocab = plan.config, plan.config.vocab
+    if plan.start:
+        tokenizer = plan.start.tokenizer
         if not vocab.add_tokens:
             return tokenizer
         lines = Source(Path(vocab.add_tokens), ReadingConfig()).lines(whole=True)
@@ -111,14 +116,14 @@ def _make_tokenizer(config: Config) -> Tokenizer:
         model = train_vocabulary(_paragraphs(config.corpus), vocab, config.training.random_seed)
         return SentencePieceTokenizer(model, vocab.do_lower_case)
     tokenizer = SentencePieceTokenizer(import_model(Path(vocab.vocab_file)), vocab.do_lower_case)
-    log.info("The vocabulary is %s, of %s pieces.", vocab.vocab_file, f"{len(tokenizer):,}")
+    log.info("The vocabulary is %s, of %s tokens.", vocab.vocab_file, f"{len(tokenizer):,}")
     if config.corpus.input_file:  # better now than at the export
         sample = [text[:1000] for text in itertools.islice(_paragraphs(config.corpus), 200)]
-        check_same_ids(tokenizer, tokenizer.spec, sample)
+        files.check_same_ids(tokenizer, tokenizer.spec, sample)
     return tokenizer
 
 
-def vocab(plan: Plan[Config]) -> Tokenizer:
+def vocab(plan: Plan[Pretraining]) -> Tokenizer:
     """The `vocab` command."""
     with plan.run.locked():
         return ensure_vocabulary(plan)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertpre.report.history import History
-from bertpre.training.records import Record
+from bertpre.run.metrics import Record
 
 _COLOURS = ("#0b62c4", "#d9651a", "#0e8a62", "#b0448f", "#6b5bd2", "#8a6d00", "#c22f2f", "#178fa3")
 _TRAINING_COLOUR, _BASELINE_COLOUR = "#9dbbdd", "#6b7280"
@@ -15,15 +15,15 @@ _MOST_POINTS = 300
 _NAMES = {
     "mlm_loss": "Masked-LM loss",
     "mlm_accuracy": "Masked-LM accuracy",
-    "nsp_loss": "Sentence-pair (NSP) loss",
-    "nsp_accuracy": "Sentence-pair (NSP) accuracy",
+    "nsp_loss": "NSP loss",
+    "nsp_accuracy": "NSP accuracy",
     "loss": "Loss",
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
     "pearson": "Pearson correlation",
     "learning_rate": "Learning rate",
     "gradient_norm": "Gradient norm",
-    "tokens_per_second": "Tokens a second",
+    "tokens_per_second": "Tokens per second",
 }
 _AXES = {"step": "step", "tokens": "tokens trained on", "seconds": "seconds of training"}
 _OF_THE_STEP = ("learning_rate", "gradient_norm", "tokens_per_second")
@@ -41,7 +41,7 @@ class Chart(NamedTuple):
     title: str
     x_label: str
     lines: list[Line]
-    is_share: bool = False
+    is_fraction: bool = False
     from_zero: bool = False
 
 
@@ -58,10 +58,7 @@ def _baseline(run: History, name: str) -> list[Line]:
     levels = {
         "nsp_loss": ("chance", math.log(2)),
         "nsp_accuracy": ("chance", 0.5),
-        run.score_name: (
-            "a constant guess" if run.is_finetuning else "guessing by frequency",
-            run.chance_score,
-        ),
+        run.score_name: (run.baseline_name, run.baseline),
     }
     label, level = levels.get(name, ("", None))
     return [] if level is None else [Line(label, _BASELINE_COLOUR, "level", [], [level])]
@@ -70,8 +67,10 @@ def _baseline(run: History, name: str) -> list[Line]:
 def _chart(name: str, x: str, lines: list[Line], baseline: list[Line]) -> list[Chart]:
     """None if there is nothing to draw, as for NSP in a run without it."""
     drawn = [line for line in lines if line.y]
-    is_share = name.endswith(("accuracy", "f1"))
-    chart = Chart(_NAMES[name], _AXES[x], drawn + baseline, is_share, name in _OF_THE_STEP)
+    is_fraction = name.endswith(("accuracy", "f1"))
+    chart = Chart(
+        _NAMES.get(name, name), _AXES[x], drawn + baseline, is_fraction, name in _OF_THE_STEP
+    )
     return [chart] if drawn else []
 
 
@@ -91,7 +90,7 @@ def charts_of(run: History) -> list[Chart]:
 
 
 def overlays_of(runs: Sequence[History]) -> list[Chart]:
-    """Held-out figures. A baseline is drawn only if it is the same for every run."""
+    """Held-out metrics. A baseline is drawn only if it is the same for every run."""
     charts = []
     for name in (runs[0].score_name, "loss" if runs[0].is_finetuning else "nsp_accuracy"):
         baselines = [_baseline(run, name) for run in runs]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from bertpre.report.curves import Chart
 
@@ -28,17 +29,6 @@ class Drawn(NamedTuple):
     data_uri: str
 
 
-def _short(value: float, _: object) -> str:
-    for size, suffix in [(1e9, "G"), (1e6, "M"), (1e3, "k")]:
-        if abs(value) >= size:
-            return f"{value / size:.4g}{suffix}"
-    return f"{round(value, 12):.4g}"
-
-
-def _percent(value: float, _: object) -> str:
-    return f"{round(100 * value, 6):g}%"
-
-
 def draw(chart: Chart) -> Drawn:
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(3.6, 2.4))
@@ -48,14 +38,19 @@ def draw(chart: Chart) -> Drawn:
                 axes.axhline(line.y[0], color=line.colour, linestyle="--", linewidth=1)
             else:
                 has_dots = (line.style == "dots" and len(line.x) < 50) or len(line.x) == 1
-                axes.plot(line.x, line.y, color=line.colour, marker="o" * has_dots, markersize=3.5)
+                marker = "o" if has_dots else ""
+                axes.plot(line.x, line.y, color=line.colour, marker=marker, markersize=3.5)
         axes.set_xlim(left=0)
         axes.set_xlabel(chart.x_label)
         if chart.from_zero:
             axes.set_ylim(0, 1.1 * max(chart.lines[0].y) or 1)
         axes.locator_params(nbins=5)
-        axes.xaxis.set_major_formatter(_short)
-        axes.yaxis.set_major_formatter(_percent if chart.is_share else _short)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        if chart.is_fraction:
+            axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+        else:  # 20k, but 0.002 and not 2m
+            is_large = axes.get_ylim()[1] >= 1000
+            axes.yaxis.set_major_formatter(EngFormatter(sep="") if is_large else "{x:.4g}")
         axes.grid(axis="y", color="#eceef1")
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})

@@ -1,16 +1,16 @@
 """What a run has logged so far, read from its folder."""
 
 import dataclasses
-from typing import Any
 
 from bertpre.config import Config, FinetuneConfig
+from bertpre.config.resolved import Budget
 from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
-from bertpre.finetune.scores import constant_guess, deciding_score
-from bertpre.run_folder import RunFolder
-from bertpre.training.budget import Budget
-from bertpre.training.checkpoints import Checkpoints
-from bertpre.training.records import Record, read_records
+from bertpre.run.checkpoints import State
+from bertpre.run.folder import Run
+from bertpre.run.manifests import FinetuningManifest
+from bertpre.run.metrics import Record, read_records
+from bertpre.tasks import Task, task_class
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class History:
     heldout: list[Record]
     best_step: int = 0
     stopped_early: bool = False
-    tested_on: object = None  # equal for runs whose held-out figures can be compared
+    tested_on: object = None  # equal for runs whose held-out metrics can be compared
 
     @property
     def is_finetuning(self) -> bool:
@@ -41,38 +41,40 @@ class History:
 
     @property
     def done(self) -> float:
-        """The share of the budget that is spent."""
+        """The fraction of the budget that is spent."""
         step, seconds, epoch = (self.latest[name] for name in ("step", "seconds", "epoch"))
         if self.stopped_early or not step:
             return float(self.stopped_early)
-        budget = Budget.of(self.config.training, step / epoch - 1e-9)  # less, against rounding
-        return min(1.0, budget.done(step, seconds))
+        steps_in_epoch = step / epoch - 1e-9  # less, against rounding
+        return min(1.0, Budget.of(self.config.as_dict()).spent(step, seconds, steps_in_epoch))
 
     @property
-    def task(self) -> str | None:
-        return self.config.as_dict().get("task")
+    def task(self) -> type[Task] | None:
+        """None in pretraining."""
+        name = self.config.as_dict().get("task")
+        return task_class(name) if name else None
 
     @property
     def score_name(self) -> str:
-        """The held-out figure that a reader cares most for."""
-        if not isinstance(self.config, FinetuneConfig):
-            return "mlm_loss"
-        name = deciding_score(self.task or "", bool(self.config.finetuning.class_weights))
-        return "pearson" if name == "mse" else name  # which needs no knowledge of the units
+        """The held-out metric that a reader cares most for."""
+        is_weighted = bool(self.config.as_dict().get("class_weights"))
+        return self.task.headline(is_weighted) if self.task else "mlm_loss"
 
     @property
-    def chance_score(self) -> float | None:
-        """That figure for a model that knows the frequencies of tokens or labels, and no more."""
+    def baseline_name(self) -> str:
+        return self.task.baseline_name if self.task else "unigram baseline"
+
+    @property
+    def baseline(self) -> float | None:
+        """That metric for a model that knows the frequencies of tokens or labels, and no more."""
         if not self.heldout:
             return None
         last = self.heldout[-1]
-        if "per_class" in last:
-            return constant_guess(last, self.score_name)
-        return float(last.get("frequency_loss", 0.0))
+        return self.task.baseline(last, self.score_name) if self.task else last["frequency_loss"]
 
 
-def _masked_tokens(run: RunFolder, config: Config, evaluation: Record) -> object:
-    """What decides them. Without a held-out store, their frequency loss stands for them."""
+def _masked_tokens(run: Run, config: Config, evaluation: Record) -> object:
+    """What decides them. Without a held-out store, their unigram baseline stands for them."""
     store = open_store(run.data, check=()) if run.data.exists() else None
     if not store or not len(store.heldout.tokens):
         return evaluation["frequency_loss"]
@@ -82,15 +84,17 @@ def _masked_tokens(run: RunFolder, config: Config, evaluation: Record) -> object
     return text, examples.objective, examples.max_seq_length, config.training.max_eval_rows
 
 
-def read_history(run: RunFolder) -> History:
-    if not run.exists or not run.config.exists():
+def read_history(run: Run) -> History:
+    if not (kind := run.kind):
         raise UserError(f"{run} is not a run. Name the --output_dir that you trained in.")
-    kind: Any = FinetuneConfig if run.is_finetuning else Config
-    records, checkpoints = read_records(run.metrics), Checkpoints(run.checkpoints)
-    state, tables = checkpoints.state(), checkpoints.made_from().get("tables", {})
+    newest, records = run.checkpoints.newest_record(), read_records(run.metrics)
     train, heldout = ([x for x in records if x["split"] == split] for split in ("train", "eval"))
-    name, config = run.path.resolve().name, kind.load(run.config)
-    tested_on = tables.get("eval_file", tables.get("train_file"))
-    if heldout and not run.is_finetuning:
+    config = kind.load(run.config)
+    tested_on: object = None
+    if newest and isinstance(newest.manifest, FinetuningManifest):
+        tables = newest.manifest.tables
+        tested_on = tables.get("eval_file", tables["train_file"])
+    elif heldout and isinstance(config, Config):
         tested_on = _masked_tokens(run, config, heldout[-1])
+    name, state = run.path.resolve().name, newest.state if newest else State()
     return History(name, config, train, heldout, state.best_step, state.stopped_early, tested_on)

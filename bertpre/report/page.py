@@ -1,5 +1,6 @@
 """Puts the pages together. The templates escape every value, so users' text stays text."""
 
+import collections
 import functools
 import re
 from collections.abc import Sequence
@@ -9,12 +10,12 @@ import jinja2
 from markupsafe import Markup, escape
 
 from bertpre import __version__
-from bertpre.dataset.batches import EVALUATION_SHARE
+from bertpre.dataset.batches import EVALUATION_MASKING
 from bertpre.report.drawing import Drawn
 from bertpre.report.history import History
 from bertpre.report.samples import Samples
 from bertpre.report.verdict import judge, remarks
-from bertpre.training.display import in_prose
+from bertpre.run.metrics import describe_metrics
 
 MARK = '<meta name="generator" content="bertpre'  # tells our pages from a user's own files
 _MOST_CLASSES = 40
@@ -30,20 +31,21 @@ class Corpus(NamedTuple):
 class Classes(NamedTuple):
     """The commonest labels, in their own order."""
 
-    figures: dict[str, dict[str, Any]]
+    metrics: dict[str, dict[str, Any]]
     confusion: list[list[Any]]  # [truth][prediction]; for multi-label, [label][truth][prediction]
+    is_square: bool
     left_out: int
 
 
 def _classes(run: History) -> Classes | None:
     if "per_class" not in run.best:
         return None
-    figures, matrix = list(run.best["per_class"].items()), run.best["confusion_matrix"]
-    by_support = sorted(range(len(figures)), key=lambda i: -figures[i][1]["support"])
+    metrics, matrix = list(run.best["per_class"].items()), run.best["confusion_matrix"]
+    by_support = sorted(range(len(metrics)), key=lambda i: -metrics[i][1]["support"])
     kept = sorted(by_support[:_MOST_CLASSES])
     is_square = not isinstance(matrix[0][0], list)
     confusion = [[matrix[i][j] for j in kept] if is_square else matrix[i] for i in kept]
-    return Classes(dict(figures[i] for i in kept), confusion, len(figures) - len(kept))
+    return Classes(dict(metrics[i] for i in kept), confusion, is_square, len(metrics) - len(kept))
 
 
 def _settings(run: History) -> dict[str, dict[str, Any]]:
@@ -92,12 +94,12 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"version": __version__, "judge": judge}
-    environment.globals["evaluation_share"] = EVALUATION_SHARE
+    environment.globals["evaluation_masking"] = EVALUATION_MASKING
     environment.filters |= {
         "count": "{:,}".format,
-        "share": "{:.1%}".format,
+        "percent": "{:.1%}".format,
         "duration": _duration,
-        "in_prose": in_prose,
+        "describe_metrics": describe_metrics,
         "language": _language,
         "setting": _setting,
         "with_code": _with_code,
@@ -120,7 +122,9 @@ def run_page(run: History, charts: list[Drawn], corpus: Corpus, samples: Samples
 
 def comparison_page(runs: Sequence[History], charts: list[Drawn]) -> str:
     template = _templates().get_template("comparison.html")
-    tests = {run.tested_on for run in runs} - {None}
-    return template.render(
-        runs=runs, charts=charts, differences=_differences(runs), is_one_test=len(tests) <= 1
-    )
+    by_test = collections.defaultdict(list)
+    for run in runs:
+        if run.tested_on is not None:
+            by_test[run.tested_on].append(run.name)
+    groups = list(by_test.values())
+    return template.render(runs=runs, charts=charts, differences=_differences(runs), groups=groups)

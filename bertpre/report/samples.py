@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
-from bertpre.export import reference
-from bertpre.export.saved import Saved
+from bertpre.model import reference
+from bertpre.pretrained.handle import PretrainedModel
 from bertpre.vocab.normalize import SPACE
 from bertpre.vocab.tokenizer import Tokenizer
 
@@ -20,13 +21,13 @@ class Filled(NamedTuple):
     mask: str  # as the tokenizer spells it
     after: str
     truth: str
-    guesses: list[tuple[str, float]]  # pieces, with their probabilities
+    guesses: list[tuple[str, float]]  # tokens, with their probabilities
 
 
 class AttentionMap(NamedTuple):
     layer: int  # from 1
     head: int
-    pieces: list[str]
+    tokens: list[str]
     weights: list[list[float]]  # [queries, keys]
 
 
@@ -57,7 +58,7 @@ def _is_whole(ids: np.ndarray, at: int, tokenizer: Tokenizer) -> bool:
 
 def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
     """The first whole word from the middle on; failing that, part of one."""
-    pieces = [tokenizer.pieces[i] for i in ids]
+    pieces = [tokenizer.tokens[i] for i in ids]
     places = [
         at
         for at in range(len(ids) // 2, len(ids) - 1)
@@ -73,32 +74,32 @@ def _cut(ids: np.ndarray, most: int, tokenizer: Tokenizer) -> np.ndarray:
     return ids[: np.flatnonzero(tokenizer.starts_word[ids[: most + 1]]).max(initial=0)]
 
 
-def _encode(saved: Saved, ids: np.ndarray) -> reference.Encoded:
-    special = saved.tokenizer.special
+def _encode(pretrained: PretrainedModel, ids: np.ndarray) -> reference.Encoded:
+    special = pretrained.tokenizer.special
     framed = np.array([special.cls, *ids, special.sep])
-    return reference.encode(saved, framed, np.zeros_like(framed))
+    return reference.encode(pretrained, framed, np.zeros_like(framed))
 
 
-def _fill(saved: Saved, ids: np.ndarray, at: int) -> Filled:
-    tokenizer = saved.tokenizer
+def _fill(pretrained: PretrainedModel, ids: np.ndarray, at: int) -> Filled:
+    tokenizer = pretrained.tokenizer
     masked = np.where(np.arange(len(ids)) == at, tokenizer.special.mask, ids)
-    logits = reference.mlm_logits(saved, _encode(saved, masked).states[at + 1])
-    shares = np.exp(logits - logits.max())
-    best = np.argsort(-shares[: len(tokenizer)])[:_GUESSES]
+    logits = reference.mlm_logits(pretrained, _encode(pretrained, masked).states[at + 1])
+    probabilities = softmax(logits)
+    best = np.argsort(-probabilities[: len(tokenizer)])[:_GUESSES]
     before, through, whole = (tokenizer.decode(ids[:n].tolist()) for n in (at, at + 1, len(ids)))
     return Filled(
-        before + " " * through[len(before) :].startswith(" "),
-        tokenizer.pieces[tokenizer.special.mask],
+        f"{before} " if through[len(before) :].startswith(" ") else before,
+        tokenizer.tokens[tokenizer.special.mask],
         whole[len(through) :],
-        tokenizer.pieces[ids[at]],
-        [(tokenizer.pieces[i], float(shares[i] / shares.sum())) for i in best],
+        tokenizer.tokens[ids[at]],
+        [(tokenizer.tokens[i], float(probabilities[i])) for i in best],
     )
 
 
-def _attention(saved: Saved, ids: np.ndarray) -> list[AttentionMap]:
+def _attention(pretrained: PretrainedModel, ids: np.ndarray) -> list[AttentionMap]:
     """The first and the last head, of the first and the last layer."""
-    tokenizer, layers = saved.tokenizer, _encode(saved, ids).attentions
-    pieces = [tokenizer.pieces[i] for i in (tokenizer.special.cls, *ids, tokenizer.special.sep)]
+    tokenizer, layers = pretrained.tokenizer, _encode(pretrained, ids).attentions
+    pieces = [tokenizer.tokens[i] for i in (tokenizer.special.cls, *ids, tokenizer.special.sep)]
     return [
         AttentionMap(layer + 1, head + 1, pieces, layers[layer][head].tolist())
         for layer in sorted({0, len(layers) - 1})
@@ -106,12 +107,12 @@ def _attention(saved: Saved, ids: np.ndarray) -> list[AttentionMap]:
     ]
 
 
-def sample(saved: Saved, sentences: Iterable[np.ndarray]) -> Samples:
+def sample(pretrained: PretrainedModel, sentences: Iterable[np.ndarray]) -> Samples:
     """One from each stretch of the sentences, so that each part of a mixed corpus shows.
 
     Whole words and uncut sentences come first. None is picked by the model's score.
     """
-    tokenizer, most = saved.tokenizer, min(_MOST_TOKENS, saved.max_length - 2)
+    tokenizer, most = pretrained.tokenizer, min(_MOST_TOKENS, pretrained.max_length - 2)
     usable: list[_Candidate] = []
     for whole in sentences:
         ids = _cut(whole, most, tokenizer)
@@ -123,4 +124,4 @@ def sample(saved: Saved, sentences: Iterable[np.ndarray]) -> Samples:
     stretches = np.array_split(np.arange(len(usable)), min(_SHOWN, len(usable)))
     chosen = [max((usable[i] for i in stretch), key=lambda x: x.merit) for stretch in stretches]
     mapped = min((x.ids for x in chosen), key=len)[:_MOST_MAPPED_TOKENS]
-    return Samples([_fill(saved, x.ids, x.at) for x in chosen], _attention(saved, mapped))
+    return Samples([_fill(pretrained, x.ids, x.at) for x in chosen], _attention(pretrained, mapped))

@@ -5,27 +5,27 @@ from typing import NamedTuple
 
 from bertpre.config import BUDGETS
 from bertpre.report.history import History
-from bertpre.training.display import in_words
-from bertpre.training.records import Record
+from bertpre.run.metrics import Record, format_metrics
+from bertpre.tasks import Task
 
 # In MLM loss.
-_BEYOND_FREQUENCY, _STILL_FALLING = 0.3, 0.02
+_BEYOND_UNIGRAM, _STILL_FALLING = 0.3, 0.02
 _SMALL_RISE, _LARGE_RISE, _HUGE_RISE = 0.05, 0.3, 1.0
 # In a task's score, and as multiples of an earlier loss.
 _BEYOND_CHANCE, _STILL_RISING, _SMALL_LOSS_RISE, _LARGE_LOSS_RISE = 0.03, 0.003, 1.1, 1.5
-_UNLEARNED_SHARE = 0.25  # of the first loss; below it, even a doubled loss is small
-_RECENT_SHARE = 0.3  # of the steps so far
+_UNLEARNED_FRACTION = 0.25  # of the first loss; below it, even a doubled loss is small
+_RECENT_FRACTION = 0.3  # of the steps so far
 _NSP_BEYOND_CHANCE = 0.55
 _TOO_MANY_SKIPPED = 3  # in a row
-_LET_IT_RUN = "Let it run. If it has stopped, the same command carries on."
+_LET_IT_RUN = "Let it run. If it has stopped, the same command resumes."
 _LET_IT_DECAY = "Let it finish: a falling learning rate usually brings a further gain."
 _LOWER_RATE = (
     "Start again in a new --output_dir with a --learning_rate a third as large. In 16-bit "
     "precision, try --precision=float32 too."
 )
-_CARRY_ON_LOWER = (
+_RESUME_LOWER = (
     "Run the same command with a --learning_rate a third as large, or with --precision=float32: "
-    "it carries on from the last good checkpoint. If the loss stays high, use a new --output_dir."
+    "it resumes from the last good checkpoint. If the loss stays high, use a new --output_dir."
 )
 
 
@@ -41,7 +41,7 @@ class Verdict(NamedTuple):
 
 _HEADLINES = {
     "early": "Too early to tell",
-    "guessing": "Still at the level of guessing by frequency",
+    "guessing": "Still at the baseline",
     "learning": "Learning",
     "level": "Levelled off",
     "overfitting": "Overfitting",
@@ -54,13 +54,13 @@ def judge(run: History) -> Verdict:
     skipped = run.train[-1].get("skipped_in_a_row", 0) if run.train else 0
     if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][loss] is None):
         reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
-        return Verdict("diverged", reason, _CARRY_ON_LOWER)
+        return Verdict("diverged", reason, _RESUME_LOWER)
     heldout = [record for record in run.heldout if record[loss] is not None]
     if not heldout or not heldout[-1]["step"]:
         reason = "The model has not been evaluated since it began to train."
         return Verdict("early", reason, _LET_IT_RUN)
-    if run.is_finetuning:
-        return _of_finetuning(run, heldout)
+    if run.task:
+        return _of_finetuning(run, run.task, heldout)
     return _of_a_rising_loss(run, heldout) or _of_pretraining(run, heldout)
 
 
@@ -79,7 +79,7 @@ def _training_loss(run: History, name: str, step: int) -> float:
 
 def _before_recent(heldout: list[Record]) -> list[Record]:
     """Progress counts from the best of these, so that a bump in a flat curve is none."""
-    limit = (1 - _RECENT_SHARE) * heldout[-1]["step"]
+    limit = (1 - _RECENT_FRACTION) * heldout[-1]["step"]
     return [heldout[0], *(record for record in heldout if record["step"] <= limit)]
 
 
@@ -90,7 +90,7 @@ def _stopped_for_no_gain(run: History) -> bool:
 
 def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
     last, lowest = heldout[-1], min(heldout, key=lambda record: record["mlm_loss"])
-    loss, chance = last["mlm_loss"], last["frequency_loss"]
+    loss, baseline = last["mlm_loss"], last["frequency_loss"]
     if (rise := loss - lowest["mlm_loss"]) <= _SMALL_RISE:
         return None
     then, now = (_training_loss(run, "mlm_loss", x["step"]) for x in (lowest, last))
@@ -100,9 +100,9 @@ def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
     )
     if not lowest["step"]:  # which has no training record of its own
         then = max(then, lowest["mlm_loss"])
-    if now < min(then - _SMALL_RISE, loss, chance):
+    if now < min(then - _SMALL_RISE, loss, baseline):
         return _overfitting(risen, last["epoch"], has_best=bool(lowest["step"]))
-    uses_context = loss < chance - _BEYOND_FREQUENCY
+    uses_context = loss < baseline - _BEYOND_UNIGRAM
     if run.done < 1 and uses_context and rise < _HUGE_RISE:
         usual = "That is usual while the learning rate is high on a model that was trained before."
         return Verdict("early", f"{risen}. {usual}", _LET_IT_DECAY)
@@ -112,7 +112,7 @@ def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
 
 
 def _overfitting(risen: str, epochs: float, has_best: bool) -> Verdict:
-    best = "Give `bertpre export` --checkpoint=best to take the best step. " * has_best
+    best = "Give `bertpre export` --checkpoint=best to take the best step. " if has_best else ""
     if epochs <= 1:
         return Verdict(
             "overfitting",
@@ -131,9 +131,9 @@ def _overfitting(risen: str, epochs: float, has_best: bool) -> Verdict:
 
 def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
     last, earlier = heldout[-1], min(_before_recent(heldout), key=lambda x: x["mlm_loss"])
-    loss, chance = last["mlm_loss"], last["frequency_loss"]
-    beside = f"The held-out loss is {loss:.2f}; guessing by token frequency gives {chance:.2f}."
-    if loss > chance - _BEYOND_FREQUENCY:
+    loss, baseline = last["mlm_loss"], last["frequency_loss"]
+    beside = f"The held-out loss is {loss:.2f}; the unigram baseline is {baseline:.2f}."
+    if loss > baseline - _BEYOND_UNIGRAM:
         patience = (
             "The classic recipe stays here for millions of tokens; --recipe=fast does not."
             if run.config.as_dict()["recipe"] == "classic"
@@ -165,26 +165,26 @@ def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
     )
 
 
-def _of_finetuning(run: History, heldout: list[Record]) -> Verdict:
+def _of_finetuning(run: History, task: type[Task], heldout: list[Record]) -> Verdict:
     def score(record: Record) -> float:
         return float(record[run.score_name] or 0)
 
     def shown(value: float) -> str:
-        return in_words({run.score_name: value})
+        return format_metrics({run.score_name: value})
 
-    first, last, best, chance = heldout[0], heldout[-1], run.best, run.chance_score or 0.0
+    first, last, best = heldout[0], heldout[-1], run.best
+    baseline = task.baseline(heldout[-1], run.score_name)
     lowest = min(heldout, key=lambda record: record["loss"])
     then, now = (_training_loss(run, "loss", x["step"]) for x in (lowest, last))
     reached = (
-        f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}; a constant "
-        f"guess has {shown(chance)}."
+        f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}; the "
+        f"{run.baseline_name} has {shown(baseline)}."
     )
-    too_high = max(_LARGE_LOSS_RISE * min(then, first["loss"]), _UNLEARNED_SHARE * first["loss"])
+    too_high = max(_LARGE_LOSS_RISE * min(then, first["loss"]), _UNLEARNED_FRACTION * first["loss"])
     if now > too_high and last["loss"] > _LARGE_LOSS_RISE * lowest["loss"]:
         reason = f"The held-out loss has risen from {lowest['loss']:.2f} to {last['loss']:.2f}."
         return Verdict("diverged", f"{reason} The training loss has risen too.", _LOWER_RATE)
-    gain = score(best) ** 2 if run.task == "regression" else (score(best) - chance)
-    if gain < _BEYOND_CHANCE * (1 - chance) or score(best) <= 0:
+    if task.gain(score(best), baseline) < _BEYOND_CHANCE or score(best) <= 0:
         check = "Let it run. If it stays here, check" if run.done < 1 else "Check"
         return Verdict(
             "guessing",
@@ -222,7 +222,7 @@ def remarks(run: History) -> list[str]:
     last = run.heldout[-1] if run.heldout else {}
     if last.get("step") and (last.get("nsp_accuracy") or 1) < _NSP_BEYOND_CHANCE:
         found.append(
-            f"Sentence pairs are still near chance ({last['nsp_accuracy']:.0%}). They are often "
+            f"NSP accuracy is still near chance ({last['nsp_accuracy']:.0%}). NSP is often "
             "learned later than masked tokens."
         )
     return found

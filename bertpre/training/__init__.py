@@ -1,1 +1,1 @@
-"""The one training loop, with its step, optimizers, schedules, callbacks and checkpoints."""
+"""The one trainer, with its step, optimizers, schedules, callbacks and devices."""

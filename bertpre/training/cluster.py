@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +15,8 @@ def cluster_resolver(gpus: int) -> Any:
     """For a worker that sees this many GPUs. None if it is the only one."""
     if text := os.environ.get("TF_CONFIG"):
         return _from_tf_config(text)
-    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:  # set inside `srun` alone
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))  # set inside `srun` alone
+    if tasks > 1 and not _is_typed_into_srun_shell():
         return _from_slurm(gpus)
     return None
 
@@ -26,20 +28,64 @@ def count_workers(resolver: Any) -> int:
 def _from_tf_config(text: str) -> Any:
     try:
         content = json.loads(text)
-        members = sum(map(len, content["cluster"].values()))
-        content["cluster"][content["task"]["type"]][int(content["task"]["index"])]
+        own = content["task"]["type"]
+        types = [name for name, addresses in content["cluster"].items() for _ in addresses]
+        _check_task_types(types if own in types else [*types, own])
+        content["cluster"][own][int(content["task"]["index"])]
     except (ValueError, LookupError, TypeError, AttributeError):
         raise UserError(
             'TF_CONFIG is not like {"cluster": {"worker": ["host:port", ...]}, '
-            '"task": {"type": "worker", "index": 0}}. Mend it, or unset it.'
+            '"task": {"type": "worker", "index": 0}}. Fix it, or unset it.'
         ) from None
-    return tf.distribute.cluster_resolver.TFConfigClusterResolver() if members > 1 else None
+    return tf.distribute.cluster_resolver.TFConfigClusterResolver() if len(types) > 1 else None
+
+
+def _check_task_types(types: list[str]) -> None:
+    """TensorFlow makes an evaluator the chief of a cluster of its own, and cannot start a ps."""
+    others = sorted(name for name in types if name != "worker")
+    if others not in ([], ["chief"]) and types != ["master"]:  # an older name for a lone chief
+        raise UserError(
+            f"TF_CONFIG has these tasks besides workers: {', '.join(others)}. bertpre takes only "
+            "workers and at most one chief, which all train and evaluate together. Remove the "
+            "other tasks, or make them workers."
+        )
+
+
+def _is_typed_into_srun_shell() -> bool:
+    """`srun -n 4 --pty bash` counts four tasks, but what is typed there runs only once."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    # The tasks of a second srun from that shell inherit the variable, but have no terminal.
+    try:
+        task = int(os.environ["SLURM_TASK_PID"])
+        has_terminal = os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except (KeyError, OSError):  # a container can hide the task
+        return True
+    # Only an interactive shell gives each command a process group of its own.
+    return has_terminal and os.getpgrp() != task
+
+
+def _expand_hosts(hostlist: str) -> list[str]:
+    """`a,r[1-2]n[08,10]-ib` is a, r1n08-ib, r1n10-ib, r2n08-ib and r2n10-ib."""
+    hosts = []
+    for pattern in re.split(r",(?![^\[]*\])", hostlist):  # at commas outside brackets
+        if re.fullmatch(r"[^\[\]]+", pattern):
+            hosts.append(pattern)
+            continue
+        if not (match := re.fullmatch(r"([^\[]*)\[([\d,-]+)\](.*)", pattern)):
+            raise ValueError(f"the host list has {pattern!r}")
+        prefix, ranges, suffix = match.groups()
+        for span in ranges.split(","):
+            first, _, last = span.partition("-")
+            for number in range(int(first), int(last or first) + 1):
+                hosts += _expand_hosts(f"{prefix}{number:0{len(first)}}{suffix}")
+    return hosts
 
 
 def _from_slurm(gpus: int) -> Any:
     """TensorFlow's own resolver sorts hosts as text, so it puts node10's rank on node9."""
     try:
-        hosts = slurm.expand_hostlist(os.environ["SLURM_STEP_NODELIST"])
+        hosts = _expand_hosts(os.environ["SLURM_STEP_NODELIST"])
         tasks = slurm.expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
         places = [(host, i) for host, n in zip(hosts, tasks, strict=True) for i in range(n)]
         rank = int(os.environ["SLURM_PROCID"])

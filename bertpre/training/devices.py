@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import errno
 import functools
 import logging
 import os
@@ -13,15 +14,19 @@ from typing import Any, Self
 import loky
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.client import device_lib
+from tensorflow.python.eager import context as eager
 
 from bertpre.config import DeviceConfig
+from bertpre.config.hardware import Hardware
 from bertpre.errors import TrainingError, UserError
 from bertpre.training.cluster import cluster_resolver, count_workers
+from bertpre.training.missing_gpu import why_no_gpu
 
 log = logging.getLogger(__name__)
 
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
-# Rough sustained rates. They only turn a budget in minutes into a guess at its steps.
+# Rough sustained rates. They only plan a run: its steps, and how many GPUs it can keep busy.
 _CORE_FLOPS, _GPU_FLOPS = 6e10, 3e13
 
 
@@ -30,17 +35,20 @@ class Devices:
 
     def __init__(self, config: DeviceConfig, strategy: Any = None) -> None:
         self.gpus = _choose_gpus(config.device)
-        self.strategy = strategy or _choose_strategy(self.gpus)
-        self.replicas: int = self.strategy.num_replicas_in_sync
-        self.local_replicas = len(self.strategy.extended.worker_devices) if self.replicas > 1 else 1
-        self.workers = self.replicas // self.local_replicas
-        ids = self.strategy.experimental_distribute_values_from_function(
-            lambda context: context.replica_id_in_sync_group
-        )
-        self.first_replica = int(self.strategy.experimental_local_results(ids)[0])
-        self.is_chief = self.first_replica == 0
         self.precision = _choose_precision(config.precision, self.gpus)
         self.policy = _POLICIES[self.precision]
+        self._use(strategy or _choose_strategy(self.gpus))
+
+    def _use(self, strategy: Any) -> None:
+        self.strategy = strategy
+        self.replicas: int = strategy.num_replicas_in_sync
+        self.local_replicas = len(strategy.extended.worker_devices) if self.replicas > 1 else 1
+        self.workers = self.replicas // self.local_replicas
+        ids = strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        self.first_replica = int(strategy.experimental_local_results(ids)[0])
+        self.is_chief = self.first_replica == 0
         self._sum_over_workers = tf.function(self._sum_of_first_replicas, autograph=False)
 
     @classmethod
@@ -52,30 +60,52 @@ class Devices:
         devices.replicas *= devices.workers
         return devices
 
-    @property
-    def flops_per_second(self) -> float:
-        return self.replicas * _GPU_FLOPS if self.gpus else self.workers * _CORE_FLOPS * _cores()
+    def hardware(self) -> Hardware:
+        """As the chief finds it, so that every worker plans the same run."""
+        speed = _GPU_FLOPS if self.gpus else _CORE_FLOPS * _cores() / self.local_replicas
+        speed, memory = map(self.from_chief, (speed, _gpu_bytes() if self.gpus else 0))
+        activation_bytes = 4 if self.precision == "float32" else 2
+        return Hardware(speed, self.replicas, self.workers, memory, activation_bytes)
+
+    def keep(self, replicas: int) -> None:
+        """Leaves all but the first of this machine's devices idle."""
+        if replicas == self.replicas:
+            return
+        log.info(
+            "Using %d of the %d GPUs: a step is too small to keep more busy. A larger model or "
+            "--train_batch_size would use them.", replicas, self.replicas,
+        )  # fmt: skip
+        names, self.gpus = self.strategy.extended.worker_devices[:replicas], self.gpus[:replicas]
+        self._use(mirrored(tuple(names)) if replicas > 1 else tf.distribute.get_strategy())
 
     def __str__(self) -> str:
         names = collections.Counter(_details(gpu).get("device_name", "GPU") for gpu in self.gpus)
-        here = ", ".join(f"{count} x {name}" for name, count in names.items())
-        here = f"GPU ({here})" if here else f"CPU ({_cores()} cores)"
-        return (
-            f"{here}{f' on each of {self.workers} workers' * (self.workers > 1)}, {self.precision}"
-        )
+        gpus = ", ".join(f"{count} x {name}" for name, count in names.items())
+        here = f"GPU ({gpus})" if gpus else f"CPU ({_cores()} cores)"
+        if self.workers > 1:
+            here += f" on each of {self.workers} workers"
+        return f"{here}, {self.precision}"
 
     def spread(self, batch: Any) -> Any:
-        """Deals this worker's rows to its replicas."""
+        """Deals this worker's sequences to its replicas."""
         if self.replicas == 1:
             return batch
 
-        def share(context: Any) -> Any:
+        def of_replica(context: Any) -> Any:
             index = context.replica_id_in_sync_group - self.first_replica
             with tf.device(self.strategy.extended.worker_devices[index]):
                 parts = (np.split(field, self.local_replicas)[index] for field in batch)
                 return batch._make(map(tf.constant, parts))
 
-        return self.strategy.experimental_distribute_values_from_function(share)
+        return self.strategy.experimental_distribute_values_from_function(of_replica)
+
+    def by_device(self, values: Any) -> list[Any]:
+        """A structure of distributed values as one plain structure for each local device."""
+        local = self.strategy.experimental_local_results
+        return [
+            tf.nest.map_structure(lambda x, i=i: local(x)[i % len(local(x))], values)
+            for i in range(self.local_replicas)
+        ]
 
     def add_up(self, values: Sequence[float]) -> list[float]:
         """The sums over workers. Every worker must call it, and waits for the others."""
@@ -85,6 +115,11 @@ class Devices:
 
     def from_chief(self, value: float) -> float:
         return self.add_up([value if self.is_chief else 0.0])[0]
+
+    def agree(self, values: Sequence[float]) -> bool:
+        """Whether these are all equal, here and on every other worker."""
+        first = self.from_chief(values[0])
+        return not self.add_up([any(value != first for value in values)])[0]
 
     def wait_for_all(self) -> None:
         self.add_up([0.0])
@@ -97,11 +132,18 @@ class Devices:
         return self.strategy.reduce("sum", self.strategy.run(on_replica), axis=None)
 
 
+def is_disk_full(error: Exception) -> bool:
+    """TensorFlow raises one error for a full disk and for full memory."""
+    return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
+
+
 @contextlib.contextmanager
 def device_errors_explained() -> Iterator[None]:
     try:
         yield
-    except (tf.errors.ResourceExhaustedError, MemoryError):
+    except (tf.errors.ResourceExhaustedError, MemoryError) as error:
+        if is_disk_full(error):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
         raise UserError(
             "The device ran out of memory. Raise --gradient_accumulation_steps or add "
             "--recompute_activations, neither of which changes the result; or lower "
@@ -110,12 +152,18 @@ def device_errors_explained() -> Iterator[None]:
     except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError):
         raise TrainingError(
             "Another worker has stopped, or cannot be reached. The checkpoints are whole: run "
-            "the same command on every worker to carry on."
+            "the same command on every worker to resume."
         ) from None
 
 
 def _cores() -> int:
     return int(loky.cpu_count())
+
+
+def _gpu_bytes() -> int:
+    """What TensorFlow may allocate on the smallest GPU. It has no public call for that."""
+    found = device_lib.list_local_devices(eager.context().config)
+    return int(min(device.memory_limit for device in found if device.device_type == "GPU"))
 
 
 def _details(gpu: Any) -> dict[str, Any]:
@@ -140,23 +188,12 @@ def _choose_gpus(device: str) -> list[Any]:
     return gpus
 
 
-def has_nvidia_driver() -> bool:
-    return any(map(os.path.exists, ["/proc/driver/nvidia/version", "/usr/lib/wsl/lib/nvidia-smi"]))
-
-
-def why_no_gpu() -> str:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides them all: unset it, or use --device=cpu."
-    if has_nvidia_driver():
-        return "There is an NVIDIA driver, so try: pip install 'tensorflow[and-cuda]'"
-    return "No NVIDIA driver was found. Install one, or use --device=cpu."
-
-
-# A process keeps its strategy. A second one would number its all-reduces from the start again, and
-# TensorFlow refuses a number whose shape has changed, as from pretraining to fine-tuning.
 @functools.cache
 def mirrored(names: tuple[str, ...] | None = None) -> Any:
     """Over all the GPUs, unless devices are named."""
+    # Each strategy would number its all-reduces from the same start, and TensorFlow refuses a
+    # number whose shape or devices have changed, as from pretraining to fine-tuning.
+    tf.distribute.MirroredStrategy._collective_key_base += 1000
     return tf.distribute.MirroredStrategy(names)
 
 

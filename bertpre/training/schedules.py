@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 from keras.optimizers import schedules
 
-from bertpre.config import OptimizerConfig
+from bertpre.config.resolved import Optimization
 from bertpre.errors import UserError
 from bertpre.training import plugins
 
-Curve = Callable[[float], Any]  # from the share of the span that is done, to a share of the peak
+Curve = Callable[[float], Any]  # from the fraction of the span done, to a multiplier of the peak
+_RENAMED = {"final_share": "final_fraction", "decay_share": "decay_fraction"}
 
 
 def _within(name: str, value: float, low: float, high: float) -> float:
@@ -27,27 +28,34 @@ def _traced(schedule: Any) -> Curve:
     return lambda done: function(np.float32(done))
 
 
-def _linear(final_share: float = 0.0) -> Curve:
-    return _traced(schedules.PolynomialDecay(1.0, 1, _within("final_share", final_share, 0, 1)))
+def _linear(final_fraction: float = 0.0) -> Curve:
+    return _traced(
+        schedules.PolynomialDecay(1.0, 1, _within("final_fraction", final_fraction, 0, 1))
+    )
 
 
-def _warmup_stable_decay(decay_share: float = 0.8, final_share: float = 0.0) -> Curve:
-    decay, share = _linear(final_share), _within("decay_share", decay_share, 1e-6, 1)
-    return lambda done: decay(max(0.0, 1 - (1 - done) / share))
+def _warmup_stable_decay(decay_fraction: float = 0.8, final_fraction: float = 0.0) -> Curve:
+    decay, length = _linear(final_fraction), _within("decay_fraction", decay_fraction, 1e-6, 1)
+    return lambda done: decay(max(0.0, 1 - (1 - done) / length))
 
 
-def _cosine(final_share: float = 0.0) -> Curve:
-    return _traced(schedules.CosineDecay(1.0, 1, alpha=_within("final_share", final_share, 0, 1)))
+def _cosine(final_fraction: float = 0.0) -> Curve:
+    return _traced(
+        schedules.CosineDecay(1.0, 1, alpha=_within("final_fraction", final_fraction, 0, 1))
+    )
 
 
-def _cosine_restarts(cycles: int = 3, final_share: float = 0.0) -> Curve:
-    alpha, period = _within("final_share", final_share, 0, 1), 1 / _within("cycles", cycles, 1, 1e6)
+def _cosine_restarts(cycles: int = 3, final_fraction: float = 0.0) -> Curve:
+    alpha, period = (
+        _within("final_fraction", final_fraction, 0, 1),
+        1 / _within("cycles", cycles, 1, 1e6),
+    )
     return _traced(schedules.CosineDecayRestarts(1.0, period, t_mul=1.0, alpha=alpha))
 
 
-def _exponential(final_share: float = 0.01) -> Curve:
+def _exponential(final_fraction: float = 0.01) -> Curve:
     return _traced(
-        schedules.ExponentialDecay(1.0, 1, _within("final_share", final_share, 1e-12, 1))
+        schedules.ExponentialDecay(1.0, 1, _within("final_fraction", final_fraction, 1e-12, 1))
     )
 
 
@@ -64,7 +72,7 @@ def _constant() -> Curve:
 
 @dataclasses.dataclass
 class _Plateau:
-    """Multiplies the rate by `factor` after `patience` evaluations in a row without a new best."""
+    """Multiplies the learning rate by `factor` after `patience` evaluations without a new best."""
 
     factor: float = 0.5
     patience: int = 2
@@ -90,40 +98,41 @@ _CURVES: dict[str, Callable[..., Curve]] = {
 
 
 def _manual(peak: float, rates: dict[str, Any]) -> Curve:
-    """From a step to a share of the peak. Each listed rate holds once that many steps are done."""
+    """From a step to a multiplier of the peak. Each listed value holds from its step on."""
     try:
         steps, values = zip(*sorted((int(k), float(v)) for k, v in rates.items()), strict=True)
     except (ValueError, TypeError):
         raise UserError(
             "--schedule=manual needs --schedule_args like 500:1e-4,1000:1e-5."
         ) from None
-    shares = [1.0, *(value / peak for value in values)]
-    return schedules.PiecewiseConstantDecay([step - 1 for step in steps], shares)
+    multipliers = [1.0, *(value / peak for value in values)]
+    return schedules.PiecewiseConstantDecay([step - 1 for step in steps], multipliers)
 
 
 class Schedule:
-    def __init__(self, config: OptimizerConfig) -> None:
-        self._peak = config.learning_rate or 1.0
-        self._warmup = config.num_warmup_steps or 0
+    def __init__(self, config: Optimization) -> None:
+        self._peak = config.learning_rate
+        self._warmup = config.num_warmup_steps
         self._by_step = config.schedule == "manual"
         if self._by_step:
             self._curve = _manual(self._peak, config.schedule_args)
         else:
-            factory = _CURVES[config.schedule or "wsd"]
-            self._curve = plugins.make(factory, config.schedule_args, "schedule_args")
+            factory = _CURVES[config.schedule]
+            arguments = {_RENAMED.get(k, k): v for k, v in config.schedule_args.items()}
+            self._curve = plugins.make(factory, arguments, "schedule_args")
 
-    def rate(self, step: int, done: float, reduction: float = 1.0) -> float:
-        """For the update after `step` updates, which took the share `done` of the budget."""
+    def learning_rate(self, step: int, done: float, reduction: float = 1.0) -> float:
+        """For the update after `step` updates, which took the fraction `done` of the budget."""
         if step < self._warmup:
             return self._peak * (step + 1) / self._warmup
-        warm = done * self._warmup / max(1, step)  # the share that warm-up took
+        warm = done * self._warmup / max(1, step)  # the fraction that warm-up took
         position = step if self._by_step else min(1.0, (done - warm) / max(1e-12, 1 - warm))
         with tf.device("CPU"):
-            share = float(self._curve(position))
-        return self._peak * share * (reduction if isinstance(self._curve, _Plateau) else 1.0)
+            multiplier = float(self._curve(position))
+        return self._peak * multiplier * (reduction if isinstance(self._curve, _Plateau) else 1.0)
 
     def reduction_after(self, evaluations_without_best: int) -> float:
-        """The factor by which this evaluation changes the rate."""
+        """The factor by which this evaluation changes the learning rate."""
         if not isinstance(self._curve, _Plateau) or not evaluations_without_best:
             return 1.0
         return 1.0 if evaluations_without_best % self._curve.patience else self._curve.factor

@@ -1,126 +1,149 @@
 """The compiled training step: forward, losses, tape, reduce, apply."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from bertpre.config import OptimizerConfig, TrainingConfig
+from bertpre.config.resolved import Optimization, Training
+from bertpre.model.dropout import Key, sequence_keys
+from bertpre.model.layers import Module, Parameter
+from bertpre.pretrained.bert import Weights
 from bertpre.training.devices import Devices
-from bertpre.training.task import Task
-from bertpre.training.update import Updater
-
-Tensors = dict[str, tf.Tensor]
+from bertpre.training.update import GradientTransform, Tensors, Updater, unchanged
+from bertpre.training.window import Window
 
 
-class StepResult(NamedTuple):
-    """Left on the device until the loop next logs."""
+class TrainingTask(Protocol):
+    """What is trained. A batch is a named tuple of [batch, ...] arrays; zeros count for nothing."""
 
-    sums: Tensors
-    counts: Tensors
-    gradient_norm: tf.Tensor
-    loss_scale: tf.Tensor
+    model: Module
+    steps_in_epoch: float
+    metrics: Sequence[str]  # the keys of `sums`
+    loss_weights: Mapping[str, float]  # which of them make the training loss
+    score_name: str  # the held-out metric that tells which checkpoint is best
+    higher_is_better: bool
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Those to train, by the name of the weight that each is, or is part of."""
+
+    def get_weights(self) -> Weights: ...
+
+    def set_weights(self, weights: Weights) -> None: ...
+
+    def batch(self, step: int, first: int, count: int) -> Any:
+        """Sequences `first` to `first + count` of the step's whole batch."""
+
+    def sums(self, batch: Any, key: Key) -> Tensors:
+        """Of the losses, and of any other metric to log."""
+
+    def counts(self, batch: Any) -> Tensors:
+        """What each of `sums` is a sum over, under the same name; and `tokens`."""
+
+    def evaluate(self) -> dict[str, Any]:
+        """The held-out metrics."""
 
 
 class TrainStep:
     def __init__(
         self,
-        task: Task,
+        task: TrainingTask,
         devices: Devices,
-        optimizer: OptimizerConfig,
-        training: TrainingConfig,
-        parts: int,
+        optimization: Optimization,
+        training: Training,
+        transform: GradientTransform = unchanged,
+        dropout_by_sequence: bool = True,
     ) -> None:
-        """Each replica works through its rows in `parts`, which does not change the update."""
         self._task, self._devices, self._seed = task, devices, training.random_seed
-        self._batch_size = training.train_batch_size or 0
-        self._parts = min(parts, math.ceil(self._batch_size / devices.replicas))
-        self._variables = {name: v.value for name, v in task.trained_variables().items()}
+        self._batch_size, self._dropout_by_sequence = training.train_batch_size, dropout_by_sequence
+        parameters = task.parameters()
+        self._variables = {name: x.variable.value for name, x in parameters.items()}
         self.updaters = []
-        for copy in self._by_device(self._variables):
+        for copy in devices.by_device(self._variables):
+            own = {name: x._replace(variable=copy[name]) for name, x in parameters.items()}
             with tf.device(next(iter(copy.values())).device):
-                scaled = devices.precision == "float16"
-                self.updaters.append(Updater(copy, optimizer, scaled, task.held_units))
+                self.updaters.append(Updater(own, optimization, devices.precision, transform))
+        with tf.device(self.updaters[0].loss_scale.device):
+            self.window = Window(task.metrics)
+        self.split_into(training.gradient_accumulation_steps)
+
+    def split_into(self, micro_batches: int) -> None:
+        """Each replica works through its sequences in so many. The update is the same."""
+        own = math.ceil(self._batch_size / self._devices.replicas)
+        self.micro_batches = min(micro_batches, own)
+        self.micro_batch_size = math.ceil(own / self.micro_batches)
         self.gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
         # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all.
         self.compiled = tf.function(self._step, autograph=False, reduce_retracing=True)
 
     def batch(self, step: int) -> Any:
-        """This worker's rows. Empty rows make up for a batch that does not divide evenly."""
-        devices = self._devices
-        part = math.ceil(self._batch_size / (devices.replicas * self._parts))
-        first, wanted = (
-            n * part * self._parts for n in (devices.first_replica, devices.local_replicas)
-        )
+        """This worker's sequences. Empty ones make up for a batch that does not divide evenly."""
+        devices, own = self._devices, self.micro_batches * self.micro_batch_size
+        first, wanted = devices.first_replica * own, devices.local_replicas * own
         count = max(0, min(wanted, self._batch_size - first))
-        rows = self._task.batch(step, first if count else 0, count or 1)
+        batch = self._task.batch(step, first if count else 0, max(count, 1))
         if count == wanted:
-            return rows
-        return rows._make(
-            np.concatenate([x[:count], np.zeros((wanted - count, *x.shape[1:]), x.dtype)])
-            for x in rows
-        )
+            return batch
+        return batch._make(np.pad(x[:count], [(0, wanted - count), (0, 0)]) for x in batch)
 
-    def __call__(self, batch: Any, rate: float, step: int) -> StepResult:
-        return self.compiled(self._devices.spread(batch), np.float32(rate), np.int64(step))
+    def __call__(self, batch: Any, learning_rate: float, step: int) -> None:
+        """Its metrics go into `window`."""
+        self.compiled(self._devices.spread(batch), np.float32(learning_rate), np.int64(step))
+
+    def _step(self, batch: Any, learning_rate: tf.Tensor, step: tf.Tensor) -> None:
+        scale = tf.identity(self.updaters[0].loss_scale)
+        results = self._devices.strategy.run(self._on_replica, (batch, scale, step))
+        by_device = self._devices.by_device(results)
+        for updater, (gradients, sums, counts) in zip(self.updaters, by_device, strict=True):
+            with tf.device(updater.loss_scale.device):
+                norm = updater.apply(gradients, learning_rate)
+                if updater is self.updaters[0]:
+                    self.window.add(sums, counts, norm, scale)
+
+    def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor) -> Any:
+        replica, count = tf.distribute.get_replica_context(), self.micro_batches
+        counts = replica.all_reduce("sum", self._task.counts(batch))
+        split = [tf.reshape(x, [count, self.micro_batch_size, -1]) for x in batch]
+        first = tf.cast(replica.replica_id_in_sync_group, tf.int32) * count
+
+        def of_micro_batch(index: Any) -> Any:
+            micro_batch = batch._make(x[index] for x in split)
+            number = tf.cast(first + index, tf.int64)
+            return self.gradients(micro_batch, counts, scale, step, number)
+
+        def accumulate(index: tf.Tensor, so_far: Any) -> Any:
+            return index + 1, tf.nest.map_structure(tf.add, so_far, of_micro_batch(index))
+
+        if count == 1:
+            results = of_micro_batch(0)
+        else:
+            zeros = {name: tf.zeros(x.shape) for name, x in self._variables.items()}
+            start = (zeros, {name: tf.zeros([]) for name in self._task.metrics})
+            # TensorFlow keeps an int32 on the host, which so need not ask a GPU when to stop.
+            _, results = tf.while_loop(
+                lambda index, _: index < count,
+                accumulate,
+                (tf.constant(0, tf.int32), start),
+                parallel_iterations=1,
+            )
+        return *replica.all_reduce("sum", results), counts
 
     def _gradients(
-        self, batch: Any, totals: Tensors, scale: Any, key: Any
+        self, batch: Any, counts: Tensors, scale: tf.Tensor, step: tf.Tensor, number: tf.Tensor
     ) -> tuple[Tensors, Tensors]:
-        """Each loss is a mean over the real targets of the whole global batch, in `totals`."""
+        """Of micro-batch `number`. Each loss is a mean over the whole batch's `counts`."""
+        if self._dropout_by_sequence:
+            size = self.micro_batch_size
+            key = sequence_keys(self._seed, step, number * size, size)
+        else:
+            key = tf.stack([number * 2**31 + self._seed, step])
         with tf.GradientTape() as tape:
             sums = self._task.sums(batch, key)
             loss = scale * sum(
-                weight * sums[name] / tf.maximum(totals[name], 1e-9)
+                weight * sums[name] / tf.maximum(counts[name], 1e-9)
                 for name, weight in self._task.loss_weights.items()
             )
         gradients = tape.gradient(loss, self._variables, unconnected_gradients="zero")
         return {name: tf.convert_to_tensor(x) for name, x in gradients.items()}, sums
-
-    def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor) -> Any:
-        replica = tf.distribute.get_replica_context()
-        totals = replica.all_reduce("sum", self._task.counts(batch))
-        parts = batch._make(
-            tf.reshape(x, [self._parts, x.shape[0] // self._parts, -1]) for x in batch
-        )
-        first_part = tf.cast(replica.replica_id_in_sync_group, tf.int64) * self._parts
-
-        def of_part(index: Any) -> Any:
-            key = tf.stack([(first_part + index) * 2**31 + self._seed, step])
-            return self.gradients(batch._make(x[index] for x in parts), totals, scale, key)
-
-        def add_part(index: tf.Tensor, so_far: Any) -> Any:
-            return index + 1, tf.nest.map_structure(tf.add, so_far, of_part(index))
-
-        if self._parts == 1:
-            results = of_part(0)
-        else:
-            zeros = {name: tf.zeros(x.shape) for name, x in self._variables.items()}
-            start = (zeros, {name: tf.zeros([]) for name in totals if name != "tokens"})
-            _, results = tf.while_loop(
-                lambda index, _: index < self._parts,
-                add_part,
-                (tf.constant(0, tf.int64), start),
-                parallel_iterations=1,
-            )
-        return *replica.all_reduce("sum", results), totals
-
-    def _step(self, batch: Any, rate: tf.Tensor, step: tf.Tensor) -> StepResult:
-        scale = tf.identity(self.updaters[0].loss_scale)
-        results = self._by_device(
-            self._devices.strategy.run(self._on_replica, (batch, scale, step))
-        )
-        norms = []
-        for updater, (gradients, _, _) in zip(self.updaters, results, strict=True):
-            with tf.device(updater.loss_scale.device):
-                norms.append(updater.apply(gradients, rate))
-        return StepResult(results[0][1], results[0][2], norms[0], scale)
-
-    def _by_device(self, values: Any) -> list[Any]:
-        """A structure of distributed values as one plain structure for each local device."""
-        local = self._devices.strategy.experimental_local_results
-        return [
-            tf.nest.map_structure(lambda x, i=i: local(x)[i % len(local(x))], values)
-            for i in range(self._devices.local_replicas)
-        ]

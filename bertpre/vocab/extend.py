@@ -28,16 +28,16 @@ def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
         engine.add_tokens(
             [tokenizers.AddedToken(x, single_word=not _JOINS_ON.search(x)) for x in new]
         )
-        extended = Tokenizer(engine.to_str(), [tokenizer.pieces[i] for i in tokenizer.special])
-    log.info("Added %d terms; %d were single pieces already.", len(new), len(distinct) - len(new))
+        extended = Tokenizer(engine.to_str(), [tokenizer.tokens[i] for i in tokenizer.special])
+    log.info("Added %d terms; %d were single tokens already.", len(new), len(distinct) - len(new))
     if split := [term for term in new if not _is_one_piece(extended, term)]:
-        log.warning("%d terms still take several pieces, such as %r.", len(split), split[0])
+        log.warning("%d terms still take several tokens, such as %r.", len(split), split[0])
     return extended
 
 
-def old_pieces(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
+def old_spellings(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
     """For each added id, the old ids that spell it."""
-    texts = [piece.replace(SPACE, " ") for piece in extended.pieces[len(old) :]]
+    texts = [piece.replace(SPACE, " ") for piece in extended.tokens[len(old) :]]
     return [old.encode_corpus([text]).ids.tolist() or [old.special.unk] for text in texts]
 
 
@@ -65,7 +65,7 @@ def _with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str]) -> Sentenc
             continue
         # BPE reaches a piece only by merging two others, so each step is a piece too.
         so_far = SentencePieceTokenizer(proto.SerializeToString(), tokenizer.lower_case)
-        parts = [so_far.pieces[i] for i in so_far.encode_corpus([f" {term}"]).ids]
+        parts = [so_far.tokens[i] for i in so_far.encode_corpus([f" {term}"]).ids]
         for count in range(2, len(parts) + 1):
             add("".join(parts[:count]), lowest := lowest - 1)
     return SentencePieceTokenizer(proto.SerializeToString(), tokenizer.lower_case)

@@ -1,9 +1,12 @@
 """A tokenizer's files, in a run's vocab/ and in model folders, ours or published."""
 
 import json
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from bertpre import storage
@@ -11,9 +14,17 @@ from bertpre.errors import UserError
 from bertpre.vocab.spiece import SentencePieceTokenizer
 from bertpre.vocab.tokenizer import SpecialIds, Tokenizer
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 SPIECE, SPEC, CONFIG, WORDS = "spiece.model", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
 RECORD, ADDED = "record.json", "added_tokens.json"
+_HARD_CASES = [
+    "ㅋㅋ 10² ① möchte ΟΔΟΣ 😀",
+    " two  spaces\tand a tab ",
+    "\u1112\u1161\u11ab 梅雨。雨季",
+]
+_MOST_DIFFERING = 0.02
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None = None) -> None:
@@ -22,7 +33,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None =
         "tokenizer_class": "PreTrainedTokenizerFast",
         "model_input_names": ["input_ids", "token_type_ids", "attention_mask"],
         "clean_up_tokenization_spaces": False,
-        **{f"{role}_token": tokenizer.pieces[i] for role, i in tokenizer.special._asdict().items()},
+        **{f"{role}_token": tokenizer.tokens[i] for role, i in tokenizer.special._asdict().items()},
     }
     if max_length:
         config["model_max_length"] = max_length
@@ -85,6 +96,33 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         raise UserError(f"{folder} has no usable BERT tokenizer ({error}).") from None
 
 
+def check_same_ids(tokenizer: Tokenizer, spec: str, texts: Sequence[str]) -> None:
+    """Checks that the tokenizer.json in `spec` gives the ids that the model is trained on.
+
+    The same ids in another order are no fault: unigram breaks exact ties either way.
+    """
+    engine = tokenizers.Tokenizer.from_str(spec)
+    engine.no_padding()
+    engine.no_truncation()
+    engine.encode_special_tokens = True
+    texts = [*_HARD_CASES, *texts]
+    differing = [
+        text
+        for text in texts
+        if sorted(engine.encode(text, add_special_tokens=False).ids)
+        != sorted(tokenizer.encode_corpus([f" {text}"]).ids.tolist())
+    ]
+    if not differing:
+        return
+    message = (
+        f"Hugging Face's tokenizer gives other ids than SentencePiece on {len(differing)} of "
+        f"{len(texts)} texts, such as {differing[0][:60]!r}."
+    )
+    if len(differing) > max(len(_HARD_CASES), _MOST_DIFFERING * len(texts)):
+        raise UserError(f"{message} Let bertpre train the vocabulary, without --vocab_file.")
+    log.warning("%s", message)
+
+
 def save_vocabulary(folder: Path, tokenizer: Tokenizer, made_from: dict[str, Any]) -> None:
     """A run's vocab/, with the hash of each file."""
     with storage.new_folder(folder) as building:
@@ -95,8 +133,8 @@ def save_vocabulary(folder: Path, tokenizer: Tokenizer, made_from: dict[str, Any
 
 def read_vocabulary_record(folder: Path) -> dict[str, Any]:
     """Refuses files that are not those that the record, and so the later stages, were made with."""
-    mend = "Run `bertpre vocab` first; to bring your own vocabulary, give it --vocab_file."
-    record = storage.read_record(folder / RECORD, FORMAT_VERSION, mend)
+    fix = "Run `bertpre vocab` first; to bring your own vocabulary, give it --vocab_file."
+    record = storage.read_record(folder / RECORD, FORMAT_VERSION, fix)
     if changed := storage.first_changed(folder, record["files"]):
         raise UserError(
             f"{changed} is not the vocabulary that this run's token store and checkpoints are made "

@@ -15,11 +15,13 @@ def normalize(text: str, lower_case: bool) -> str:
         text = text.replace("Σ", "σ").lower()
     if text.isprintable() and "  " not in text and SPACE not in text:  # as most text is
         return text.rstrip()
-    return f"{' ' * text.startswith(' ')}{' '.join(text.replace(SPACE, ' ').split())}".rstrip()
+    words = " ".join(text.replace(SPACE, " ").split())
+    return f" {words}" if words and text.startswith(" ") else words
 
 
 def normalizer_steps(lower_case: bool) -> list[dict[str, Any]]:
-    return [{"type": "NFC"}, *[{"type": "Lowercase"}] * lower_case, *space_steps()]
+    lowering = [{"type": "Lowercase"}] if lower_case else []
+    return [{"type": "NFC"}, *lowering, *space_steps()]
 
 
 def space_steps() -> list[dict[str, Any]]:

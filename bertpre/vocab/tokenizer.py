@@ -38,8 +38,8 @@ class Tokenizer:
         self.spec = spec
         self._engine = self._new_engine()
         size = max(self._engine.get_vocab().values()) + 1
-        self.pieces: list[str] = [self._engine.id_to_token(i) or "" for i in range(size)]
-        self.special = SpecialIds(*map(self.pieces.index, special_pieces))
+        self.tokens: list[str] = [self._engine.id_to_token(i) or "" for i in range(size)]
+        self.special = SpecialIds(*map(self.tokens.index, special_pieces))
 
     def _new_engine(self) -> tokenizers.Tokenizer:
         engine = tokenizers.Tokenizer.from_str(self.spec)
@@ -48,7 +48,7 @@ class Tokenizer:
         return engine
 
     def __len__(self) -> int:
-        return len(self.pieces)
+        return len(self.tokens)
 
     def encode(self, text: str) -> list[int]:
         """The ids that transformers gives, without `[CLS]` and `[SEP]`. `[MASK]` is the mask."""
@@ -77,21 +77,21 @@ class Tokenizer:
     def is_ordinary(self) -> np.ndarray:
         """[vocabulary] False for special and reserved pieces: never a target or a replacement."""
         reserved = re.compile(r"\[unused\d+\]|\[SEG_[AB]\]|</?s>|")
-        ordinary = np.array([not reserved.fullmatch(piece) for piece in self.pieces])
+        ordinary = np.array([not reserved.fullmatch(piece) for piece in self.tokens])
         added = self._engine.get_added_tokens_decoder()
         ordinary[[*self.special, *(i for i, token in added.items() if token.special)]] = False
         return ordinary
 
     @functools.cached_property
     def is_byte(self) -> np.ndarray:
-        return np.array([bool(_BYTE_PIECE.fullmatch(piece)) for piece in self.pieces])
+        return np.array([bool(_BYTE_PIECE.fullmatch(piece)) for piece in self.tokens])
 
     @functools.cached_property
     def starts_word(self) -> np.ndarray:
         """[vocabulary] Punctuation is a word, and so is a piece of a script that has no spaces."""
         if json.loads(self.spec)["model"].get("continuing_subword_prefix"):
-            return np.array([not p.startswith("##") or _is_unspaced(p[2:]) for p in self.pieces])
-        return np.array([_starts_word(piece) for piece in self.pieces])
+            return np.array([not p.startswith("##") or _is_unspaced(p[2:]) for p in self.tokens])
+        return np.array([_starts_word(piece) for piece in self.tokens])
 
 
 def _is_unspaced(piece: str) -> bool:

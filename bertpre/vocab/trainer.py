@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import sentencepiece
 
-from bertpre.config import VocabConfig
+from bertpre.config.resolved import Vocabulary
 from bertpre.corpus.sentences import cut_up
 from bertpre.errors import UserError
 from bertpre.vocab.normalize import normalize
@@ -29,7 +29,7 @@ def check_size(size: int) -> None:
     if size < SMALLEST_SIZE:
         raise UserError(
             f"--vocab_size={size} is too small: special tokens and bytes take {_FIXED_PIECES} "
-            f"pieces. The smallest possible is {SMALLEST_SIZE}."
+            f"ids. The smallest possible is {SMALLEST_SIZE}."
         )
 
 
@@ -81,14 +81,14 @@ def _without(lines: list[str], rare: list[str]) -> Iterator[str]:
     yield from filter(None, dict.fromkeys(line.translate(table).strip() for line in lines))
 
 
-def train_vocabulary(paragraphs: Iterable[str], config: VocabConfig, seed: int) -> bytes:
+def train_vocabulary(paragraphs: Iterable[str], config: Vocabulary, seed: int) -> bytes:
     """The content of spiece.model."""
-    size = config.vocab_size or 0
+    size = config.vocab_size
     check_size(size)
     characters = config.vocab_sample_characters or _SAMPLE_CHARACTERS_PER_PIECE * max(size, 4000)
     sample = sample_lines(paragraphs, characters, seed)
     lines = [normalize(line, config.do_lower_case) for line in sample]
-    log.info("Learning %s pieces from %s characters", f"{size:,}", f"{sum(map(len, lines)):,}")
+    log.info("Learning %s tokens from %s characters", f"{size:,}", f"{sum(map(len, lines)):,}")
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(seed)
     sentencepiece.SentencePieceTrainer.train(
@@ -112,7 +112,7 @@ def train_vocabulary(paragraphs: Iterable[str], config: VocabConfig, seed: int) 
     learned = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).get_piece_size()
     if learned < size:
         log.warning(
-            "The text has only enough for %s pieces, so that is the vocabulary's size, not %s.",
+            "The text has only enough for %s tokens, so that is the vocabulary's size, not %s.",
             f"{learned:,}", f"{size:,}",
         )  # fmt: skip
     return model.getvalue()

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -17,6 +18,17 @@ def test_help_lists_a_commands_own_flags_and_an_example(command):
     assert f"bertpre {command} --" in text
     assert ("--learning_rate" in text) == (command in ("pretrain", "train", "finetune"))
     assert command in succeeds("--help").out
+    assert len(re.findall(r"^  --", text, re.M)) <= 21
+    full = succeeds(command, "--helpfull").out
+    assert all(re.search(rf"--(\[no\])?{name}\b", full) for name in COMMANDS[command].flags)
+
+
+@pytest.mark.parametrize("flag", ["embedding_rate_share", "embedding_lr_multiplier"])
+def test_a_renamed_flag_works_under_either_name_and_keeps_its_key(flag, tmp_path):
+    (tmp_path / "c.toml").write_text(f"{flag} = 0.25")
+    for given in ({flag: 0.25}, {"config": tmp_path / "c.toml"}):
+        done = succeeds("pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path, **given)
+        assert "embedding_rate_share = 0.25" in done.out
 
 
 @pytest.mark.parametrize(
@@ -33,7 +45,7 @@ def test_help_lists_a_commands_own_flags_and_an_example(command):
         (["inspect", "--input_file=x", "--encoding=base64"], "is unknown"),
     ],
 )
-def test_a_mistyped_command_line_exits_2_with_the_mend(argv, message):
+def test_a_mistyped_command_line_exits_2_with_the_fix(argv, message):
     assert message in refusal(*argv)
 
 

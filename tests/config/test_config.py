@@ -1,13 +1,16 @@
 import json
+import math
+from types import SimpleNamespace
 
 import pytest
 
-from bertpre.config import Architecture, Config, FinetuneConfig
-from bertpre.config.defaults import with_shapes
-from bertpre.config.presets import PRESETS
-from bertpre.config.recipes import with_finetuning_recipe, with_recipe
+from bertpre.config import BertConfig, Config, FinetuneConfig
+from bertpre.config.bert import PRESETS
+from bertpre.config.hardware import Hardware
+from bertpre.config.resolve import Data, Facts, resolve
 from bertpre.config.setting import settings_of
 from bertpre.errors import UserError
+from tests.helpers import resolved
 
 
 def test_a_config_survives_toml(tmp_path):
@@ -51,23 +54,32 @@ def test_a_mistake_in_toml_is_named_with_its_file(tmp_path, toml, message):
 def test_flags_beat_the_bert_config_which_beats_the_preset(tmp_path):
     (tmp_path / "bert.json").write_text(json.dumps({"hidden_size": 64, "num_hidden_layers": 5}))
     asked = Config().replace(preset="mini", bert_config_file=tmp_path / "bert.json", hidden_size=32)
-    model = with_shapes(asked).model
+    model = resolve(asked, Facts()).model
     assert (model.hidden_size, model.num_hidden_layers, model.intermediate_size) == (32, 5, 1024)
 
 
 def test_base_has_the_published_number_of_parameters():
-    assert Architecture(30522, 768, 12, 12, 3072, 512).parameters == 110_106_428
+    assert BertConfig(30522, 768, 12, 12, 3072, 512).parameters == 110_106_428
 
 
-def resolved(tokens=10**7, **settings):
-    return with_recipe(with_shapes(Config().replace(**settings)), 8192, tokens, 1e11)
+def leaves(value):
+    if isinstance(value, tuple):
+        return [leaf for inner in value for leaf in leaves(inner)]
+    return [value]
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-def test_every_preset_resolves_to_a_whole_recipe(preset):
+def test_every_preset_resolves_with_no_value_left_open(preset):
     config = resolved(preset=preset)
-    assert None not in vars(config.optimization).values()
-    assert config.training.num_train_epochs >= 1
+    assert None not in leaves(tuple(vars(config).values())) + list(vars(config.model).values())
+    assert 1 <= config.training.budget.epochs <= 40
+    assert config.training.budget.minutes == math.inf
+
+
+def test_a_config_knows_what_was_given_even_at_its_default():
+    config = Config().replace(preset="tiny", learning_rate=0.1).replace(learning_rate=None)
+    assert config.given() == resolve(config, Facts()).settings.given() == {"preset": "tiny"}
+    assert Config(model=config.replace(hidden_size=8).model).given() == {"hidden_size": 8}
 
 
 def test_dropout_follows_the_number_of_epochs():
@@ -77,7 +89,7 @@ def test_dropout_follows_the_number_of_epochs():
 
 
 def test_the_classic_recipe_is_the_papers():
-    values = resolved(recipe="classic", preset="base", num_train_steps=10**6).as_dict()
+    values = resolved(recipe="classic", preset="base", num_train_steps=10**6).settings.as_dict()
     paper = {
         "optimizer": "adamw",
         "optimizer_args": {"beta_2": 0.999, "epsilon": 1e-6},
@@ -93,7 +105,12 @@ def test_the_classic_recipe_is_the_papers():
     assert {name: values[name] for name in paper} == paper
 
 
-def test_fine_tuning_for_a_minute_does_not_spend_it_warming_up():
-    base = Architecture(30522, 768, 12, 12, 3072, 512)
-    config = with_finetuning_recipe(FinetuneConfig().replace(max_minutes=1), base, 10**6, 32, 1e12)
-    assert 1 <= config.optimization.num_warmup_steps <= 10  # of some 120 steps
+def warmup_of_fine_tuning(rows, **settings):
+    base = SimpleNamespace(config=BertConfig(30522, 768, 12, 12, 3072, 512), max_length=512)
+    facts = Facts(base, data=Data(30522, 32 * rows, rows, 32), hardware=Hardware(1e12))
+    return resolve(FinetuneConfig().replace(**settings), facts).optimization.num_warmup_steps
+
+
+def test_the_warmup_of_fine_tuning_fits_the_budget_that_ends_first():
+    assert 1 <= warmup_of_fine_tuning(10**6, max_minutes=1) <= 10  # of some 120 steps
+    assert warmup_of_fine_tuning(3200, num_train_steps=10**5, num_train_epochs=3) == 0.06 * 300

@@ -15,6 +15,7 @@ RUSSIAN = (
     "Паром на остров отходит в семь часов утра. Зимой в это время ещё темно, и люди ждут внутри.\n"
 )
 POLISH = "Prom na wyspę odpływa o siódmej. Zimą jest jeszcze ciemno, więc pasażerowie czekają w środku.\n"
+HUNGARIAN = "A komp reggel hétkor indul a szigetre. Télen az első utasok még sötétben, a fűtött váróban ülnek.\n"
 
 
 def written(tmp_path, content, **settings):
@@ -37,6 +38,20 @@ def written(tmp_path, content, **settings):
         (FRENCH, "cp1252"),
         (ENGLISH + "The café is “closed” – it’s late.\n", "cp1252"),
         (ENGLISH + "One café.\n", "cp1252"),
+        (ENGLISH * 100 + FRENCH, "cp1252"),
+        (JAPANESE.replace("\n", "") * 2 + "\n" + JAPANESE, "utf-16-le"),
+        ("ブロックリストをダウンロードしています。\n", "cp932"),
+        ("MZ세대가 좋아하는 영화입니다.\n", "cp949"),
+        ("BMW verkauft schöne Autos für Männer.\n", "cp1252"),
+        ("\x1b[31merror\x1b[0m: no disk\n" * 9, "ascii"),
+        ("O nome é inválido.\n", "cp1252"),
+        (HUNGARIAN, "cp1250"),
+        (POLISH, "cp1250"),
+        (POLISH, "iso8859-2"),
+        (RUSSIAN, "cp1251"),
+        (RUSSIAN, "koi8_r"),
+        (JAPANESE, "euc_jp"),
+        (JAPANESE, "iso2022_jp"),
     ],
     ids=lambda value: value[:9],
 )
@@ -45,15 +60,47 @@ def test_each_encoding_gives_the_corpus_of_its_utf8_twin(tmp_path, text, encodin
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [(RUSSIAN, "cp1251"), (RUSSIAN, "koi8_r"), (POLISH, "cp1250"), (JAPANESE, "euc_jp")],
-    ids=lambda value: value[:6],
+    ("text", "encoding", "name"),
+    [
+        (ENGLISH, "ascii", "utf-8"),
+        (KOREAN, "utf-8-sig", "utf-8"),
+        (KOREAN, "utf-16", "utf-16"),
+        (KOREAN, "euc_kr", "cp949"),
+        (JAPANESE, "shift_jis", "cp932"),
+        (CHINESE, "gb2312", "gb18030"),
+        ("Un café au lait.\n", "latin-1", "cp1252"),
+    ],
+    ids=lambda value: value[:9],
 )
-def test_another_encoding_is_asked_for_and_never_garbled(tmp_path, text, encoding):
+def test_the_summary_names_the_encoding(tmp_path, text, encoding, name):
+    assert written(tmp_path, text.encode(encoding))[1]["readings"][0]["as"]["encoding"] == name
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [(("긍정", "부정"), "cp949"), (("はい", "いいえ"), "cp932"), (("20°C", "£5"), "cp1252")],
+)
+def test_two_labels_are_enough_to_tell_the_encoding(tmp_path, labels, encoding):
+    text = "".join(f"{number},{labels[number % 2]}\n" for number in range(50))
+    assert written(tmp_path, text.encode(encoding))[0] == written(tmp_path, text.encode())[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(KOREAN, "cp949"), (JAPANESE * 5, "cp932"), (CHINESE * 5, "gb18030"), (FRENCH * 5, "cp1252")],
+    ids=lambda value: value[:7],
+)
+def test_a_damaged_line_in_a_legacy_encoding_costs_only_that_line(tmp_path, text, encoding):
+    documents, facts = written(tmp_path, text.encode(encoding) + b"damaged \x81 here\n")
+    assert facts["dropped"] == {"undecodable lines": 1}
+    assert documents == written(tmp_path, text.encode())[0]
+
+
+def test_an_unknown_encoding_is_asked_for_and_then_used(tmp_path):
+    content = b"\xff\xfd\xfe\xff\xfc\xff\xfd\xfe\xff".rjust(10)
     with pytest.raises(UserError, match=r"f\.txt .*--encoding"):
-        written(tmp_path, text.encode(encoding) * 5)
-    found = written(tmp_path, text.encode(encoding), encoding=encoding)[0]
-    assert found == written(tmp_path, text.encode())[0]
+        written(tmp_path, content)
+    assert written(tmp_path, content, encoding="latin-1")[0] == [["ÿýþÿüÿýþÿ"]]
 
 
 def test_decomposed_unicode_is_composed(tmp_path):

@@ -6,6 +6,8 @@ import io
 import itertools
 import json
 import lzma
+import struct
+import sys
 import textwrap
 
 import pyarrow
@@ -15,9 +17,13 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from bertpre.corpus import source
-from bertpre.corpus.compression import zstd
 from bertpre.errors import UserError
 from tests.helpers import ENGLISH, SAMPLE, read
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 DOCUMENTS = ENGLISH.strip().split("\n\n")
 EXPECTED = [
@@ -80,14 +86,49 @@ def test_each_format_gives_the_same_corpus_by_its_content_alone(tmp_path, name):
     assert read(tmp_path / "f")[0] == EXPECTED
 
 
-@pytest.mark.parametrize("module", [gzip, bz2, lzma, zstd])
-def test_archives_are_unpacked_and_a_truncated_one_is_refused(tmp_path, module):
-    packed = module.compress(TWINS["csv"].encode())
-    (tmp_path / "f").write_bytes(packed)
+COMPRESSORS = {"gzip": gzip, "bzip2": bz2, "xz": lzma, "zstd": zstd}
+
+
+@pytest.mark.parametrize("name", ["f", "f.gz", "f.zst"])
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_joined_archives_are_unpacked_whatever_their_suffix(tmp_path, compression, name):
+    content, compress = TWINS["csv"].encode(), COMPRESSORS[compression].compress
+    (tmp_path / name).write_bytes(compress(content[:500]) + compress(content[500:]))
+    documents, facts = read(tmp_path / name)
+    assert documents == EXPECTED
+    assert facts["readings"][0]["as"]["compression"] == compression
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_compressed_parquet_is_read(tmp_path, compression):
+    (tmp_path / "f").write_bytes(COMPRESSORS[compression].compress(TWINS["parquet"]))
     assert read(tmp_path / "f")[0] == EXPECTED
-    (tmp_path / "f").write_bytes(packed[:-20])
-    with pytest.raises(UserError, match=r"f is a truncated or damaged"):
-        read(tmp_path / "f")
+
+
+@pytest.mark.parametrize("compression", COMPRESSORS)
+def test_a_truncated_or_damaged_archive_is_refused(tmp_path, compression):
+    packed = COMPRESSORS[compression].compress(TWINS["csv"].encode())
+    for content in (packed[:-20], packed[:12] + b"\xff" * 40 + packed[52:]):
+        (tmp_path / "f").write_bytes(content)
+        with pytest.raises(UserError, match=f"f is a truncated or damaged {compression} .*again"):
+            read(tmp_path / "f")
+
+
+def test_zstd_with_a_2_gb_window_is_read(tmp_path):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    (tmp_path / "f").write_bytes(compressor.compress(ENGLISH.encode()) + compressor.flush())
+    assert read(tmp_path / "f")[0] == EXPECTED
+
+
+def test_zstd_that_opens_with_a_skippable_frame_is_read(tmp_path):
+    frame = zstd.compress(ENGLISH.encode())
+    (tmp_path / "f").write_bytes(struct.pack("<III", 0x184D2A50, 4, len(frame)) + frame)
+    assert read(tmp_path / "f")[0] == EXPECTED
+
+
+def test_plain_text_with_the_suffix_of_an_archive_is_read(tmp_path):
+    (tmp_path / "f.gz").write_text(ENGLISH)
+    assert read(tmp_path / "f.gz")[0] == EXPECTED
 
 
 def test_a_folder_of_small_files_is_a_document_a_file(tmp_path):
@@ -108,7 +149,7 @@ def test_a_hard_wrapped_book_is_one_document_of_whole_sentences(tmp_path):
     assert "one document" in facts["warnings"][0]
 
 
-def test_a_blank_line_after_every_sentence_is_told_with_the_flag_that_mends_it(tmp_path):
+def test_a_blank_line_after_every_sentence_is_told_with_the_flag_that_fixes_it(tmp_path):
     (tmp_path / "f").write_text("\n\n".join(x for document in EXPECTED for x in document))
     (warning,) = read(tmp_path / "f")[1]["warnings"]
     assert "one sentence each" in warning

@@ -102,7 +102,7 @@ def test_whole_word_masking_takes_the_asked_share_and_no_long_runs(sample):
     runs = np.lib.stride_tricks.sliding_window_view(chosen, 14, axis=1).all(axis=-1)
     assert runs.any(axis=1).mean() < 0.1
     if sample == KOREAN:
-        inside = np.array([piece.isalpha() for piece in tokenizer.pieces])[ids] & (
+        inside = np.array([piece.isalpha() for piece in tokenizer.tokens])[ids] & (
             np.roll(ids, 1) > 8
         )
         assert (chosen == np.roll(chosen, 1))[inside].mean() > 0.995

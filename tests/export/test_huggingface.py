@@ -9,9 +9,9 @@ import transformers
 
 import bertpre as api
 from bertpre.export import huggingface
-from bertpre.export.building import build_pretraining_model
-from bertpre.export.reading import open_model
 from bertpre.model.encoder import Tokens
+from bertpre.model.loading import load_pretraining_model
+from bertpre.pretrained.reading import open_model
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, bertpre, last_weights, records, refusal, succeeds
 
 LINES = [line for line in (ENGLISH + KOREAN).splitlines() if line]
@@ -37,7 +37,7 @@ def assert_same_as_transformers(name, reference):
         k: v.tolist() for k, v in expected.items()
     }
     tokens = Tokens.padded(*inputs.values())
-    logits = build_pretraining_model(open_model(name))(
+    logits = load_pretraining_model(open_model(name))(
         tokens, tokens.position_ids, tokens.position_ids[:, :1]
     )
     with torch.no_grad():
@@ -113,7 +113,7 @@ def test_evaluate_repeats_the_runs_own_heldout_figures(trained, tokenizer, tmp_p
 def test_a_wrong_export_is_caught_and_the_old_one_stays(run, monkeypatch):
     before, config = (run / "export" / "config.json").read_text(), huggingface.bert_config
     monkeypatch.setattr(
-        huggingface, "bert_config", lambda saved: config(saved) | {"layer_norm_eps": 0.1}
+        huggingface, "bert_config", lambda pretrained: config(pretrained) | {"layer_norm_eps": 0.1}
     )
     done = bertpre("export", output_dir=run)
     assert (done.code, "differs from the trained model" in done.err) == (1, True)

@@ -6,26 +6,30 @@ import tensorflow as tf
 import torch
 import transformers
 
-from bertpre.config import Architecture
-from bertpre.config.presets import PRESETS
+from bertpre.config import BertConfig
+from bertpre.config.bert import PRESETS
 from bertpre.dataset.batches import Batches
-from bertpre.model import initial, parts, word_matching
+from bertpre.model import initialization, layers, word_matching
+from bertpre.model.dropout import dropout, sequence_keys, split_key
 from bertpre.model.encoder import Encoder, Tokens
 from bertpre.model.pretraining import PretrainingModel
-from bertpre.training.pretraining import pretraining_counts, pretraining_sums
+from bertpre.pretrained.bert import from_huggingface, huggingface_name
+from bertpre.tasks.pretraining import pretraining_counts, pretraining_sums
 from tests.helpers import examples, random_text
 
 
-def twins(shape):
+def twins(config):
     """Our model and transformers', with the same weights, large enough for every part to matter."""
     torch.manual_seed(0)
-    config = transformers.BertConfig(**dataclasses.asdict(shape), attn_implementation="eager")
+    config = transformers.BertConfig(**dataclasses.asdict(config), attn_implementation="eager")
     theirs = transformers.BertForPreTraining(config).eval()
     with torch.no_grad():
         for parameter in theirs.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
-    ours = PretrainingModel(shape)
-    parts.set_weights(ours, {name: x.numpy() for name, x in theirs.state_dict().items()})
+    ours = PretrainingModel(config)
+    layers.set_weights(
+        ours, from_huggingface({k: x.numpy() for k, x in theirs.state_dict().items()})
+    )
     return ours, theirs
 
 
@@ -63,13 +67,13 @@ def one_pair_a_row(batch):
 def test_the_compiled_shortcuts_give_the_loss_and_gradients_of_transformers(
     tokenizer, pack, recompute, activation
 ):
-    ours, theirs = twins(Architecture(len(tokenizer), 32, 2, 4, 48, 48, hidden_act=activation))
+    ours, theirs = twins(BertConfig(len(tokenizer), 32, 2, 4, 48, 48, hidden_act=activation))
     ours.encoder.recompute = recompute
     text = random_text(tokenizer, 200, (2, 5), (3, 12))
     batch = Batches(text, tokenizer, examples(48, pack=pack), 1, whole_sentences=True).rows(0, 6)
     assert (batch.sequence_ids == 0).any()
     assert (batch.sequence_ids.max() > 1) == pack
-    variables = parts.named_variables(ours)
+    variables = {huggingface_name(k): x.variable for k, x in layers.parameters(ours).items()}
 
     @tf.function(jit_compile=True)
     def loss_and_gradients(batch):
@@ -90,7 +94,7 @@ def test_the_compiled_shortcuts_give_the_loss_and_gradients_of_transformers(
 
 
 def test_all_hidden_states_and_attentions_are_those_of_transformers():
-    ours, theirs = twins(Architecture(50, 20, 3, 5, 20, 16))
+    ours, theirs = twins(BertConfig(50, 20, 3, 5, 20, 16))
     ids = np.random.default_rng(0).integers(9, 50, (2, 12))
     mask, types = np.arange(12) < np.array([[12], [7]]), np.arange(24).reshape(2, 12) % 12 > 4
     found = ours.encoder(Tokens.padded(ids, mask, types))
@@ -100,41 +104,48 @@ def test_all_hidden_states_and_attentions_are_those_of_transformers():
         np.testing.assert_allclose(
             getattr(found, name), torch.stack(expected[name]).detach(), atol=1e-5
         )
-    assert ours.shape.parameters == theirs.num_parameters()
+    assert ours.config.parameters == theirs.num_parameters()
 
 
-def test_dropout_drops_its_share_and_depends_on_its_key_alone():
-    def dropped(*key):
-        return parts.dropout(tf.ones([400, 128]), 0.1, tf.constant(key, tf.int64)).numpy()
+@pytest.mark.parametrize("by_sequence", [True, False])
+def test_dropout_drops_its_fraction_and_depends_on_its_key_alone(by_sequence):
+    @tf.function(jit_compile=True)
+    def mask(seed, step, layer):
+        key = sequence_keys(seed, step, 0, 400) if by_sequence else tf.stack([seed, step])
+        return dropout(tf.ones([400, 128]), 0.1, split_key(key, 2)[layer])
+
+    def dropped(seed, step, layer=0):
+        return mask(seed, tf.constant(step), layer).numpy()
 
     first = dropped(1, 2)
     assert (first == 0).mean() == pytest.approx(0.1, abs=0.005)
     assert first.mean() == pytest.approx(1, abs=0.005)
     assert (first == dropped(1, 2)).all()
-    for other in (dropped(1, 3), dropped(2, 2), np.roll(first, 1, 0), np.roll(first, 1, 1)):
+    others = [dropped(1, 3), dropped(2, 2), dropped(1, 2, layer=1)]
+    for other in [*others, np.roll(first, 1, 0), np.roll(first, 1, 1)]:
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02
 
 
 def test_classic_weights_are_a_truncated_normal_with_plain_norms():
-    shapes = {"a.weight": (200, 200), "a.bias": (5,), "LayerNorm.weight": (5,)}
-    weights = initial.classic_weights(shapes, 0.02, 1)
+    shapes = {"a.weight": (200, 200), "a.bias": (5,), "norm.weight": (5,)}
+    weights = initialization.classic_weights(shapes, 0.02, 1)
     assert weights["a.weight"].std() == pytest.approx(0.02 * 0.8796, rel=0.02)
     assert np.abs(weights["a.weight"]).max() <= 0.04
-    assert (weights["a.bias"].tolist(), weights["LayerNorm.weight"].tolist()) == ([0] * 5, [1] * 5)
+    assert (weights["a.bias"].tolist(), weights["norm.weight"].tolist()) == ([0] * 5, [1] * 5)
 
 
 @pytest.mark.parametrize(
     ("preset", "length"), [("toy", 100), ("tiny", 128), ("tiny", 512), ("mini", 128), ("base", 128)]
 )
-def test_the_neighbour_start_looks_at_neighbours_and_guesses_by_frequency(preset, length):
+def test_local_attention_looks_at_neighbours_and_starts_at_the_unigram_baseline(preset, length):
     sizes = PRESETS[preset]._asdict() | {"vocab_size": 300, "num_hidden_layers": 1}
-    model = PretrainingModel(Architecture.of(sizes | {"max_position_embeddings": length}))
+    model = PretrainingModel(BertConfig.of(sizes | {"max_position_embeddings": length}))
     rng = np.random.default_rng(0)
     frequencies = rng.dirichlet(np.ones(300))
-    weights = initial.neighbour_weights(
-        parts.weight_shapes(model), model.shape, np.log(frequencies), 1
+    weights = initialization.local_attention_weights(
+        layers.weight_shapes(model), model.config, np.log(frequencies), 1
     )
-    parts.set_weights(model, weights)
+    layers.set_weights(model, weights)
     ids = rng.integers(300, size=(2, length))
     tokens = Tokens.padded(ids, np.ones_like(ids), np.zeros_like(ids))
     attention = model.encoder(tokens).attentions[0].numpy().mean(axis=0)
@@ -143,12 +154,16 @@ def test_the_neighbour_start_looks_at_neighbours_and_guesses_by_frequency(preset
     logits = model(tokens, tokens.position_ids, tokens.position_ids[:, :1]).mlm
     loss = -(tf.nn.log_softmax(logits).numpy() @ frequencies).mean()
     assert loss == pytest.approx(-frequencies @ np.log(frequencies), abs=0.15)
-    assert weights[initial.TOKEN_TABLE].std() < 0.05  # so that one fine-tuning rate suits all
+    assert (
+        weights[initialization.TOKEN_TABLE].std() < 0.05
+    )  # so that one fine-tuning rate suits all
 
 
 def test_an_encoder_without_a_key_has_no_dropout():
-    encoder = Encoder(Architecture(20, 8, 1, 2, 8, 8, hidden_dropout_prob=0.5))
-    parts.set_weights(encoder, initial.classic_weights(parts.weight_shapes(encoder), 0.02, 1))
+    encoder = Encoder(BertConfig(20, 8, 1, 2, 8, 8, hidden_dropout_prob=0.5))
+    layers.set_weights(
+        encoder, initialization.classic_weights(layers.weight_shapes(encoder), 0.02, 1)
+    )
     tokens = Tokens.padded(*np.ones((3, 1, 8)))
     plain, again = (encoder(tokens).hidden_states[-1].numpy() for _ in range(2))
     assert (plain == again).all()
@@ -158,12 +173,14 @@ def test_an_encoder_without_a_key_has_no_dropout():
 @pytest.mark.parametrize("preset", ["toy", "tiny", "mini"])
 def test_word_matching_tells_pairs_that_share_rare_words_before_any_training(preset):
     sizes = PRESETS[preset]._asdict() | {"vocab_size": 8000, "max_position_embeddings": 64}
-    model = PretrainingModel(Architecture.of(sizes))
+    model = PretrainingModel(BertConfig.of(sizes))
     rng = np.random.default_rng(0)
     frequencies = np.log(rng.dirichlet(np.full(8000, 100)))
-    weights = initial.neighbour_weights(parts.weight_shapes(model), model.shape, frequencies, 1)
-    word_matching.add_word_matching(weights, model.shape, frequencies)
-    parts.set_weights(model, weights)
+    weights = initialization.local_attention_weights(
+        layers.weight_shapes(model), model.config, frequencies, 1
+    )
+    word_matching.add_word_matching(weights, model.config, frequencies)
+    layers.set_weights(model, weights)
     ids = rng.integers(8000, size=(60, 64))
     ids[:30, 40:50] = ids[:30, 5:15]
     tokens = Tokens.padded(ids, np.ones_like(ids), np.tile(np.arange(64) >= 32, (60, 1)))

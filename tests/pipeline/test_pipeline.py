@@ -26,7 +26,7 @@ from tests.helpers import (
         ({"max_seq_length": 256, "max_position_embeddings": 128}, "beyond the position table"),
         ({"device": "gpu"}, "sees no GPU"),
         ({"optimizer": "lambb"}, "Did you mean lamb?"),
-        ({"schedule": "cosine", "schedule_args": "final=0.1"}, "Did you mean final_share?"),
+        ({"schedule": "cosine", "schedule_args": "final=0.1"}, "Did you mean final_fraction?"),
         ({"callbacks": "early_stop"}, "Did you mean early_stopping?"),
         ({"add_tokens": SAMPLE / "english.txt"}, "--init_checkpoint"),
     ],

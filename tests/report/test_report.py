@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
-from bertpre.export.reading import open_model
 from bertpre.pipeline import reporting
+from bertpre.pretrained.reading import open_model
 from bertpre.report import curves, page
 from bertpre.report.history import read_history
 from bertpre.report.samples import _place_to_mask, sample
-from bertpre.run_folder import RunFolder
+from bertpre.run.folder import Run
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, records, refusal, succeeds
 
 MARKUP = "<script>alert(1)</script> \"'&amp; {{ 7*7 }}"
@@ -53,9 +53,9 @@ def test_a_run_ends_with_one_self_contained_page_that_opens_with_the_verdict(tra
     assert ("code" in found.tags, "<code>" in found.text) == (True, False)
 
 
-def test_the_curves_are_the_logged_figures_with_their_baselines(trained):
-    charts = {x.title: x.lines for x in curves.charts_of(read_history(RunFolder(trained)))}
-    assert read_history(RunFolder(trained)).done == 1
+def test_the_curves_are_the_logged_metrics_with_their_baselines(trained):
+    charts = {x.title: x.lines for x in curves.charts_of(read_history(Run(trained)))}
+    assert read_history(Run(trained)).done == 1
     train, heldout, baseline = charts["Masked-LM loss"]
     assert train.y == [x["mlm_loss"] for x in records(trained, "train")]
     assert (heldout.x, heldout.y) == (
@@ -63,7 +63,7 @@ def test_the_curves_are_the_logged_figures_with_their_baselines(trained):
         [x["mlm_loss"] for x in records(trained, "eval")],
     )
     assert baseline.y == [records(trained, "eval")[0]["frequency_loss"]]
-    assert charts["Sentence-pair (NSP) loss"][-1].y == [pytest.approx(0.6931, abs=1e-4)]
+    assert charts["NSP loss"][-1].y == [pytest.approx(0.6931, abs=1e-4)]
 
 
 def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
@@ -80,7 +80,7 @@ def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
     at = 1 + len(tokenizer.encode(filled.before))
     row[0, at] = special.mask
     shares, best = model(row).prediction_logits[0, at].softmax(0).topk(3)
-    assert [piece for piece, _ in filled.guesses] == [tokenizer.pieces[i] for i in best]
+    assert [piece for piece, _ in filled.guesses] == [tokenizer.tokens[i] for i in best]
     assert [share for _, share in filled.guesses] == pytest.approx(shares.tolist(), abs=1e-5)
 
 
@@ -93,7 +93,7 @@ def test_each_language_of_a_mixed_corpus_has_a_sample(trained, tokenizer):
 
 def test_a_mask_never_parts_a_thai_letter_from_its_vowel_sign():
     pieces = ["▁ก", "ข", "ค", "ง", "ย", "ิ่ง", "ไป", "มา"]
-    thai = SimpleNamespace(pieces=pieces, starts_word=np.arange(8) == 0)
+    thai = SimpleNamespace(tokens=pieces, starts_word=np.arange(8) == 0)
     assert pieces[_place_to_mask(np.arange(8), thai)] == "ไป"
 
 
@@ -101,11 +101,11 @@ def test_a_mask_never_parts_a_thai_letter_from_its_vowel_sign():
     ("text", "language"), [("배가 늦는다", "ko"), ("船が遅れる", "ja"), ("เรือมาช้า", "th")]
 )
 def test_users_text_stays_text_in_every_part(trained, text, language):
-    run, hostile = RunFolder(trained), f"{text} {MARKUP}"
+    run, hostile = Run(trained), f"{text} {MARKUP}"
     history, samples = read_history(run), reporting.samples_of(run)
     history = type(history)(hostile, history.config.replace(input_file=hostile), [], [])
     filled = samples.filled[0]._make([hostile, "<mask>", hostile, hostile, [(hostile, 0.5)]])
-    attention = samples.attention[0]._replace(pieces=[hostile], weights=[[1.0]])
+    attention = samples.attention[0]._replace(tokens=[hostile], weights=[[1.0]])
     corpus = page.Corpus([hostile], [f"`{hostile}`"])
     html = page.run_page(history, [], corpus, samples._make([[filled], [attention]]))
     found = Page(html)
@@ -136,7 +136,7 @@ def test_runs_are_overlaid_by_tokens_and_by_time(trained, run, tmp_path):
     found = read(tmp_path / "both.html")
     assert "log_steps577" in found.text
     assert "cannot be compared" not in found.text
-    by_tokens, by_time, *_ = curves.overlays_of([read_history(RunFolder(run))] * 2)
+    by_tokens, by_time, *_ = curves.overlays_of([read_history(Run(run))] * 2)
     for chart, name in [(by_tokens, "tokens"), (by_time, "seconds")]:
         assert [line.x for line in chart.lines[:2]] == [[x[name] for x in records(run, "eval")]] * 2
 
@@ -147,7 +147,7 @@ def test_runs_are_overlaid_by_tokens_and_by_time(trained, run, tmp_path):
     assert "cannot be compared" not in read(run / "comparison.html").text
     config.write_text(config.read_text().replace("max_eval_rows = 1024", "max_eval_rows = 2"))
     succeeds("report", f"--output_dir={run}", output_dir=trained)
-    assert "cannot be compared" in read(run / "comparison.html").text
+    assert f"between these groups:\n({run}), ({trained})." in read(run / "comparison.html").text
 
 
 def test_a_run_that_is_only_prepared_or_half_written_has_a_page(run, tmp_path):

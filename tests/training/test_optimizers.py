@@ -1,30 +1,42 @@
 import math
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 
-from bertpre.config import OptimizerConfig
 from bertpre.errors import UserError
+from bertpre.model.layers import Parameter
 from bertpre.training.optimizers import make_optimizer
 from bertpre.training.schedules import Schedule
-from bertpre.training.update import Updater
+from bertpre.training.update import Updater, freezing
+from tests.helpers import assert_same_weights, resolved
 
-MATRIX, BIAS = "bert.encoder.layer.0.output.dense.weight", "bert.encoder.layer.0.output.dense.bias"
+MATRIX, BIAS = "weight", "bias"
 RNG = np.random.default_rng(0)
 START = {MATRIX: RNG.normal(size=(6, 4)), BIAS: RNG.normal(size=4)}
 GRADIENTS = [{name: RNG.normal(size=x.shape) for name, x in START.items()} for _ in range(3)]
 
 
-def updated(gradients=GRADIENTS, scaled=False, **settings):
-    variables = {name: tf.Variable(x, dtype=tf.float32) for name, x in START.items()}
-    updater = Updater(variables, OptimizerConfig(weight_decay=0.1, **settings), scaled)
+def optimization(optimizer="adamw", num_warmup_steps=0, **settings):
+    """With no arguments from a recipe."""
+    config = resolved(optimizer=optimizer, num_warmup_steps=num_warmup_steps, **settings)
+    return config.optimization._replace(optimizer_args=settings.get("optimizer_args", {}))
+
+
+def parameters(arrays):
+    roles = {1: "vectors", 2: "matrices"}
+    return {k: Parameter(tf.Variable(np.float32(x)), roles[x.ndim]) for k, x in arrays.items()}
+
+
+def updated(gradients=GRADIENTS, precision="float32", **settings):
+    updater = Updater(parameters(START), optimization(weight_decay=0.1, **settings), precision)
     for gradient in gradients:
         updater.apply(
             {name: tf.constant(x, tf.float32) for name, x in gradient.items()}, tf.constant(0.1)
         )
-    return {name: variable.numpy() for name, variable in variables.items()}, updater
+    return {name: variable.numpy() for name, variable in updater.variables.items()}, updater
 
 
 @pytest.mark.parametrize(
@@ -80,6 +92,26 @@ def test_muon_moves_a_matrix_along_its_orthogonalized_gradient_and_a_bias_by_ada
     )
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+def test_muon_on_stacked_matrices_is_that_of_keras_on_each(precision, tolerance):
+    shapes = {"a": (6, 4), "b": (6, 4), "wide": (4, 6), "square": (4, 4), BIAS: (4,)}
+    start = {name: RNG.normal(size=shape) for name, shape in shapes.items()}
+    settings = {"exclude_embeddings": False, "momentum": 0.9, "ns_steps": 3}
+    ours, theirs = (
+        Updater(parameters(start), optimization(name, optimizer_args=settings), precision)
+        for name in ("muon", "keras.optimizers:Muon")
+    )
+    for _ in range(2):
+        gradients = {k: tf.constant(RNG.normal(size=x), tf.float32) for k, x in shapes.items()}
+        for updater in (ours, theirs):
+            updater.apply(gradients, tf.constant(1.0))
+    assert_same_weights(ours.get_state(), theirs.get_state(), 1e-6)
+    assert_same_weights(ours.variables, theirs.variables, tolerance)
+    text = ours.apply.experimental_get_compiler_ir(gradients, tf.constant(1.0))(stage="stablehlo")
+    products = re.findall(r"stablehlo\.dot.*x(\w+)>\) ->", text)
+    assert products == ["f32" if precision == "float32" else "bf16"] * 3 * 3 * 3  # shapes, steps
+
+
 @pytest.mark.parametrize("name", ["lamb", "sgd", "RMSprop", "lion"])
 def test_other_optimizers_step_against_the_gradient(name):
     found = updated(GRADIENTS[:1], optimizer=name)[0]
@@ -89,7 +121,9 @@ def test_other_optimizers_step_against_the_gradient(name):
 def test_the_loss_scale_halves_on_overflow_and_is_divided_out():
     overflow = {name: x * np.inf for name, x in GRADIENTS[0].items()}
     scaled = {name: x * 2**14 for name, x in GRADIENTS[0].items()}
-    found, updater = updated([overflow, scaled], scaled=True, optimizer="sgd", max_grad_norm=0)
+    found, updater = updated(
+        [overflow, scaled], precision="float16", optimizer="sgd", max_grad_norm=0
+    )
     assert updater.get_state()["loss_scale"] == 2**14
     np.testing.assert_allclose(found[BIAS], START[BIAS] - 0.1 * GRADIENTS[0][BIAS], atol=1e-6)
 
@@ -106,14 +140,14 @@ def test_the_loss_scale_halves_on_overflow_and_is_divided_out():
 )
 def test_a_wrong_name_gets_the_nearest(settings, message):
     with pytest.raises(UserError, match=message):
-        make_optimizer(OptimizerConfig(**settings), "matrices", lambda: 1.0)
+        make_optimizer(optimization(**settings), "matrices", lambda: 1.0)
 
 
 @pytest.mark.parametrize(
     ("name", "arguments", "formula"),
     [
         ("linear", {}, lambda t: 1 - t),
-        ("linear", {"final_share": 0.1}, lambda t: 1 - 0.9 * t),
+        ("linear", {"final_fraction": 0.1}, lambda t: 1 - 0.9 * t),
         ("wsd", {"decay_share": 0.25}, lambda t: min(1, 4 * (1 - t))),
         ("cosine", {}, lambda t: (1 + math.cos(math.pi * t)) / 2),
         ("cosine_restarts", {"cycles": 2}, lambda t: (1 + math.cos(math.pi * (2 * t % 1))) / 2),
@@ -129,32 +163,33 @@ def test_a_wrong_name_gets_the_nearest(settings, message):
     ],
 )
 def test_each_schedule_warms_up_and_then_follows_its_formula(name, arguments, formula):
-    config = OptimizerConfig(
+    config = optimization(
         schedule=name, schedule_args=arguments, learning_rate=2, num_warmup_steps=10
     )
     schedule = Schedule(config)
     expected = [0.2 * (step + 1) for step in range(10)] + [2 * formula(x / 97) for x in range(97)]
-    assert [schedule.rate(step, step / 107) for step in range(107)] == pytest.approx(
+    assert [schedule.learning_rate(step, step / 107) for step in range(107)] == pytest.approx(
         expected, abs=1e-5
     )
 
 
 def test_the_plateau_schedule_reduces_the_rate_after_each_patient_wait():
     schedule = Schedule(
-        OptimizerConfig(schedule="plateau", schedule_args={"factor": 0.1}, learning_rate=2)
+        optimization(schedule="plateau", schedule_args={"factor": 0.1}, learning_rate=2)
     )
     assert [schedule.reduction_after(waited) for waited in range(5)] == [1, 1, 0.1, 1, 0.1]
-    assert schedule.rate(5, 0.5, reduction=0.01) == pytest.approx(0.02)
+    assert schedule.learning_rate(5, 0.5, reduction=0.01) == pytest.approx(0.02)
 
 
 @pytest.mark.parametrize("name", ["muon", "adamw"])
-def test_held_units_stay_as_they_are_while_the_rest_move(name):
-    variables = {name: tf.Variable(x, dtype=tf.float32) for name, x in START.items()}
-    config = OptimizerConfig(optimizer=name, weight_decay=0)
-    updater = Updater(variables, config, False, {MATRIX: np.array([1]), BIAS: np.array([-1])})
+def test_frozen_units_stay_as_they_are_while_the_rest_move(name):
+    config = optimization(optimizer=name, weight_decay=0)
+    updater = Updater(parameters(START), config, "float32", freezing({MATRIX: [1], BIAS: [-1]}, 1))
     updater.apply(
         {k: tf.constant(x, tf.float32) for k, x in GRADIENTS[0].items()}, tf.constant(0.1)
     )
-    moved = {key: np.abs(variable - START[key]) > 1e-6 for key, variable in variables.items()}
+    moved = {
+        key: np.abs(variable - START[key]) > 1e-6 for key, variable in updater.variables.items()
+    }
     assert moved[MATRIX].any(axis=0).tolist() == [True, False, True, True]
     assert moved[BIAS].tolist() == [True, True, True, False]

@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 
-from bertpre.training.checkpoints import Checkpoints
+from bertpre.run.folder import Run
 from tests.helpers import (
     SAMPLE,
     SMALL,
@@ -32,7 +32,7 @@ SLOW = "--callbacks=tests.training.test_processes:Pause"
 
 
 def steps(run):
-    return Checkpoints(run / "checkpoints").steps()
+    return Run(run).checkpoints.steps()
 
 
 def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, tmp_path):
@@ -54,7 +54,7 @@ def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, 
     wait_until(lambda: '"step": 35' in (run / "metrics.jsonl").read_text(), process)
     process.kill()
     process.communicate()
-    assert "Carrying on from step 30" in succeeds(*command).err
+    assert "Resuming from step 30" in succeeds(*command).err
     assert_same_weights(last_weights(run), last_weights(trained))
     logged = [record["step"] for record in records(run, "train")]
     assert logged == sorted(set(logged))

@@ -6,14 +6,14 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
-from bertpre.config import Architecture, DeviceConfig, OptimizerConfig, TrainingConfig
+from bertpre.config import BertConfig, DeviceConfig
 from bertpre.dataset.batches import Batches
-from bertpre.model import initial, parts
+from bertpre.model import initialization, layers
 from bertpre.model.pretraining import PretrainingModel
+from bertpre.tasks.pretraining import PretrainingTask
 from bertpre.training.devices import Devices, mirrored
-from bertpre.training.pretraining import PretrainingTask
 from bertpre.training.step import TrainStep
-from tests.helpers import assert_same_weights, examples, random_text
+from tests.helpers import assert_same_weights, examples, random_text, resolved
 
 
 @pytest.fixture(scope="module")
@@ -27,30 +27,36 @@ def make_step(tokenizer):
     ):
         strategy = mirrored(("CPU:0", "CPU:1")) if replicas == 2 else None
         devices = Devices(DeviceConfig(precision=precision), strategy)
-        shape = Architecture(len(tokenizer), 16, 1, 2, 16, 24, hidden_dropout_prob=dropout)
+        shape = BertConfig(len(tokenizer), 16, 1, 2, 16, 24, hidden_dropout_prob=dropout)
         shape = dataclasses.replace(shape, attention_probs_dropout_prob=dropout)
         with devices.strategy.scope():
             model = PretrainingModel(shape, devices.policy)
-        parts.set_weights(model, initial.classic_weights(parts.weight_shapes(model), 0.1, 1))
-        training = TrainingConfig(train_batch_size=rows, max_eval_rows=8)
-        task = PretrainingTask(model, batches, batches, frequencies, training)
-        step = TrainStep(
-            task, devices, OptimizerConfig(optimizer=optimizer), training, accumulations
+        layers.set_weights(
+            model, initialization.classic_weights(layers.weight_shapes(model), 0.1, 1)
         )
+        settings = {"train_batch_size": rows, "gradient_accumulation_steps": accumulations}
+        settings |= {"embedding_lr_multiplier": 1, "head_lr_multiplier": 1, "max_eval_sequences": 8}
+        config = resolved(optimizer=optimizer, **settings)
+        task = PretrainingTask(model, batches, batches, frequencies, config.training)
+        step = TrainStep(task, devices, config.optimization, config.training)
         return step, model
 
     return make
 
 
-def three_steps(step, rate=0.5):
-    results = [step(step.batch(index), rate, index) for index in range(3)]
-    return [float(x.sums["mlm_loss"] / x.counts["mlm_loss"]) for x in results]
+def take(step, batch, learning_rate, index):
+    step(batch, learning_rate, index)
+    return step.window.close()
+
+
+def three_steps(step):
+    return [take(step, step.batch(index), 0.5, index).means["mlm_loss"] for index in range(3)]
 
 
 @pytest.fixture(scope="module")
 def plain(make_step):
     step, model = make_step()
-    return step, three_steps(step), parts.get_weights(model)
+    return step, three_steps(step), layers.get_weights(model)
 
 
 def test_the_step_is_traced_once(plain):
@@ -59,13 +65,30 @@ def test_the_step_is_traced_once(plain):
     assert step.gradients.experimental_get_tracing_count() == 1
 
 
+@pytest.fixture(scope="module")
+def with_dropout(make_step):
+    step, model = make_step(dropout=0.3)
+    return step, three_steps(step), layers.get_weights(model)
+
+
 @pytest.mark.parametrize(("replicas", "accumulations"), [(2, 1), (1, 2), (2, 3)])
-def test_replicas_and_accumulation_give_the_same_update(make_step, plain, replicas, accumulations):
-    step, model = make_step(replicas, accumulations)
-    targets = [plain[0].batch(index).mlm_weights for index in range(3)]
+def test_replicas_and_micro_batches_give_the_same_update_even_with_dropout(
+    make_step, plain, with_dropout, replicas, accumulations
+):
+    whole, losses, weights = with_dropout
+    assert losses != pytest.approx(plain[1], abs=1e-3)
+    step, model = make_step(replicas, accumulations, dropout=0.3)
+    targets = [whole.batch(index).mlm_weights for index in range(3)]
     assert any(x[:4].sum() != x[4:].sum() for x in targets)
-    assert three_steps(step) == pytest.approx(plain[1], abs=1e-5)
-    assert_same_weights(parts.get_weights(model), plain[2], 1e-5)
+    assert three_steps(step) == pytest.approx(losses, abs=1e-5)
+    assert_same_weights(layers.get_weights(model), weights, 1e-5)
+    nodes = operations(
+        step.compiled, step._devices.spread(step.batch(0)), np.float32(0), np.int64(0)
+    )
+    loops = [node for node in nodes if node.op in ("While", "StatelessWhile")]
+    assert len(loops) == (replicas if accumulations > 1 else 0)
+    # The index that ends the loop must be an int32, or the host waits for the GPU to give it.
+    assert {x.attr["T"].type for x in nodes if x.op == "Less"} <= {tf.int32.as_datatype_enum}
 
 
 @pytest.mark.parametrize("on_host", [True, False])
@@ -75,14 +98,16 @@ def test_an_infinite_gradient_on_one_replica_changes_nothing_on_any(make_step, o
         assert updater.on_host
         updater.on_host = on_host  # False is as on a GPU
     step(step.batch(0), 0.01, 0)
-    weights, state = parts.get_weights(model), step.updaters[1].get_state()
+    weights, state = layers.get_weights(model), step.updaters[1].get_state()
     batch = step.batch(1)
     batch.mlm_weights[-1, 0] = np.inf
-    assert not np.isfinite(step(batch, 0.01, 1).gradient_norm)
-    assert_same_weights(parts.get_weights(model), weights)
+    totals = take(step, batch, 0.01, 1)
+    assert (totals.skipped, totals.skipped_in_a_row) == (1, 1)
+    assert_same_weights(layers.get_weights(model), weights)
     assert_same_weights(step.updaters[1].get_state(), state)
-    assert np.isfinite(step(step.batch(2), 0.01, 2).gradient_norm)
-    assert any((x != weights[name]).any() for name, x in parts.get_weights(model).items())
+    totals = take(step, step.batch(2), 0.01, 2)
+    assert (totals.skipped, totals.skipped_in_a_row) == (0, 0)
+    assert any((x != weights[name]).any() for name, x in layers.get_weights(model).items())
     for variable in model.weights:
         np.testing.assert_array_equal(*variable.value.values)
 
@@ -93,7 +118,7 @@ def test_each_replica_and_step_draws_its_own_dropout(make_step):
 
     def loss(first, second, index=0):
         halves = (np.concatenate([x * first, x * second]) for x in row)
-        return float(step(row._make(halves), 0.0, index).sums["mlm_loss"])
+        return take(step, row._make(halves), 0.0, index).means["mlm_loss"]
 
     assert loss(1, 0) == loss(1, 0)
     assert len({loss(1, 0), loss(0, 1), loss(1, 0, index=1)}) == 3
@@ -122,10 +147,10 @@ def test_each_precision_has_gpu_kernels_its_own_products_and_the_same_loss(
     step, model = make_step(precision=precision, dropout=1e-9)
     assert three_steps(step) == pytest.approx(plain[1], abs=0.02)
     assert {variable.dtype for variable in model.weights} == {"float32"}
-    assert_same_weights(parts.get_weights(model), plain[2], 0.03)
+    assert_same_weights(layers.get_weights(model), plain[2], 0.03)
 
     batch = step.batch(0)
-    arguments = (batch, step._task.counts(batch), tf.constant(1.0), tf.constant([1, 2], tf.int64))
+    arguments = (batch, step._task.counts(batch), tf.constant(1.0), *tf.constant([1, 2], tf.int64))
     text = step.gradients.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
     assert set(re.findall(r"stablehlo\.dot.*x(\w+)>\) ->", text)) == {dtype}
     softmaxes = re.findall(r"stablehlo\.exponential .*x(?:24|\d{3})x(b?f\d+)>", text)
@@ -134,7 +159,7 @@ def test_each_precision_has_gpu_kernels_its_own_products_and_the_same_loss(
 
     muon = make_step(precision=precision, optimizer="muon")[0].updaters[0]
     muon.on_host = False
-    zeros = {name: tf.zeros(x.shape) for name, x in parts.named_variables(model).items()}
+    zeros = {name: tf.zeros(x.shape) for name, x in muon.variables.items()}
     compiled = operations(step.gradients, *arguments) + operations(
         muon.apply, zeros, tf.constant(0.1)
     )

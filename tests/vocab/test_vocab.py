@@ -7,11 +7,10 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertpre.config import VocabConfig
+from bertpre.config.resolved import Vocabulary
 from bertpre.errors import UserError
-from bertpre.vocab.agreement import check_same_ids
-from bertpre.vocab.extend import add_terms, old_pieces
-from bertpre.vocab.files import read_tokenizer
+from bertpre.vocab.extend import add_terms, old_spellings
+from bertpre.vocab.files import check_same_ids, read_tokenizer
 from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
 from bertpre.vocab.trainer import sample_lines, train_vocabulary
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, refusal, succeeds
@@ -22,7 +21,7 @@ KINDS = ["unigram", "bpe"]
 
 @functools.cache
 def trained(kind, lower=False, size=900):
-    config = VocabConfig(vocab_size=size, vocab_type=kind, do_lower_case=lower)
+    config = Vocabulary(vocab_size=size, vocab_type=kind, do_lower_case=lower)
     return SentencePieceTokenizer(train_vocabulary(LINES, config, 1), lower)
 
 
@@ -152,7 +151,7 @@ def test_added_terms_are_single_pieces_spelled_by_their_old_ones(kind):
     assert new.pieces[: len(old)] == old.pieces
     for term in terms:
         (added,) = corpus_ids(new, term)
-        assert old_pieces(old, new)[added - len(old)] == corpus_ids(old, term)
+        assert old_spellings(old, new)[added - len(old)] == corpus_ids(old, term)
         assert added in new.encode(f"the {term} gene")
     check_same_ids(new, new.spec, LINES)
 

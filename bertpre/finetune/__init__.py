@@ -1,1 +1,0 @@
-"""Labelled tables and their tasks. Training goes through `training`."""

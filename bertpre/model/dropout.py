@@ -1,0 +1,58 @@
+"""Stateless dropout. Keras's own draws the same mask on every replica, and cannot resume.
+
+A key of None turns dropout off. A key [batch, 2] has a row for each sequence, so a sequence's mask
+does not depend on its micro-batch. A key [2] serves a whole batch, as in version 1 checkpoints.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+Key: TypeAlias = tf.Tensor | None
+
+_GOLDEN_RATIO = np.uint32(0x9E3779B1)  # times 2**32
+
+
+def _hash(counter: tf.Tensor, first: Any, second: Any) -> tf.Tensor:
+    """MurmurHash3's last mix, with a word of the key before each half. All are uint32."""
+
+    def folded(x: tf.Tensor, bits: int) -> tf.Tensor:
+        return tf.bitwise.bitwise_xor(x, tf.bitwise.right_shift(x, np.uint32(bits)))
+
+    x = folded(counter * _GOLDEN_RATIO + first, 16) * np.uint32(0x85EBCA6B)
+    return folded((folded(x, 13) + second) * np.uint32(0xC2B2AE35), 16)
+
+
+def _count_to(size: Any) -> tf.Tensor:
+    return tf.cast(tf.range(size), tf.uint32)
+
+
+def sequence_keys(seed: int, step: tf.Tensor, first: tf.Tensor, count: Any) -> tf.Tensor:
+    """[count, 2] for the sequences from `first` on, numbered within the step's whole batch."""
+    of_step = _hash(_count_to(2), np.uint32(seed), tf.cast(step, tf.uint32))
+    numbers = tf.cast(first, tf.uint32) + _count_to(count)
+    return _hash(numbers[:, None], of_step, of_step[::-1])
+
+
+def split_key(key: Key, count: int) -> list[Key]:
+    """Keys for `count` dropouts."""
+    if key is None:
+        return [None] * count
+    if len(key.shape) == 1:
+        return list(tf.unstack(tf.random.split(key, count), count))
+    return [_hash(tf.constant(index, tf.uint32), key, key[:, ::-1]) for index in range(count)]
+
+
+def dropout(x: tf.Tensor, probability: float, key: Key) -> tf.Tensor:
+    """The sequences of `x` lie one after another, as in [batch, ...] or [batch * length, ...]."""
+    if key is None or not probability:
+        return x
+    if len(key.shape) == 1:
+        # Named, because XLA on a CPU takes ten times as long to draw the same numbers otherwise.
+        kept = tf.random.stateless_uniform(tf.shape(x), key, alg="philox") >= probability
+    else:
+        places = _count_to(tf.size(x) // tf.shape(key)[0])  # within a sequence
+        draws = _hash(places[None], key[:, :1], key[:, 1:])  # [batch, places]
+        kept = tf.reshape(draws >= np.uint32(probability * 2**32), tf.shape(x))
+    return x * tf.cast(kept, x.dtype) * (1 / (1 - probability))

@@ -1,0 +1,85 @@
+"""The encoder with a task's head, and the heads that the tasks share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from bertpre.config import BertConfig
+from bertpre.model.dropout import Key, dropout, split_key
+from bertpre.model.encoder import Encoder, Tokens
+from bertpre.model.layers import Module
+
+_CNN_WIDTHS, _CNN_FILTERS = (1, 3, 5), 128
+
+
+class Features(NamedTuple):
+    """What a head is given."""
+
+    states: Any  # [batch, length, hidden]
+    pooled: Any  # [batch, hidden]
+    mask: Any  # [batch, length] 0 for padding
+
+
+class Head(Module):
+    """Made of Keras's own layers and `keras.ops`, so that the Keras export can hold it as it is."""
+
+    reads_only_cls = False  # then the last layer is computed at `[CLS]` alone
+
+    def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
+        """In float32. `drop` applies dropout."""
+        raise NotImplementedError
+
+
+class LinearHead(Head):
+    """BERT's own."""
+
+    reads_only_cls = True
+
+    def __init__(self, config: BertConfig, outputs: int, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        options = {"dtype": "float32", "name": "classifier"}
+        self.classifier = self.dense(config.hidden_size, outputs, "heads", **options)
+
+    def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
+        return self.classifier(drop(features.pooled))
+
+
+class CnnHead(Head):
+    """Each filter's largest response over the tokens, which padding does not change."""
+
+    def __init__(self, config: BertConfig, outputs: int, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        options = {"padding": "same", "activation": "relu", "dtype": dtype}
+        convolutions = (
+            keras.layers.Conv1D(_CNN_FILTERS, width, name=f"cnn_{index}", **options)
+            for index, width in enumerate(_CNN_WIDTHS)
+        )
+        self.cnn = [self.declare(x, "heads", None, None, config.hidden_size) for x in convolutions]
+        options = {"dtype": "float32", "name": "cnn_classifier"}
+        self.cnn_classifier = self.dense(_CNN_FILTERS * len(self.cnn), outputs, "heads", **options)
+
+    def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
+        states, ops = features.states, keras.ops
+        real = ops.cast(ops.expand_dims(features.mask, -1), states.dtype)  # [batch, length, 1]
+        responses = ops.concatenate([layer(states * real) * real for layer in self.cnn], axis=-1)
+        return self.cnn_classifier(drop(ops.max(responses, axis=1)))
+
+
+HEADS = {"linear": LinearHead, "cnn": CnnHead}
+
+
+class TaskModel(Module):
+    def __init__(self, config: BertConfig, head: Head, dtype: Any = "float32") -> None:
+        super().__init__(config, dtype)
+        self.encoder = Encoder(config, dtype)
+        self.head = head
+
+    def call(self, tokens: Tokens, key: Key = None) -> tf.Tensor:
+        encoder_key, head_key = split_key(key, 2)
+        positions = tf.zeros_like(tokens.token_ids[:, :1]) if self.head.reads_only_cls else None
+        states = self.encoder(tokens, output_positions=positions, key=encoder_key).hidden_states[-1]
+        features = Features(states, self.encoder.pool(states[:, 0]), tokens.sequence_ids)
+        probability = self.config.hidden_dropout_prob
+        return self.head.logits(features, lambda x: dropout(x, probability, head_key))

@@ -1,0 +1,108 @@
+"""Puts a pretrained model's weights into Keras layers: to use them, or to train them further."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import TypeVar
+
+import numpy as np
+
+from bertpre.config import BertConfig
+from bertpre.errors import UserError
+from bertpre.model import initialization
+from bertpre.model.encoder import Encoder
+from bertpre.model.initialization import OUTPUT_BIAS, POSITION_TABLE, TOKEN_TABLE, Shapes
+from bertpre.model.layers import Module, set_weights, weight_shapes
+from bertpre.model.pretraining import PretrainingModel
+from bertpre.pretrained.bert import Weights, huggingface_name
+from bertpre.pretrained.handle import PretrainedModel
+from bertpre.vocab.extend import old_spellings
+from bertpre.vocab.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Module)
+_FINE_TUNING_DROPOUT = 0.1
+
+
+def for_fine_tuning(config: BertConfig) -> BertConfig:
+    """Pretraining may do without dropout, but whoever fine-tunes the export expects BERT's."""
+    return dataclasses.replace(
+        config,
+        hidden_dropout_prob=config.hidden_dropout_prob or _FINE_TUNING_DROPOUT,
+        attention_probs_dropout_prob=config.attention_probs_dropout_prob or _FINE_TUNING_DROPOUT,
+    )
+
+
+def loaded(
+    model: M, pretrained: PretrainedModel, prefix: str = "", optional: tuple[str, ...] = ()
+) -> M:
+    """Weights whose names begin as `optional` are zero if they are missing."""
+    shapes = weight_shapes(model, prefix)
+    missing = _missing(pretrained.weights, shapes, pretrained.name)
+    if needed := [name for name in missing if not name.startswith(optional)]:
+        raise UserError(
+            f"{pretrained.name} has no {_layers_of(needed)}, which this needs. "
+            "Use a model that was saved with that head."
+        )
+    zeros = {name: np.zeros(shapes[name], np.float32) for name in missing}
+    set_weights(model, pretrained.weights | zeros, prefix)
+    return model
+
+
+def load_encoder(pretrained: PretrainedModel) -> Encoder:
+    encoder = Encoder(for_fine_tuning(pretrained.config))
+    return loaded(encoder, pretrained, "encoder", ("encoder.pooler",))
+
+
+def load_pretraining_model(pretrained: PretrainedModel) -> PretrainingModel:
+    return loaded(PretrainingModel(pretrained.config), pretrained, "", ("encoder.pooler", "nsp"))
+
+
+def continued_weights(
+    model: Module, start: PretrainedModel, tokenizer: Tokenizer, seed: int
+) -> Weights:
+    """What `start` has, but for a task's head, fitted to the model's tables. The rest is new."""
+    shapes = weight_shapes(model)
+    kept = {name: array for name, array in start.weights.items() if not name.startswith("head.")}
+    _fit_tables(kept, start, model.config, tokenizer)
+    missing = _missing(kept, shapes, start.name)
+    if missing:
+        log.info("Not in %s, so freshly initialised: %s", start.name, _layers_of(missing))
+    fresh = {name: shapes[name] for name in missing}
+    return kept | initialization.classic_weights(fresh, model.config.initializer_range, seed)
+
+
+def _fit_tables(
+    weights: Weights, start: PretrainedModel, config: BertConfig, tokenizer: Tokenizer
+) -> None:
+    known = len(start.tokenizer)
+    if start.config.vocab_size > known:
+        log.info("Leaving out %d embeddings that no token uses.", start.config.vocab_size - known)
+    spellings = old_spellings(start.tokenizer, tokenizer)
+    for name in weights.keys() & {TOKEN_TABLE, OUTPUT_BIAS}:
+        added = [weights[name][ids].mean(axis=0, keepdims=True) for ids in spellings]
+        weights[name] = np.concatenate([weights[name][:known], *added])
+    rows = config.max_position_embeddings
+    if (table := weights.get(POSITION_TABLE)) is not None and len(table) != rows:
+        log.info("Resizing the position table from %d rows to %d.", len(table), rows)
+        # Copies keep what the model knows of near neighbours (Beltagy et al. 2020).
+        weights[POSITION_TABLE] = np.resize(table[: start.max_length], (rows, table.shape[1]))
+
+
+def _missing(weights: Weights, shapes: Shapes, source: str) -> list[str]:
+    """A weight of another shape, or a hole in the encoder, is refused."""
+    for name, shape in shapes.items():
+        if name in weights and weights[name].shape != shape:
+            raise UserError(
+                f"{source}: {huggingface_name(name)} has shape {weights[name].shape}, but its "
+                f"config.json means {shape}. Restore the model's files."
+            )
+        if name not in weights and name.startswith(("encoder.embeddings", "encoder.layers")):
+            raise UserError(f"{source} lacks {huggingface_name(name)}, so it is not a whole BERT.")
+    return [name for name in shapes if name not in weights]
+
+
+def _layers_of(names: Iterable[str]) -> str:
+    """For a message: each layer once, under the name that the model's files use."""
+    return ", ".join(dict.fromkeys(huggingface_name(name).rpartition(".")[0] for name in names))

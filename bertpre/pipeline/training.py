@@ -1,0 +1,112 @@
+"""What pretraining and fine-tuning both do around the trainer."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from bertpre.config.resolved import Budget, Resolved, Training
+from bertpre.pipeline import reporting
+from bertpre.pipeline.plan import Plan
+from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.folder import Run
+from bertpre.run.manifests import Manifest
+from bertpre.training.callbacks import make_callbacks
+from bertpre.training.devices import Devices, device_errors_explained
+from bertpre.training.missing_gpu import missing_gpu_warning
+from bertpre.training.optimizers import make_optimizer
+from bertpre.training.schedules import Schedule
+from bertpre.training.step import TrainingTask
+from bertpre.training.trainer import Trainer
+from bertpre.training.update import GradientTransform, unchanged
+
+log = logging.getLogger(__name__)
+
+
+def check_before_long_work(plan: Plan[Any]) -> None:
+    """Refuses a mistyped optimizer, schedule or callback, and warns of a GPU that goes unused."""
+    make_optimizer(plan.config.optimization, "matrices", lambda: 1.0)
+    Schedule(plan.config.optimization)
+    make_callbacks(plan.config.training.callbacks)
+    if warning := missing_gpu_warning(plan.asked.devices.device):
+        log.warning("%s", warning)
+
+
+@contextlib.contextmanager
+def on_devices(plan: Plan[Any]) -> Iterator[Devices]:
+    """Joins the devices, and has the chief lock the run's folder."""
+    with device_errors_explained():
+        devices = Devices(plan.asked.devices)
+        check_before_long_work(plan)
+        with plan.run.locked() if devices.is_chief else contextlib.nullcontext():
+            yield devices
+
+
+def checkpoint_to_resume(run: Run, devices: Devices) -> Checkpoint | None:
+    """The chief moves damaged checkpoints aside before the others look."""
+    found = run.checkpoints.latest(set_damaged_aside=True) if devices.is_chief else None
+    devices.wait_for_all()
+    found = found if devices.is_chief else run.checkpoints.latest()
+    devices.wait_for_all()
+    if found:
+        run.check_vocabulary(found)
+    return found
+
+
+def is_finished(checkpoint: Checkpoint | None, config: Training, steps_in_epoch: float) -> bool:
+    """Says so, too. A run that stopped early resumes if its budget or callbacks change."""
+    if checkpoint is None:
+        return False
+    state, before = checkpoint.state, checkpoint.manifest.settings
+    is_same = config.budget == Budget.of(before) and list(config.callbacks) == before["callbacks"]
+    stays_stopped = state.stopped_early and is_same
+    if config.budget.spent(state.step, state.seconds, steps_in_epoch) < 1 and not stays_stopped:
+        return False
+    log.info(
+        "This run is finished, at step %s after %.1f minutes. To train further, give a larger "
+        "--num_train_steps, --num_train_epochs or --max_minutes.",
+        f"{state.step:,}", state.seconds / 60,
+    )  # fmt: skip
+    return True
+
+
+def train(
+    task: TrainingTask,
+    config: Resolved,
+    devices: Devices,
+    run: Run,
+    manifest: Manifest,
+    checkpoint: Checkpoint | None,
+    transform: GradientTransform = unchanged,
+) -> None:
+    """A new run's task has its initial weights already."""
+    if devices.is_chief:
+        config.save(run.config)
+    task.model.encoder.recompute = config.step.recompute
+    trainer = Trainer(task, config, devices, run, manifest, transform)
+    if checkpoint:
+        trainer.resume(checkpoint)
+    _announce(config, task.steps_in_epoch, devices)
+    with reporting.kept_up_to_date(run, devices.is_chief) as refresh_report:
+        trainer.train(refresh_report)
+
+
+def _announce(config: Resolved, steps_in_epoch: float, devices: Devices) -> None:
+    budget, warmup = config.training.budget, config.optimization.num_warmup_steps
+    steps = budget.last_step(steps_in_epoch)
+    limits = [(steps, f"{steps:,.0f} steps"), (budget.minutes, f"{budget.minutes:g} minutes")]
+    end = " or ".join(words for limit, words in limits if math.isfinite(limit))
+    log.info("Training on %s, for %s in all", devices, end)
+    if warmup > steps:
+        log.warning(
+            "--num_warmup_steps=%d is longer than the run, so the learning rate never peaks.",
+            warmup,
+        )
+
+
+def complete_folder(run: Run, config: Resolved) -> None:
+    """A run that was finished already may have lost its config or its report."""
+    if not run.config.exists():
+        config.save(run.config)
+    reporting.write_if_stale(run)

@@ -1,0 +1,1 @@
+"""A trained model, from a run, a folder or the Hub. No TensorFlow."""

@@ -1,0 +1,54 @@
+"""The one handle on a trained model: its config and tokenizer at once, its weights on first use."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+from bertpre.config import BertConfig
+from bertpre.pretrained.bert import Weights, from_huggingface
+from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.folder import Run
+from bertpre.run.manifests import FinetuningManifest, TaskSpec
+from bertpre.vocab.files import read_tokenizer
+from bertpre.vocab.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass
+class PretrainedModel:
+    name: str
+    config: BertConfig
+    tokenizer: Tokenizer
+    max_length: int  # that it was trained at
+    read_weights: Callable[[], Weights]
+    objective: str = "mlm_nsp"
+    task: TaskSpec | None = None  # if bertpre fine-tuned it
+    config_json: dict[str, Any] = dataclasses.field(default_factory=dict)  # if it has one
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return self.read_weights()
+
+    @classmethod
+    def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> Self:
+        run.check_vocabulary(checkpoint)
+        manifest = checkpoint.manifest
+        return cls(
+            str(run),
+            manifest.model,
+            read_tokenizer(run.vocab),
+            manifest.max_length,
+            lambda: _in_the_labels_units(checkpoint),
+            manifest.settings.get("objective", "mlm_nsp"),
+            manifest.task_head if isinstance(manifest, FinetuningManifest) else None,
+        )
+
+
+def _in_the_labels_units(checkpoint: Checkpoint) -> Weights:
+    """A head that was trained on standardized targets has their scale put into its last layer."""
+    weights = from_huggingface(checkpoint.weights())
+    if isinstance(checkpoint.manifest, FinetuningManifest):
+        mean, deviation = checkpoint.manifest.target_scale
+        for name in [name for name in weights if "classifier" in name]:
+            weights[name] = weights[name] * deviation + (mean if name.endswith("bias") else 0.0)
+    return weights

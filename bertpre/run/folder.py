@@ -1,0 +1,119 @@
+"""A run: where things are in its folder, what kind it is, and which weights are its model."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from bertpre import storage
+from bertpre.config import Config, FinetuneConfig
+from bertpre.config.config import read_toml
+from bertpre.errors import UserError
+from bertpre.run.checkpoints import Checkpoint, Checkpoints
+from bertpre.run.manifests import ExportManifest, FinetuningManifest, Manifest
+from bertpre.run.metrics import read_records
+from bertpre.vocab.files import vocabulary_hash
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """What a run gives back."""
+
+    output_dir: Path
+    export_dir: Path | None  # None on a worker that is not the chief
+    step: int
+    metrics: dict[str, Any]  # held out: `mlm_loss`, `frequency_loss`, ... or as in results.json
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.toml"
+        self.vocab = self.path / "vocab"
+        self.data = self.path / "data"
+        self.tables = self.path / "tables"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.export = self.path / "export"
+        self.report = self.path / "report.html"
+        self.results = self.path / "results.json"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def exists(self) -> bool:
+        """Whether bertpre has worked here."""
+        if (self.path / storage.LOCK_NAME).exists() or (self.vocab / "record.json").exists():
+            return True
+        return any(self.checkpoints.folder.glob("step-*/state.json"))
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """None until the first checkpoint."""
+        newest = self.checkpoints.newest_record()
+        return newest.manifest if newest else None
+
+    @property
+    def kind(self) -> type[Config] | type[FinetuneConfig] | None:
+        """The class of its config. None if it has stored no settings yet."""
+        if newest := next(self.checkpoints.records(), None):
+            return FinetuneConfig if isinstance(newest.manifest, FinetuningManifest) else Config
+        if not self.exists or not self.config.exists():
+            return None
+        return FinetuneConfig if "finetuning" in read_toml(self.config) else Config
+
+    def checkpoint(self, which: str | None = None) -> Checkpoint:
+        """`which` is "last", "best" or a step.
+
+        By default it is the run's model: the best step of a run that fine-tunes or has stopped
+        early, and the last step of any other.
+        """
+        last = self.checkpoints.latest()
+        if last is None:
+            raise UserError(f"{self} has no checkpoint yet. Train it first.")
+        wants_best = isinstance(last.manifest, FinetuningManifest) or last.state.stopped_early
+        which = which or ("best" if wants_best else "last")
+        named = {"last": last.state.step, "best": last.state.best_step or last.state.step}
+        step = int(which) if which.isdecimal() else named.get(which)
+        if step not in (kept := self.checkpoints.steps()):
+            raise UserError(
+                f"--checkpoint={which} is not kept. Choose best, last or one of: "
+                f"{', '.join(map(str, kept))}."
+            )
+        return last if step == last.state.step else self.checkpoints.open(step)
+
+    def has_current_export(self) -> bool:
+        """Whether export/ stands for the model: the run has not been trained since."""
+        export, steps = ExportManifest.read(self.export), self.checkpoints.steps()
+        if export is None or not steps:
+            return export is not None
+        hashes = {x.state.step: x.weights_sha256 for x in self.checkpoints.records()}
+        if hashes.get(export.step, export.weights_sha256) != export.weights_sha256:
+            return False
+        if steps[-1] >= export.run_step:
+            return steps[-1] == export.run_step
+        # Its last checkpoints were deleted; or else it was trained anew, and logged fewer steps.
+        return any(record["step"] >= export.run_step for record in read_records(self.metrics))
+
+    def check_vocabulary(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.manifest.vocabulary != vocabulary_hash(self.vocab):
+            raise UserError(
+                f"{checkpoint.folder} was trained with another vocabulary than {self.vocab}. "
+                "Put that one back, or use a new --output_dir."
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        ours = [self.config, self.vocab, self.data, self.checkpoints.folder, self.metrics]
+        in_the_way = [x.name for x in [*ours, self.export, self.results] if x.exists()]
+        if in_the_way and not self.exists:
+            raise UserError(
+                f"--output_dir={self} is not a run, but holds {', '.join(in_the_way)}, which a run "
+                "would replace. Choose another folder."
+            )
+        with storage.locked(self.path):
+            yield

@@ -1,0 +1,90 @@
+"""What a checkpoint or an export was made from. The fields are the keys of their JSON."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, Self
+
+from bertpre import storage
+from bertpre.config import BertConfig
+from bertpre.errors import UserError
+
+EXPORT_VERSION = 1
+EXPORT_MANIFEST = "bertpre.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSpec:
+    """What a fine-tuned model predicts, and from what."""
+
+    task: str
+    labels: list[str]
+    head: str = "linear"
+    text_columns: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    settings: dict[str, Any]
+    model: BertConfig  # stored as `shape`
+    max_length: int  # the longest sequence that it has been trained on
+    vocabulary: str  # the hash of tokenizer.json
+    dropout_by_sequence: bool = True  # in version 1, the masks are keyed by micro-batch
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {"shape": fields.pop("model"), **fields}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Manifest":
+        fields = {"dropout_by_sequence": False, **stored}
+        fields["model"] = BertConfig(**fields.pop("shape"))
+        if "task_head" not in fields:
+            return PretrainingManifest(**fields)
+        fields["task_head"] = TaskSpec(**fields["task_head"])
+        return FinetuningManifest(**fields)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainingManifest(Manifest):
+    text: dict[str, Any]  # the corpus's fingerprint
+    store: dict[str, str]  # the hash of each file
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FinetuningManifest(Manifest):
+    tables: dict[str, str]  # the hash of each, by its flag
+    task_head: TaskSpec
+    used_rows_only: bool = False  # otherwise the optimizer has state for every token's embedding
+    target_scale: tuple[float, float] = (0.0, 1.0)  # the mean and deviation taken out of targets
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportManifest:
+    """An export of examples has no model, and so keeps the defaults."""
+
+    format: str
+    objective: str = "mlm_nsp"
+    task_head: TaskSpec | None = None
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    heldout: dict[str, Any] = dataclasses.field(default_factory=dict)
+    weights_sha256: str = ""  # of the checkpoint's weights
+    run_step: int = 0  # how far the run had come when it was exported
+    started_from: str = ""
+    files: dict[str, str] = dataclasses.field(default_factory=dict)  # the hash of each
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """None for a folder that bertpre did not export."""
+        if not (folder / EXPORT_MANIFEST).exists():
+            return None
+        fix = f"Move {folder} away, and export the model again."
+        record = storage.read_record(folder / EXPORT_MANIFEST, EXPORT_VERSION, fix)
+        fields = {x.name: record[x.name] for x in dataclasses.fields(cls) if x.name in record}
+        try:
+            if fields.get("task_head"):
+                fields["task_head"] = TaskSpec(**fields["task_head"])
+            return cls(**fields)
+        except TypeError:
+            raise UserError(f"{folder / EXPORT_MANIFEST} lacks some of its keys. {fix}") from None

@@ -1,0 +1,110 @@
+"""A run's metrics: metrics.jsonl, its TensorBoard twin, and a record in words."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+
+from bertpre import storage
+from bertpre.errors import UserError
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+_ALWAYS_THERE = {"split", "step", "tokens", "seconds", "epoch"}
+_OF_THE_TRAINER = {"seconds", "epoch", "learning_rate", "gradient_norm"}
+_FORMS = {
+    "mlm_loss": "MLM loss {:.3f}",
+    "frequency_loss": "(unigram baseline {:.3f})",
+    "mlm_accuracy": "acc {:.1%}",
+    "nsp_loss": "| NSP loss {:.3f}",
+    "nsp_accuracy": "acc {:.1%}",
+    "loss": "loss {:.4f}",
+    "accuracy": "accuracy {:.1%}",
+    "macro_f1": "macro-F1 {:.1%}",
+    "pearson": "Pearson {:.3f}",
+    "spearman": "Spearman {:.3f}",
+    "mse": "MSE {:.4g}",
+    "tokens_per_second": "| {:,.0f} tokens/s",
+}
+
+
+def format_metrics(record: Mapping[str, Any]) -> str:
+    """For the progress bar, and the lines between."""
+    others = [k for k, v in record.items() if isinstance(v, float) and k not in _OF_THE_TRAINER]
+    names = (name for name in dict.fromkeys([*_FORMS, *others]) if record.get(name) is not None)
+    return " ".join(
+        _FORMS[name].format(record[name]) if name in _FORMS else f"{name} {record[name]:.4g}"
+        for name in names
+    )
+
+
+def describe_metrics(record: Mapping[str, Any]) -> str:
+    """For a sentence or a table's cell."""
+    return format_metrics(record).replace(" |", ";")
+
+
+def read_records(path: Path) -> list[Record]:
+    """A last line without its end is still being written, and is passed over."""
+    records = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            record = json.loads(line)
+            is_whole = record.keys() >= _ALWAYS_THERE
+        except (ValueError, AttributeError):
+            is_whole = False
+        if is_whole:
+            storage.check_version(path, record.get("format_version"), FORMAT_VERSION)
+            records.append(record)
+        elif line.strip():
+            raise UserError(f"{path}, line {number} is not a record of a run. Remove that line.")
+    return records
+
+
+class MetricsLog:
+    def __init__(self, path: Path, tensorboard: Path, step: int, size: int) -> None:
+        """Drops what was logged after the checkpoint of `step`, when the file had `size` bytes."""
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter  # slow to import
+
+        self._path = path
+        self._file = path.open("ab", buffering=0)
+        self.size = self._file.truncate(min(size, path.stat().st_size))
+        self._writers = {x: EventFileWriter(str(tensorboard / x)) for x in ("train", "eval")}
+        restart = SessionLog(status=SessionLog.START)  # TensorBoard then forgets the later steps
+        for writer in self._writers.values():
+            writer.add_event(
+                Event(wall_time=time.time(), step=step + bool(size), session_log=restart)
+            )
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        """JSON has no NaN, so a metric that is not finite is null."""
+        record = {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in record.items()
+        }
+        line = (
+            json.dumps({**record, "format_version": FORMAT_VERSION}, default=float) + "\n"
+        ).encode()
+        self._file.write(line)
+        self.size += len(line)
+        values = [
+            Summary.Value(tag=name, simple_value=value)
+            for name, value in record.items()
+            if isinstance(value, int | float) and name != "step"
+        ]
+        event = Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values))
+        self._writers[record["split"]].add_event(event)
+
+    def sync(self) -> None:
+        storage.sync(self._path)
+        for writer in self._writers.values():
+            writer.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        for writer in self._writers.values():
+            writer.close()

@@ -1,0 +1,126 @@
+"""Any number of labels for each text. A target is 0 or 1 for each: [examples, labels]."""
+
+import logging
+import re
+from typing import Any
+
+import numpy as np
+
+from bertpre.dataset.table import Table
+from bertpre.errors import UserError
+from bertpre.tasks.base import Metrics
+from bertpre.tasks.classification import Classification
+from bertpre.tasks.labels import WRITTEN_LIST, as_name, bad_label, names_in
+
+log = logging.getLogger(__name__)
+
+_YES_OR_NO = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
+
+
+class MultiLabel(Classification):
+    losses = ("binary_cross_entropy",)
+    problem_type = "multi_label_classification"
+    pipeline_options = ", top_k=None"
+
+    @classmethod
+    def suits(cls, table: Table, columns: list[str]) -> bool:
+        values = table.column(columns[0])
+        return len(columns) > 1 or any(isinstance(x, list) for x in values) or _are_lists(values)
+
+    @classmethod
+    def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
+        if len(columns) > 1:
+            return columns
+        values = table.column(columns[0])
+        if flags := _flags(values):
+            log.info("Each list has a place for every label, so the labels are numbered from 0.")
+            return [str(place) for place in range(len(flags[0]))]
+        _refuse_uneven_flags(table, values)
+        names = {name for value in values for name in names_in(value)}
+        return cls._checked(names, table, columns[0], is_guessed)
+
+    def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
+        values = table.column(columns[0])
+        if (flags := _flags(values)) and self.labels == list(map(str, range(len(flags[0])))):
+            return np.array(flags, np.float32)
+        targets = np.zeros((len(values), len(self.labels)), np.float32)
+        if len(columns) == 1:
+            # A row that truly has none of the labels says so with an empty list.
+            names = [names_in(value) if as_name(value) else [""] for value in values]
+            for row, indexes in enumerate(self._indexes(names, table)):
+                targets[row, indexes] = 1
+            return targets
+        for place, column in enumerate(columns):
+            for row, name in enumerate(map(as_name, table.column(column))):
+                if name.lower() not in _YES_OR_NO:
+                    raise bad_label(table, row, name, "is not 0 or 1.")
+                targets[row, place] = _YES_OR_NO[name.lower()]
+        return targets
+
+    def never_held_out(self, targets: np.ndarray) -> np.ndarray:
+        return targets.argmax(axis=0)
+
+    def _balanced_weights(self, targets: np.ndarray) -> np.ndarray:
+        """Each weighs a label's positive examples against its negative ones."""
+        counts = np.maximum(targets.sum(axis=0, dtype=float), 1)
+        return np.maximum(len(targets) - counts, 1) / counts
+
+    def _indicators(self, targets: Any) -> Any:
+        return targets
+
+    def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
+        from sklearn.metrics import multilabel_confusion_matrix
+
+        matrices = multilabel_confusion_matrix(targets > 0, logits > 0)  # [labels, truth, said]
+        return self._scores(targets > 0, logits > 0) | {"confusion_matrix": matrices.tolist()}
+
+    @classmethod
+    def score_name(cls, is_weighted: bool) -> str:
+        return "macro_f1"
+
+    @classmethod
+    def baseline(cls, metrics: Metrics, name: str) -> float:
+        """Of always giving every label that occurs."""
+        examples = np.sum(metrics["confusion_matrix"][0])
+        counts = np.array([x["support"] for x in metrics["per_class"].values() if x["support"]])
+        return float(np.mean(2 * counts / (examples + counts))) if len(counts) else 0.0
+
+    def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
+        from scipy.special import expit
+
+        chosen = [[self.labels[index] for index in np.flatnonzero(row > 0)] for row in logits]
+        return self._rows(chosen, expit(logits))
+
+
+def _flags(values: list[Any]) -> list[list[bool]] | None:
+    """A column of lists such as `[0, 1, 1]`, with a place for each label; otherwise None."""
+    rows = [
+        [_YES_OR_NO.get(name.lower().rstrip(".")) for name in names_in(value)] for value in values
+    ]
+    if len({len(row) for row in rows}) > 1 or len(rows[0]) < 2 or any(None in x for x in rows):
+        return None
+    return [list(map(bool, row)) for row in rows]
+
+
+def _refuse_uneven_flags(table: Table, values: list[Any]) -> None:
+    """Read as names, `[0, 1, 1]` would give every row the labels 0 and 1."""
+    rows = [names_in(value) for value in values]
+    longest = max(rows, key=len)
+    if len(longest) > 2 and _flags([longest]):
+        odd = next(i for i, x in enumerate(rows) if len(x) < len(longest) or not _flags([x]))
+        raise UserError(
+            f"{table.where(odd)}: the list has another length or other values than the rest, which "
+            f"each hold {len(longest)} of 0 and 1. Fix or remove the row."
+        )
+
+
+def _are_lists(values: list[Any]) -> bool:
+    """As pandas and NumPy write them into cells. Pairs such as `[0, 10]` may be named ranges."""
+    cells = [name for name in map(as_name, values) if name]
+    if not cells or not all(map(WRITTEN_LIST.fullmatch, cells)):
+        return False
+    are_quoted = any(re.search("['\"]", cell) for cell in cells)
+    return are_quoted or bool(_flags(cells)) or len({len(names_in(cell)) for cell in cells}) > 1
+
+
+TASK = MultiLabel

@@ -1,0 +1,162 @@
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+from torch.nn import functional
+
+from bertpre.config import ReadingConfig
+from bertpre.dataset import table
+from bertpre.dataset.examples import Buckets
+from bertpre.errors import UserError
+from bertpre.run.manifests import TaskSpec
+from bertpre.tasks import guess_task, task_class
+
+RNG = np.random.default_rng(0)
+LOGITS, CLASSES = RNG.normal(size=(60, 3)), RNG.choice(3, 60, p=[0.6, 0.3, 0.1])
+MANY_HOT = 1.0 * (RNG.random((60, 3)) < 0.4)
+
+
+def task(name, labels="abc", loss=""):
+    return task_class(name)(TaskSpec(name, list(labels)), loss)
+
+
+def test_losses_are_those_of_pytorch():
+    weights = np.float32([1, 2, 5])
+    x, w, many = map(torch.Tensor, (LOGITS, weights, MANY_HOT))
+    classes, binary = torch.tensor(CLASSES), functional.binary_cross_entropy_with_logits
+    for name, loss, targets, expected in [
+        ("classification", "", CLASSES[:, None], functional.cross_entropy(x, classes, w)),
+        (
+            "classification",
+            "binary_cross_entropy",
+            CLASSES[:, None],
+            binary(x, functional.one_hot(classes).float(), pos_weight=w),
+        ),
+        ("multi_label", "", many.numpy(), binary(x, many, pos_weight=w)),
+        ("regression", "", many.numpy(), functional.mse_loss(x, many)),
+        ("regression", "l1", many.numpy(), functional.l1_loss(x, many)),
+    ]:
+        found = task(name, loss=loss)
+        mean = np.mean(found.loss(x.numpy(), targets, weights))
+        mean /= np.mean(found.example_weights(targets, weights))
+        assert mean == pytest.approx(expected.item(), rel=1e-5)
+    with pytest.raises(UserError, match="--loss=mse does not suit classification"):
+        task("classification", loss="mse")
+
+
+def test_class_metrics_and_weights_are_those_worked_out_by_hand():
+    classification, true = task("classification", "abcd"), np.array([[0], [0], [0], [1], [2]])
+    found = classification.metrics(np.eye(4)[[0, 0, 1, 1, 0]], true)
+    assert found["accuracy"] == 3 / 5
+    assert found["macro_f1"] == pytest.approx((2 / 3 + 2 / 3 + 0) / 3)  # d never occurs
+    assert found["per_class"]["b"] == {"precision": 0.5, "recall": 1, "f1": 2 / 3, "support": 1}
+    assert found["per_class"]["d"] == {"precision": 0, "recall": 0, "f1": 0, "support": 0}
+    assert found["confusion_matrix"] == [[2, 1, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]]
+    assert classification.baseline(found, "accuracy") == 3 / 5
+    always = metrics.f1_score(true, [0] * 5, average="macro")
+    assert classification.baseline(found, "macro_f1") == pytest.approx(always)
+    weights = task("classification").class_weights
+    np.testing.assert_allclose(weights("balanced", true), [5 / 9, 5 / 3, 5 / 3], rtol=1e-6)
+    assert weights("c=3, a=0.5", true).tolist() == [0.5, 1, 3]
+
+
+def test_multi_label_and_regression_metrics_are_those_worked_out_by_hand():
+    multi_label, true = task("multi_label", "ab"), np.array([[1, 0], [1, 1], [0, 0]])
+    found = multi_label.metrics(np.array([[1, -1], [1, -1], [1, -1]]), true)
+    assert (found["accuracy"], found["macro_f1"]) == pytest.approx((1 / 3, (0.8 + 0) / 2))
+    assert found["confusion_matrix"] == [[[0, 1], [0, 2]], [[2, 0], [1, 0]]]
+    assert multi_label.baseline(found, "macro_f1") == pytest.approx((0.8 + 0.5) / 2)
+    assert multi_label.class_weights("balanced", true).tolist() == [0.5, 2]
+
+    values, cubes = np.array([[1.0], [2], [3]]), np.array([[1.0], [8], [27]])
+    pearson = np.corrcoef(values[:, 0], cubes[:, 0])[0, 1]
+    expected = {"pearson": pearson, "spearman": 1, "mse": (36 + 576) / 3}
+    assert task("regression", "y").metrics(values, cubes) == pytest.approx(expected)
+    assert task("regression", "y").metrics(0 * values, cubes)["pearson"] is None
+
+
+def described(tmp_path, values, name=None):
+    (tmp_path / "t.tsv").write_text("text\tlabel\n" + "".join(f"some words\t{x}\n" for x in values))
+    found = table.read_table(str(tmp_path / "t.tsv"), ReadingConfig(), "train_file")
+    chosen = name or guess_task(found, ["label"])
+    return chosen, task_class(chosen).find_labels(found, ["label"], is_guessed=not name)
+
+
+def test_the_task_follows_from_the_labels_or_is_asked_for(tmp_path):
+    assert described(tmp_path, ["10", "2", "2.0", " 2"]) == ("classification", ["2", "10"])
+    assert (
+        described(tmp_path, ["1", "2.5"])[0] == described(tmp_path, ["1", "2,5"])[0] == "regression"
+    )
+    assert described(tmp_path, ["a,b", "['c', 'a']"], "multi_label")[1] == ["a", "b", "c"]
+    for ambiguous in (range(50), ["a", "b", "a,b"], ["4,750", "5,000"]):
+        with pytest.raises(UserError, match="--task="):
+            described(tmp_path, ambiguous)
+
+
+def test_buckets_show_each_example_once_an_epoch_in_few_shapes():
+    lengths = np.clip(RNG.exponential(15, 5001).astype(int), 3, 128)
+    buckets = Buckets(lengths, np.arange(1, 5001), 32, seed=1)
+    first, second = ([buckets(epoch * 157 + step) for step in range(157)] for epoch in (0, 1))
+    for epoch in (first, second):
+        assert sorted(i for batch, _ in epoch for i in batch if i >= 0) == list(range(1, 5001))
+        assert all(lengths[batch[batch >= 0]].max() <= length for batch, length in epoch)
+    assert len({length for _, length in first + second}) <= 4
+    assert np.mean([length for _, length in first]) < 0.3 * lengths.max()
+    assert first[0][0].tolist() != second[0][0].tolist()
+
+
+def targets_of(tmp_path, values):
+    name, names = described(tmp_path, values)
+    found = table.read_table(str(tmp_path / "t.tsv"), ReadingConfig(), "train_file")
+    return name, names, task(name, names).read_targets(found, ["label"]).tolist()
+
+
+def test_lists_of_labels_are_read_by_name_and_lists_of_flags_by_place(tmp_path):
+    expected = [[1, 0, 0], [0, 1, 1]]
+    by_name, by_place = ["['a']", "['b' 'c']"], ["[1, 0, 0]", "[0. 1. 1.]"]
+    assert targets_of(tmp_path, by_name) == ("multi_label", ["a", "b", "c"], expected)
+    assert targets_of(tmp_path, by_place) == ("multi_label", ["0", "1", "2"], expected)
+    with pytest.raises(UserError, match="looks like several"):
+        described(tmp_path, ["1", "2", "3", "1,2", "2,3"])
+    with pytest.raises(UserError, match="line 4: the list has another length"):
+        described(tmp_path, [*by_place, "[]"])
+    assert described(tmp_path, ["[0, 10]", "[10, 20]"])[0] == "classification"
+    assert described(tmp_path, ["2", "5", "2,5"])[0] == "regression"
+
+
+def test_a_missing_value_among_numbered_labels_is_no_class(tmp_path):
+    with pytest.raises(UserError, match="line 4: the label 'NA' stands for a missing value"):
+        targets_of(tmp_path, ["0", "1", "NA"])
+    assert described(tmp_path, ["0", "1", "NA"], "classification")[1] == ["0", "1", "NA"]
+    assert described(tmp_path, ["EU", "NA"])[1] == ["EU", "NA"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("t.txt", "Paris, France\nRio, Brazil\nLima, Peru\n", None),
+        ("t.csv", 'text\nthe first\n""\nthe third\n""\n', ["the first", "", "the third"]),
+        ("t.csv", "id,text\n1,the first\n,\n3,the third\n,\n", ["the first", "", "the third"]),
+        ("t.tsv", "id\ttext\n1\tthe first\n\t\n3\tthe third\n", ["the first", "", "the third"]),
+        (
+            "t.txt",
+            "id, tweet\n1, the very first one\n2, the very next one\n",
+            ["the very first one", "the very next one"],
+        ),
+        (
+            "t.csv",
+            "By,Kim,on,Monday\nid,text,2020,label\n1,the very first,5,a\n",
+            ["the very first"],
+        ),
+        ("t.json", '{"text":{"0":"the first","1":"the next"}}', ["the first", "the next"]),
+        (
+            "t.csv",
+            "id,tweet,kind\na1,It was dull and long.,x\na2,Loved every minute of it.,review\n",
+            ["It was dull and long.", "Loved every minute of it."],
+        ),
+    ],
+)
+def test_texts_to_label_line_up_with_their_input(tmp_path, name, content, texts):
+    (tmp_path / name).write_text(content)
+    found = table.read_table(str(tmp_path / name), ReadingConfig(), "input_file", True)
+    assert found.texts(table.choose_text_columns(found, [])) == [texts or content.splitlines()]
