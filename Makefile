@@ -16,10 +16,10 @@ override INPUT := $(value INPUT)
 override OUTPUT := $(value OUTPUT)
 export INPUT OUTPUT
 
-.PHONY: help install pretrain test lint wheel docs bench clean
+.PHONY: help install pretrain test lint wheel docs bench bench-gpu clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
 
 install: $(VENV)/.installed ## Build .venv, with CUDA where there is an NVIDIA GPU; GPU=1 or 0 decides
 
@@ -45,8 +45,29 @@ docs: $(VENV)/.installed ## Write docs/flags.md from the settings' declarations
 bench: $(VENV)/.installed-dev ## Time training beside two PyTorch peers, on INPUT=path or the demo
 	@$(BIN)/python -m benchmarks.throughput $${INPUT:+--input_file="$$INPUT"} $(ARGS)
 
+# JAX's and PyTorch's CUDA libraries would overwrite TensorFlow's, so each has its own environment.
+JAX_VENV ?= .venv-bench/jax
+PEERS_VENV ?= .venv-bench/peers
+
+bench-gpu: $(VENV)/.installed $(if $(GPU_EXTRA),$(PEERS_VENV),$(JAX_VENV))/.installed ## Check and time the step on a GPU; without one, compile it for one
+	@$(BIN)/python -m benchmarks.gpu --jax_python=$(JAX_VENV)/bin/python \
+		$(if $(GPU_EXTRA),--device=gpu --peers_python=$(PEERS_VENV)/bin/python) $${INPUT:+--input_file="$$INPUT"} $(ARGS)
+
+$(JAX_VENV)/.installed:
+	@echo "Installing XLA's GPU compiler into $(JAX_VENV), which takes a few gigabytes"
+	@$(PYTHON) -m venv $(JAX_VENV)
+	@$(JAX_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'jax[cuda13]==0.10.2'
+	@touch $@
+
+$(PEERS_VENV)/.installed: pyproject.toml constraints.txt
+	@echo "Installing PyTorch's CUDA build into $(PEERS_VENV), which takes a few gigabytes"
+	@$(PYTHON) -m venv $(PEERS_VENV)
+	@$(PEERS_VENV)/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint constraints.txt --editable . torch transformers
+	@touch $@
+
 clean: ## Delete .venv and caches; runs and text stay
-	rm -rf $(VENV) build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache .hypothesis
+	rm -rf $(VENV) .venv-bench build dist *.egg-info .pytest_cache .mypy_cache .ruff_cache .hypothesis
 	find bertpre benchmarks scripts tests -name __pycache__ -prune -exec rm -rf {} +
 
 $(VENV)/.gpu:

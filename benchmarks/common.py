@@ -73,9 +73,13 @@ def with_spread(values: Sequence[float], form: str = ",.0f") -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 
 
+def print_row(row: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        print_row(row)
 
 
 def machine() -> str:

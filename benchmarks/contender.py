@@ -65,11 +65,11 @@ def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     text, size = open_store(run / "data").train, settings["train_batch_size"]
     batches = peers.padded_batches(text, tokenizer, config.examples, size)
     if kind == "stock":
-        step = peers.stock_step(peers.new_model(model_config, dropout=0.1), batches, tokenizer)
+        model = peers.new_model(model_config, dropout=0.1)
+        step = peers.stock_step(model, batches, tokenizer, settings["precision"])
     else:
-        step = peers.tuned_step(
-            peers.new_model(model_config, dropout=0.0), batches, kind == "compiled"
-        )
+        model = peers.new_model(model_config, dropout=0.0)
+        step = peers.tuned_step(model, batches, kind == "compiled", settings["precision"])
     turns, tokens = Turns(), 0
     while True:
         tokens += step(1e-4)

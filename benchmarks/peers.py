@@ -1,5 +1,6 @@
 """The two PyTorch peers, and the judge that scores any BertForPreTraining on held-out text."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
@@ -36,26 +37,37 @@ def padded_batches(
     return (batches.rows(first, size) for first in itertools.count(0, size))
 
 
-def updater(model: Any) -> Callable[[torch.Tensor, float], None]:
+def autocast(precision: str) -> Any:
+    if precision == "float32":
+        return contextlib.nullcontext()
+    return torch.autocast(DEVICE, getattr(torch, precision))
+
+
+def updater(model: Any, precision: str = "float32") -> Callable[[torch.Tensor, float], None]:
     """What transformers' Trainer does by default: fused AdamW after clipping at 1."""
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=precision == "float16")
 
     def update(loss: torch.Tensor, learning_rate: float) -> None:
         for group in optimizer.param_groups:
             group["lr"] = learning_rate
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
 
     return update
 
 
-def stock_step(model: Any, batches: Iterator[Batch], tokenizer: Tokenizer) -> Step:
+def stock_step(
+    model: Any, batches: Iterator[Batch], tokenizer: Tokenizer, precision: str = "float32"
+) -> Step:
     """BertForPreTraining with transformers' collator, which masks and pads."""
     names = {
         f"{role}_token": tokenizer.tokens[i] for role, i in tokenizer.special._asdict().items()
@@ -64,7 +76,7 @@ def stock_step(model: Any, batches: Iterator[Batch], tokenizer: Tokenizer) -> St
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=engine, **names)
     wrapped.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
     collate = transformers.DataCollatorForLanguageModeling(wrapped, mlm_probability=0.15)
-    update = updater(model)
+    update = updater(model, precision)
 
     def step(learning_rate: float) -> int:
         batch = next(batches)
@@ -81,7 +93,9 @@ def stock_step(model: Any, batches: Iterator[Batch], tokenizer: Tokenizer) -> St
             for row, length in enumerate(lengths)
         ]
         model.train()
-        update(model(**collate(examples).to(DEVICE)).loss, learning_rate)
+        with autocast(precision):
+            loss = model(**collate(examples).to(DEVICE)).loss
+        update(loss, learning_rate)
         return int(lengths.sum())
 
     return step
@@ -103,7 +117,9 @@ def _tensors(batch: Batch) -> Any:
     return Batch._make(x if x.is_floating_point() else x.long() for x in tensors)
 
 
-def tuned_step(model: Any, batches: Iterator[Batch], compiled: bool) -> Step:
+def tuned_step(
+    model: Any, batches: Iterator[Batch], compiled: bool, precision: str = "float32"
+) -> Step:
     """Logits at masked positions only, on batches that are already masked."""
 
     def loss_of(batch: Any) -> torch.Tensor:
@@ -113,11 +129,13 @@ def tuned_step(model: Any, batches: Iterator[Batch], compiled: bool) -> Step:
         return _mean(mlm, batch.mlm_weights) + _mean(nsp, batch.nsp_weights)
 
     forward = torch.compile(loss_of) if compiled else loss_of
-    update = updater(model)
+    update = updater(model, precision)
 
     def step(learning_rate: float) -> int:
         batch = next(batches)
-        update(forward(_tensors(batch)), learning_rate)
+        with autocast(precision):
+            loss = forward(_tensors(batch))
+        update(loss, learning_rate)
         return int((batch.sequence_ids > 0).sum())
 
     return step

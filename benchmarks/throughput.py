@@ -63,11 +63,21 @@ class Side:
         return [answer["rate"] for answer in self.answers]
 
 
-def start_side(kind: str, run: Path, settings: dict[str, Any], env: dict[str, str]) -> Side | None:
+def side_name(kind: str) -> str:
+    return {"eager": "tuned, eager", "compiled": "tuned, torch.compile"}.get(kind, kind)
+
+
+def start_side(
+    kind: str,
+    run: Path,
+    settings: dict[str, Any],
+    env: dict[str, str],
+    python: str = sys.executable,
+) -> Side | None:
     """Returns after its first step. None if it fails, as torch.compile does with no compiler."""
     own = Path(tempfile.mkdtemp(dir=run.parent)) / "run"
     shutil.copytree(run, own)
-    argv = [sys.executable, "-m", "benchmarks.contender", kind, str(own), json.dumps(settings)]
+    argv = [python, "-m", "benchmarks.contender", kind, str(own), json.dumps(settings)]
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # one for each side
     env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "NVIDIA_TF32_OVERRIDE": "0"} | env
     env["TORCHINDUCTOR_CACHE_DIR"] = str(own.parent / "inductor")
@@ -116,7 +126,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
     )
     rows = [
         [
-            {"eager": "tuned, eager", "compiled": "tuned, torch.compile"}.get(kind, kind),
+            side_name(kind),
             common.with_spread(side.rates),
             "" if kind == "bertpre" else ratio(sides["bertpre"], side),
             f"{(side.answers[-1]['gpu'] or side.answers[-1]['peak']) / 1e9:.2f} GB",

@@ -1,6 +1,6 @@
 """What an earlier release stored must open in this one. tests/stored/ is never regenerated.
 
-A new format version gets a folder of its own there, beside the old ones.
+A new format version gets a folder of its own there, from scripts/store_version.py.
 """
 
 import json
@@ -59,10 +59,12 @@ def test_a_stored_run_resumes_as_its_own_release_did(stored):
     assert not list(run.glob("*.old*"))
 
 
-# Version 1 has optimizer state for every row of the token table, or for the used rows alone.
-@pytest.mark.parametrize("name", ["finetuned", "finetuned_used_rows"])
-def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_resumes(stored, name):
-    run, before = stored / name, (stored / name / "results.json").read_text()
+@pytest.mark.parametrize(
+    "name", sorted(f"{x.parent.name}/{x.name}" for x in STORED.glob("*/fine*"))
+)
+def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_resumes(name, tmp_path):
+    stored = shutil.copytree((STORED / name).parent, (tmp_path / name).parent)
+    run, before = tmp_path / name, (tmp_path / name / "results.json").read_text()
     assert "is finished" in succeeds("finetune", output_dir=run, train_file=stored / "t.csv").err
     assert json.loads((run / "results.json").read_text()) == json.loads(before)
     assert "Confusion matrix" in (run / "report.html").read_text("utf-8")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bertpre.config.bert import BertConfig
 
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
-_RUNTIME_BYTES = 8e8
+RUNTIME_BYTES = 8e8
 _USABLE_MEMORY = 0.8  # of a GPU's, since the estimate is good to a fifth
 # However little a GPU has to do, the host takes about this long to launch a step on it.
 _HOST_SECONDS_PER_GPU, _SHORTEST_GPU_STEP = 1e-3, 4e-3
@@ -20,6 +20,7 @@ class Workload(NamedTuple):
     length: int
     masked_fraction: float  # of the tokens, each of which has logits over the vocabulary
     recompute: bool = False
+    optimizer: str = "adamw"
 
     @property
     def flops(self) -> float:
@@ -63,12 +64,23 @@ class Hardware(NamedTuple):
         return sequences * step.length * per_token <= room
 
     def memory(self, step: Workload, sequences: int) -> float:
-        """Bytes on one device, for a micro-batch of so many sequences."""
-        model = step.model
-        kept = model.activations(step.length)
+        """Bytes on one device at the peak of a micro-batch, fitted to XLA's plans for a GPU."""
+        model, size, masked = step.model, self.activation_bytes, step.masked_fraction
+        hidden, layers = model.hidden_size, model.num_hidden_layers
+        # Bytes for one token. The last layer is computed at the masked tokens alone.
+        attention = model.num_attention_heads * step.length
+        scores, logits = size * attention, 4 * masked * model.vocab_size
+        layer = size * (8 * hidden + 2 * model.intermediate_size) + 2 * scores
+        if model.attention_probs_dropout_prob:
+            layer += attention  # its mask
+        per_token = (layers - 1 + (masked or 1)) * layer + size * 4 * hidden + max(scores, logits)
         if step.recompute:
-            kept = kept // model.num_hidden_layers + model.num_hidden_layers * model.hidden_size
-        logits = step.masked_fraction * model.vocab_size
-        per_token = kept * self.activation_bytes + 2 * 4 * logits
-        # Weights, two moments and two gradients, in float32.
-        return _RUNTIME_BYTES + 20 * model.parameters + sequences * step.length * per_token
+            per_token = size * layers * hidden + max(layer + scores, logits)
+
+        floats = 4 * model.parameters  # weights, gradients and two moments
+        if step.optimizer == "muon":  # it has one moment, but the token table has Adam's two
+            floats -= model.parameters - model.vocab_size * hidden
+        if sequences * self.replicas(step) < step.batch_size:
+            floats += model.parameters  # the sum of the micro-batches' gradients
+        rounded_weights = 2 * model.parameters if size == 2 else 0
+        return RUNTIME_BYTES + 4 * floats + rounded_weights + sequences * step.length * per_token

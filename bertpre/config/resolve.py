@@ -215,7 +215,7 @@ def steps_within(
 def _workload(values: Values, model: BertConfig, length: int) -> Workload:
     masked = values.get("masked_lm_prob", 0.0)
     batch_size, recompute = values["train_batch_size"], values["recompute_activations"]
-    return Workload(model, batch_size, length, masked, recompute)
+    return Workload(model, batch_size, length, masked, recompute, str(values["optimizer"]).lower())
 
 
 def _optimization_and_training(

@@ -61,7 +61,6 @@ def write_saved_model(pretrained: PretrainedModel, folder: Path, manifest: Expor
         key = tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32)
         return forward(input_ids, attention_mask, token_type_ids, key)
 
-    forward(**checks.probe(pretrained))  # Keras takes a layer for built only once it has run
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", serve, _INPUTS)

@@ -44,15 +44,18 @@ def split_key(key: Key, count: int) -> list[Key]:
     return [_hash(tf.constant(index, tf.uint32), key, key[:, ::-1]) for index in range(count)]
 
 
-def dropout(x: tf.Tensor, probability: float, key: Key) -> tf.Tensor:
-    """The sequences of `x` lie one after another, as in [batch, ...] or [batch * length, ...]."""
+def dropout(x: tf.Tensor, probability: float, key: Key, batch: Any = None) -> tf.Tensor:
+    """`x` is [batch, ...] or [batch * length, ...]; given `batch`, [length * batch, hidden]."""
     if key is None or not probability:
         return x
     if len(key.shape) == 1:
         # Named, because XLA on a CPU takes ten times as long to draw the same numbers otherwise.
         kept = tf.random.stateless_uniform(tf.shape(x), key, alg="philox") >= probability
+        if batch is not None:
+            kept = tf.transpose(tf.reshape(kept, [batch, -1, x.shape[1]]), [1, 0, 2])
     else:
         places = _count_to(tf.size(x) // tf.shape(key)[0])  # within a sequence
-        draws = _hash(places[None], key[:, :1], key[:, 1:])  # [batch, places]
-        kept = tf.reshape(draws >= np.uint32(probability * 2**32), tf.shape(x))
-    return x * tf.cast(kept, x.dtype) * (1 / (1 - probability))
+        places = places[None] if batch is None else tf.reshape(places, [-1, 1, x.shape[1]])
+        draws = _hash(places, key[:, :1], key[:, 1:])  # [batch, places] or [length, batch, hidden]
+        kept = draws >= np.uint32(probability * 2**32)
+    return x * tf.cast(tf.reshape(kept, tf.shape(x)), x.dtype) * (1 / (1 - probability))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from bertpre.config import BertConfig
 from bertpre.model.dropout import Key, dropout, split_key
 from bertpre.model.layers import ACTIVATIONS, Module
+from bertpre.model.mixed_precision import project
 
 
 class Tokens(NamedTuple):
@@ -34,6 +35,14 @@ class Encoded(NamedTuple):
 
     hidden_states: list[tf.Tensor]  # the embeddings, then each layer: [batch, length, hidden]
     attentions: list[tf.Tensor]  # each layer: [batch, heads, length, length]
+
+
+def _by_position(x: tf.Tensor) -> tf.Tensor:
+    """[batch, length] as [length * batch], the order of tokens inside the encoder.
+
+    The heads of all sequences then lie at one stride, and a GPU multiplies them without a copy.
+    """
+    return tf.reshape(tf.transpose(x), [-1])
 
 
 class Embeddings(Module):
@@ -74,10 +83,8 @@ class Embeddings(Module):
         position_ids: tf.Tensor,
         key: Key = None,
     ) -> tf.Tensor:
-        """Takes ids as [batch, length], and returns [batch * length, hidden]."""
-        tokens, types, positions = (
-            tf.reshape(x, [-1]) for x in (token_ids, type_ids, position_ids)
-        )
+        """Takes ids as [batch, length], and returns [length * batch, hidden]."""
+        tokens, types, positions = map(_by_position, (token_ids, type_ids, position_ids))
         summed = tf.add_n(
             [
                 self._of_tokens(tokens),
@@ -86,7 +93,7 @@ class Embeddings(Module):
             ]
         )
         normed = tf.cast(self.output_norm(summed), self.compute_dtype)
-        return dropout(normed, self.config.hidden_dropout_prob, key)
+        return dropout(normed, self.config.hidden_dropout_prob, key, keras.ops.shape(token_ids)[0])
 
 
 def attention_bias(query_sequences: tf.Tensor, key_sequences: tf.Tensor) -> tf.Tensor:
@@ -105,19 +112,22 @@ class Attention(Module):
     def call(
         self, queries: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Key = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """`queries` [batch * queries, hidden] attend to `states` [batch * length, hidden]."""
+        """`queries` [queries * batch, hidden] attend to `states` [length * batch, hidden]."""
         config, batch = self.config, keras.ops.shape(bias)[0]
+        heads, head_size = config.num_attention_heads, config.head_size
 
         def by_head(x: tf.Tensor) -> tf.Tensor:
-            x = tf.reshape(x, [batch, -1, config.num_attention_heads, config.head_size])
-            return tf.transpose(x, [0, 2, 1, 3])  # [batch, heads, length, head_size]
+            x = tf.reshape(x, [-1, batch * heads, head_size])
+            return tf.transpose(x, [1, 0, 2])  # [batch * heads, length, head_size]
 
-        scaled = by_head(self.query(queries) * config.head_size**-0.5)
-        scores = tf.matmul(scaled, by_head(self.key(states)), transpose_b=True)
+        keys, values = map(by_head, project(states, [self.key, self.value]))
+        scores = tf.matmul(by_head(self.query(queries)), keys, transpose_b=True) * head_size**-0.5
+        scores = tf.reshape(scores, [batch, heads, *keras.ops.shape(scores)[1:]])
         weights = tf.nn.softmax(tf.cast(scores, tf.float32) + bias)  # [batch, heads, queries, keys]
         kept = dropout(tf.cast(weights, scores.dtype), config.attention_probs_dropout_prob, key)
-        context = tf.transpose(kept @ by_head(self.value(states)), [0, 2, 1, 3])
-        return tf.reshape(context, [-1, config.hidden_size]), weights  # [batch * queries, hidden]
+        kept = tf.reshape(kept, [batch * heads, *keras.ops.shape(kept)[2:]])
+        context = tf.transpose(kept @ values, [1, 0, 2])
+        return tf.reshape(context, [-1, config.hidden_size]), weights  # [queries * batch, hidden]
 
 
 class EncoderLayer(Module):
@@ -134,15 +144,14 @@ class EncoderLayer(Module):
         self, queries: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Key = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The new states of `queries`, which are all of `states` or some of them."""
-        keys, probability = split_key(key, 3), self.config.hidden_dropout_prob
+        keys, batch = split_key(key, 3), keras.ops.shape(bias)[0]
+        probability = self.config.hidden_dropout_prob
         context, weights = self.attention(queries, states, bias, key=keys[0])
-        x = self.attention_norm(
-            queries + dropout(self.attention_output(context), probability, keys[1])
-        )
+        attended = dropout(self.attention_output(context), probability, keys[1], batch)
+        x = self.attention_norm(queries + attended)
         inner = ACTIVATIONS[self.config.hidden_act](self.intermediate(x))
-        return self.output_norm(
-            x + dropout(self.feed_forward_output(inner), probability, keys[2])
-        ), weights
+        output = dropout(self.feed_forward_output(inner), probability, keys[2], batch)
+        return self.output_norm(x + output), weights
 
 
 class Encoder(Module):
@@ -157,23 +166,23 @@ class Encoder(Module):
         self, tokens: Tokens, output_positions: tf.Tensor | None = None, key: Key = None
     ) -> Encoded:
         """With `output_positions` [batch, count], the last layer is computed there alone."""
-        batch, length = keras.ops.shape(tokens.token_ids)
+        batch = keras.ops.shape(tokens.token_ids)[0]
         keys = split_key(key, 1 + len(self.layers))
-        states = self.embeddings(*tokens[:3], key=keys[0])  # [batch * length, hidden]
+        states = self.embeddings(*tokens[:3], key=keys[0])  # [length * batch, hidden]
         bias = attention_bias(tokens.sequence_ids, tokens.sequence_ids)
         all_states, attentions = [states], []
         for layer, layer_key in zip(self.layers, keys[1:], strict=True):
             queries = states
             if output_positions is not None and layer is self.layers[-1]:
-                flat = tf.reshape(output_positions + length * tf.range(batch)[:, None], [-1])
-                queries = tf.gather(states, flat)  # [batch * count, hidden]
-                sequences = tf.gather(tf.reshape(tokens.sequence_ids, [-1]), flat)
-                bias = attention_bias(tf.reshape(sequences, [batch, -1]), tokens.sequence_ids)
+                flat = _by_position(output_positions * batch + tf.range(batch)[:, None])
+                queries = tf.gather(states, flat)  # [count * batch, hidden]
+                sequences = tf.gather(tokens.sequence_ids, output_positions, batch_dims=1)
+                bias = attention_bias(sequences, tokens.sequence_ids)
             states, weights = self._run(layer, queries, states, bias, layer_key)
             all_states.append(states)
             attentions.append(weights)
-        by_sequence = [tf.reshape(x, [batch, -1, self.config.hidden_size]) for x in all_states]
-        return Encoded(by_sequence, attentions)
+        by_position = (tf.reshape(x, [-1, batch, self.config.hidden_size]) for x in all_states)
+        return Encoded([tf.transpose(x, [1, 0, 2]) for x in by_position], attentions)
 
     def _run(
         self, layer: EncoderLayer, queries: tf.Tensor, states: tf.Tensor, bias: tf.Tensor, key: Any

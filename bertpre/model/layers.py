@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config import BertConfig
+from bertpre.model import mixed_precision
 from bertpre.pretrained.bert import Weights
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -35,6 +36,7 @@ class Module(keras.layers.Layer):
     def __init__(self, config: BertConfig, dtype: Any = "float32") -> None:
         super().__init__(dtype=dtype, autocast=False)
         self.config = config
+        self.built = True  # or Keras would trace it once more, to look for weights
 
     def declare(self, layer: Any, role: str, *input_shape: int | None) -> Any:
         """Builds a Keras layer, whose kernel has this role."""
@@ -44,12 +46,14 @@ class Module(keras.layers.Layer):
 
     def dense(self, inputs: int, outputs: int, role: str = "matrices", **options: Any) -> Any:
         options = {"kernel_initializer": "zeros", "dtype": self.dtype_policy} | options
-        return self.declare(keras.layers.Dense(outputs, **options), role, None, inputs)
+        is_float32 = "float32" in (options["dtype"], self.compute_dtype)
+        kind = keras.layers.Dense if is_float32 else mixed_precision.Dense
+        return self.declare(kind(outputs, **options), role, None, inputs)
 
     def norm(self) -> Any:
-        """Keras computes it in float32 under every policy."""
-        epsilon = self.config.layer_norm_eps
-        layer = keras.layers.LayerNormalization(epsilon=epsilon, dtype=self.dtype_policy)
+        """It is computed in float32 under every policy, and returns the type that it is given."""
+        home = keras.layers if self.compute_dtype == "float32" else mixed_precision
+        layer = home.LayerNormalization(epsilon=self.config.layer_norm_eps, dtype=self.dtype_policy)
         return self.declare(layer, "vectors", None, self.config.hidden_size)
 
     def table(self, *shape: int) -> keras.Variable:

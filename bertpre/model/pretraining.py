@@ -35,7 +35,7 @@ class PretrainingModel(Module):
     ) -> PretrainingLogits:
         """Float32 logits, at the given positions [batch, count] alone."""
         masked, nsp = self.encode(tokens, mlm_positions, cls_positions, key)
-        mlm = tf.matmul(masked, self._output_table(), transpose_b=True)
+        mlm = tf.matmul(masked, tf.cast(self._output_table(), masked.dtype), transpose_b=True)
         return PretrainingLogits(tf.cast(mlm, tf.float32) + self.mlm_bias, nsp)
 
     def encode(
@@ -61,4 +61,4 @@ class PretrainingModel(Module):
 
     def _output_table(self) -> tf.Tensor:
         """Tied to the input's."""
-        return tf.cast(tf.convert_to_tensor(self.encoder.embeddings.tokens), self.compute_dtype)
+        return tf.convert_to_tensor(self.encoder.embeddings.tokens)

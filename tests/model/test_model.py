@@ -21,8 +21,8 @@ from tests.helpers import examples, random_text
 def twins(config):
     """Our model and transformers', with the same weights, large enough for every part to matter."""
     torch.manual_seed(0)
-    config = transformers.BertConfig(**dataclasses.asdict(config), attn_implementation="eager")
-    theirs = transformers.BertForPreTraining(config).eval()
+    same = transformers.BertConfig(**dataclasses.asdict(config), attn_implementation="eager")
+    theirs = transformers.BertForPreTraining(same).eval()
     with torch.no_grad():
         for parameter in theirs.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))

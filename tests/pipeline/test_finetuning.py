@@ -204,3 +204,20 @@ def test_embed_gives_one_vector_a_line_as_transformers_does(trained, tmp_path, p
         np.testing.assert_allclose(
             found, (states.mean(0) if pooling == "mean" else states[0]).detach(), atol=1e-4
         )
+
+
+def test_a_run_resumes_predicts_and_exports_after_its_base_model_and_table_are_gone(run, tmp_path):
+    table = write_csv(tmp_path / "t.csv", [("text", "label"), *ROWS])
+    flags = {"train_file": table, "output_dir": tmp_path / "tuned"}
+    succeeds("finetune", model=run, **flags, num_train_steps=100_000, num_train_epochs=0.3)
+    config = api.FinetuneConfig.load(tmp_path / "tuned" / "config.toml")
+    assert config.optimization.num_warmup_steps == 1  # of the budget that ends first
+    moved = run.rename(tmp_path / "moved")
+    table.unlink()
+    assert "Resuming" in succeeds("finetune", model=moved, **flags, num_train_epochs=0.6).err
+    shutil.rmtree(moved)
+    succeeds("export", output_dir=tmp_path / "tuned")
+    model = api.load(tmp_path / "tuned")
+    assert model.predict(["The ferry"])[0]["prediction"] in SENTENCES
+    with pytest.raises(api.UserError, match="trained on single texts"):
+        model.predict(["The ferry"], ["is late"])

@@ -92,6 +92,20 @@ def test_one_bad_step_is_skipped_and_a_run_of_them_stops_at_the_last_good_checkp
     assert all(np.isfinite(array).all() for array in last_weights(run).values())
 
 
+def test_ten_bad_steps_in_a_row_stop_the_run_even_within_one_log_interval(run, monkeypatch):
+    batch = PretrainingTask.batch
+
+    def poisoned(self, step, first, count):
+        rows = batch(self, step, first, count)
+        rows.mlm_weights[0, 0] *= np.inf if 42 <= step < 57 else 1
+        return rows
+
+    monkeypatch.setattr(PretrainingTask, "batch", poisoned)
+    flags = {"num_train_steps": 80, "log_steps": 20, "save_checkpoints_steps": 20}
+    done = bertpre("train", output_dir=run, **flags)
+    assert (done.code, "15 gradients in a row" in done.err) == (1, True)
+
+
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(trained, run, monkeypatch):
     def fill_disk(arrays, path):
         path.write_bytes(b"half")
@@ -111,6 +125,15 @@ def test_running_out_of_memory_names_the_flags(run, monkeypatch):
 
     monkeypatch.setattr(TrainStep, "__call__", exhausted)
     assert "--gradient_accumulation_steps" in refusal("train", output_dir=run, num_train_steps=50)
+
+
+def test_a_full_disk_is_not_called_a_lack_of_memory(run, monkeypatch):
+    def exhausted(*arguments):
+        raise tf.errors.ResourceExhaustedError(None, None, "events; No space left on device")
+
+    monkeypatch.setattr(TrainStep, "__call__", exhausted)
+    done = bertpre("train", output_dir=run, num_train_steps=50)
+    assert (done.code, "memory" in done.err) == (1, False)
 
 
 def test_two_tokens_at_batch_one_give_a_finite_loss(tmp_path):
@@ -165,3 +188,4 @@ def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(run, mo
         0.001 * 0.5 ** (evaluations - 1)
     )
     assert "This run is finished" in succeeds("train", **flags).err
+    assert Run(run).checkpoint().state.step == state.best_step < state.step
