@@ -74,8 +74,10 @@ def _download(name: str) -> Path:
         """None for a file that the Hub has said it lacks. A failed request says no such thing."""
         try:
             return Path(hub.hf_hub_download(name, file))
-        except errors.LocalEntryNotFoundError:
-            if hub.try_to_load_from_cache(name, file) is None and not is_offline:
+        except errors.LocalEntryNotFoundError as error:
+            answer = getattr(error.__cause__, "response", None)  # a mirror gives a bare 404
+            is_absent = getattr(answer, "status_code", None) == 404
+            if not (is_absent or is_offline or hub.try_to_load_from_cache(name, file)):
                 raise
         except errors.EntryNotFoundError:
             pass

@@ -125,8 +125,10 @@ def test_predictions_keep_the_table_and_equal_those_of_transformers(tuned, tmp_p
 def test_regression_on_pairs_exports_in_the_labels_own_units(trained, tmp_path):
     rows = [(text, "The ferry", 1000.5 + 200 * text.isascii()) for text, _ in ROWS]
     table = write_csv(tmp_path / "t.csv", [("sentence1", "sentence2", "score"), *rows])
-    config = api.FinetuneConfig().replace(
-        model=trained, train_file=table, eval_file=table, loss="l1", **QUICK
+    config = (
+        api.FinetuneConfig()
+        .replace(model=trained, train_file=table, eval_file=table, loss="l1", **QUICK)
+        .replace(num_train_steps=150)
     )
     result = api.fine_tune(config, tmp_path / "run")
     assert result.metrics["pearson"] > 0.9

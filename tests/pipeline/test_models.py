@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import httpx
 import huggingface_hub
 import pytest
 import safetensors.numpy
@@ -14,7 +13,7 @@ from bertpre.pretrained.reading import open_model
 from tests.helpers import SAMPLE, assert_same_weights, refusal, succeeds
 
 
-def test_a_damaged_export_is_named_and_the_checkpoint_is_used(trained, run, caplog):
+def test_a_damaged_export_is_named_and_the_checkpoint_is_used(trained, run):
     path = run / "export" / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-4096] + bytes(4096))
     assert f"{path} is damaged" in succeeds("fill_mask", "a [MASK]", model=run).err
@@ -38,7 +37,7 @@ def test_export_repairs_a_damaged_record(run):
 def test_a_failed_request_to_the_hub_is_not_taken_for_an_absent_file(trained, monkeypatch, failing):
     def download(name, file):
         if file == failing:
-            raise errors.LocalEntryNotFoundError("503") from httpx.ConnectError("503")
+            raise errors.LocalEntryNotFoundError("503")
         return trained / "export" / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)

@@ -7,10 +7,9 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
-from bertpre.config import DeviceConfig
-from bertpre.pipeline import session
 from bertpre.training import missing_gpu
 from bertpre.training.missing_gpu import missing_gpu_warning
+from tests.helpers import SAMPLE, succeeds
 
 # TensorFlow 2.22's log lines, shortened.
 LOADED = """I0000 00:00:1.2 46 cpu_feature_guard.cc:227] This TensorFlow binary is optimized
@@ -118,11 +117,7 @@ def test_the_reason_comes_from_tensorflow_although_its_log_is_off(machine):
     assert "cuInit" in missing_gpu_warning("auto")
 
 
-def test_a_slurm_job_with_gpus_is_warned_before_it_trains(machine, monkeypatch):
-    warnings = []
-    monkeypatch.setattr(session.log, "warning", warnings.append)
-    monkeypatch.setattr(session, "check_names", lambda config: None)
-    monkeypatch.setattr(session, "Devices", lambda _: SimpleNamespace(is_chief=False, gpus=[]))
+def test_a_slurm_job_with_gpus_is_warned_before_it_trains(machine, tmp_path):
     machine(CUDA_VISIBLE_DEVICES="0,1", SLURM_JOB_GPUS="0,1")
-    with session.training_session(SimpleNamespace(config=SimpleNamespace(devices=DeviceConfig()))):
-        assert "runs on the CPU" in "".join(warnings)
+    done = succeeds("pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path / "run")
+    assert "runs on the CPU" in done.err

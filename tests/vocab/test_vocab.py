@@ -32,7 +32,7 @@ def corpus_ids(tokenizer, text):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_first_ids_are_the_documented_ones(kind):
     assert (
-        " ".join(trained(kind).pieces[:9])
+        " ".join(trained(kind).tokens[:9])
         == "<pad> <s> </s> <unk> [MASK] [CLS] [SEP] [SEG_A] [SEG_B]"
     )
 
@@ -148,7 +148,7 @@ def test_a_tokenizer_json_with_other_ids_is_caught():
 def test_added_terms_are_single_pieces_spelled_by_their_old_ones(kind):
     old, terms = trained(kind), ["BRCA1", "심근경색", "heart attack"]
     new = add_terms(old, [*terms, "the"])
-    assert new.pieces[: len(old)] == old.pieces
+    assert new.tokens[: len(old)] == old.tokens
     for term in terms:
         (added,) = corpus_ids(new, term)
         assert old_spellings(old, new)[added - len(old)] == corpus_ids(old, term)
