@@ -27,8 +27,9 @@ from bertpre.config.resolve import Data, Facts, resolve  # noqa: E402
 from bertpre.config.resolved import Pretraining  # noqa: E402
 from bertpre.dataset.batches import Batch, Batches, log_frequencies  # noqa: E402
 from bertpre.dataset.store import open_store  # noqa: E402
-from bertpre.model import initialization, layers  # noqa: E402
+from bertpre.model import initialization, layers, operations  # noqa: E402
 from bertpre.model.pretraining import PretrainingModel  # noqa: E402
+from bertpre.model.vocabulary_loss import Sampler  # noqa: E402
 from bertpre.tasks.pretraining import PretrainingTask  # noqa: E402
 from bertpre.training.devices import Devices  # noqa: E402
 from bertpre.training.step import TrainStep  # noqa: E402
@@ -69,6 +70,9 @@ def make_step(config: Pretraining, run: Path | None = None) -> Step:
     model.encoder.recompute = config.step.recompute
     task = object.__new__(PretrainingTask)  # the step needs no text to evaluate on
     task.model, task.loss_weights = model, {"mlm_loss": 1.0, "nsp_loss": examples.nsp_loss_weight}
+    task._sampler, task._seed = None, 1
+    if samples := examples.softmax_samples:
+        task._sampler = Sampler(-np.log(np.arange(config.model.vocab_size) + 1), samples)
     step = TrainStep(task, devices, config.optimization, config.training)
     if run:
         store, tokenizer = open_store(run / "data"), read_tokenizer(run / "vocab")
@@ -138,6 +142,7 @@ def compiled_rows(preset: str, card: str, options: argparse.Namespace) -> Iterat
 
 
 def report_compiled(options: argparse.Namespace) -> None:
+    operations.is_on_cpu = lambda: False
     print("From XLA's GPU compiler. Nothing is run, so these figures show no speed.\n")
     header = [
         "card", "preset", "micro-batches", "gradient of one: kernels (cuBLAS)", "GB written",

@@ -17,7 +17,7 @@ def no_xla() -> None:
 
     function = tf.function
     tf.function = lambda *args, **options: function(*args, **options | {"jit_compile": False})
-    vocabulary_loss._transposed_product = lambda a, b: tf.matmul(a, b, transpose_a=True)
+    vocabulary_loss.transposed_product = lambda a, b: tf.matmul(a, b, transpose_a=True)
 
 
 def whole_last_layer() -> None:

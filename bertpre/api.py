@@ -22,4 +22,4 @@ def fine_tune(config: FinetuneConfig, output_dir: str | os.PathLike[str]) -> Res
 
 def load(name: str | os.PathLike[str]) -> Model:
     """Opens a run folder, an exported folder, or a BERT on the Hugging Face Hub."""
-    return Model(open_model(name))
+    return Model(open_model(name).read_now())

@@ -40,6 +40,7 @@ def main(version: str) -> None:
     fill = transformers.pipeline("fill-mask", model=str(folder / "pretrained" / "export"))
     classify = transformers.pipeline("text-classification", str(folder / "finetuned" / "export"))
     best, labels = fill(text)[0], classify(sentence, top_k=None)
+    assert fill.tokenizer
     expected = {
         "text": text,
         "ids": fill.tokenizer(text)["input_ids"],

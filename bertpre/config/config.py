@@ -82,7 +82,7 @@ class Sections:
     def fill(self, defaults: Mapping[str, Any]) -> Self:
         """A copy in which the settings that are still None take these values."""
         unset = {name for name, value in self.as_dict().items() if value is None}
-        return self.with_derived({k: v for k, v in defaults.items() if k in unset})
+        return self.replace(**{k: v for k, v in defaults.items() if k in unset})
 
     def with_derived(self, settings: Mapping[str, Any]) -> Self:
         """A copy with values that were worked out, and so do not count as given."""
@@ -100,7 +100,10 @@ class Sections:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a TOML file, such as a run's config.toml."""
-        return cls().replace(**cls.read_settings(Path(path)))
+        config = cls().replace(**cls.read_settings(Path(path)))
+        # A file that bertpre wrote lists every default too, though nobody chose them.
+        is_ours = "format_version" in read_toml(Path(path))
+        return cls().replace(**config.non_defaults()) if is_ours else config
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_file(Path(path), self.to_toml())

@@ -34,10 +34,11 @@ class Hardware(NamedTuple):
     workers: int = 1
     gpu_bytes: float = 0  # of the smallest GPU, or 0 on a CPU
     activation_bytes: int = 4
+    takes_all: bool = False  # of the devices, whether or not the step can keep them busy
 
     def replicas(self, step: Workload) -> int:
         """The devices to use. Each one divides the arithmetic, but adds to the host's work."""
-        if not self.gpu_bytes or self.workers > 1:
+        if not self.gpu_bytes or self.workers > 1 or self.takes_all:
             return self.devices
         useful = math.sqrt(step.flops / self.flops_per_second / _HOST_SECONDS_PER_GPU)
         if useful >= self.devices:

@@ -55,6 +55,7 @@ class Examples(NamedTuple):
     nsp_loss_weight: float = 1.0
     short_seq_prob: float = 0.0
     pack: bool = True
+    softmax_samples: int = 0
 
 
 class Optimization(NamedTuple):

@@ -109,6 +109,14 @@ class ExamplesConfig(Section):
     nsp_loss_weight: float | None = setting(
         None, "Of the NSP loss, beside the MLM loss. By default, the recipe's.", at_least=0
     )
+    softmax_samples: int | None = setting(
+        None,
+        "Tokens that stand for the vocabulary in a training step's softmax; 0 for all of it. By "
+        "default, the recipe's. Evaluation always uses all of it.",
+        at_least=0,
+        may_change=True,
+        earlier=0,
+    )
     short_seq_prob: float = setting(
         0.1, "The probability that a pair gets a random, shorter length.", at_least=0, at_most=1
     )
@@ -247,7 +255,7 @@ class DeviceConfig(Section):
 
     device: str = setting(
         "auto",
-        "auto takes as many GPUs as the model can keep busy.",
+        "auto takes as many GPUs as the model can keep busy, and gpu takes all.",
         ["auto", "cpu", "gpu"],
         may_change=True,
     )

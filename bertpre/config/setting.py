@@ -29,6 +29,7 @@ class Setting:
     at_most: float | None = None
     below: float | None = None
     may_change: bool = False  # when a run resumes
+    earlier: Any = None  # what runs did that were stored before there was this setting
 
     def checked(self, value: Any) -> Any:
         """The value in this setting's own type, or a UserError."""

@@ -9,7 +9,7 @@ import tensorflow as tf
 from bertpre.config import BertConfig
 from bertpre.model.dropout import Key, dropout, split_key
 from bertpre.model.layers import ACTIVATIONS, Module
-from bertpre.model.mixed_precision import project
+from bertpre.model.operations import product, project
 
 
 class Tokens(NamedTuple):
@@ -121,12 +121,12 @@ class Attention(Module):
             return tf.transpose(x, [1, 0, 2])  # [batch * heads, length, head_size]
 
         keys, values = map(by_head, project(states, [self.key, self.value]))
-        scores = tf.matmul(by_head(self.query(queries)), keys, transpose_b=True) * head_size**-0.5
+        scores = product(by_head(self.query(queries)), keys, transpose_b=True) * head_size**-0.5
         scores = tf.reshape(scores, [batch, heads, *keras.ops.shape(scores)[1:]])
         weights = tf.nn.softmax(tf.cast(scores, tf.float32) + bias)  # [batch, heads, queries, keys]
         kept = dropout(tf.cast(weights, scores.dtype), config.attention_probs_dropout_prob, key)
         kept = tf.reshape(kept, [batch * heads, *keras.ops.shape(kept)[2:]])
-        context = tf.transpose(kept @ values, [1, 0, 2])
+        context = tf.transpose(product(kept, values), [1, 0, 2])
         return tf.reshape(context, [-1, config.hidden_size]), weights  # [queries * batch, hidden]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config import BertConfig
-from bertpre.model import mixed_precision
+from bertpre.model import operations
 from bertpre.pretrained.bert import Weights
 
 ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
@@ -45,15 +45,15 @@ class Module(keras.layers.Layer):
         return layer
 
     def dense(self, inputs: int, outputs: int, role: str = "matrices", **options: Any) -> Any:
+        """With `options` it is Keras's own layer, as a task's head needs."""
+        kind = keras.layers.Dense if options else operations.Dense
         options = {"kernel_initializer": "zeros", "dtype": self.dtype_policy} | options
-        is_float32 = "float32" in (options["dtype"], self.compute_dtype)
-        kind = keras.layers.Dense if is_float32 else mixed_precision.Dense
         return self.declare(kind(outputs, **options), role, None, inputs)
 
     def norm(self) -> Any:
         """It is computed in float32 under every policy, and returns the type that it is given."""
-        home = keras.layers if self.compute_dtype == "float32" else mixed_precision
-        layer = home.LayerNormalization(epsilon=self.config.layer_norm_eps, dtype=self.dtype_policy)
+        epsilon = self.config.layer_norm_eps
+        layer = operations.LayerNormalization(epsilon=epsilon, dtype=self.dtype_policy)
         return self.declare(layer, "vectors", None, self.config.hidden_size)
 
     def table(self, *shape: int) -> keras.Variable:

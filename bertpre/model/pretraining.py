@@ -9,7 +9,7 @@ from bertpre.config import BertConfig
 from bertpre.model.dropout import Key
 from bertpre.model.encoder import Encoder, Tokens
 from bertpre.model.layers import ACTIVATIONS, Module
-from bertpre.model.vocabulary_loss import vocabulary_loss
+from bertpre.model.vocabulary_loss import Candidates, sampled_loss, vocabulary_loss
 
 
 class PretrainingLogits(NamedTuple):
@@ -54,9 +54,13 @@ class PretrainingModel(Module):
         masked = self.mlm_norm(ACTIVATIONS[self.config.hidden_act](self.mlm_dense(masked)))
         return masked, tf.cast(self.nsp(self.encoder.pool(first)), tf.float32)
 
-    def mlm_loss(self, masked: tf.Tensor, targets: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    def mlm_loss(
+        self, masked: tf.Tensor, targets: tf.Tensor, among: Candidates | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
         """Each target's loss, and 1 where it is the best guess."""
         bias = tf.convert_to_tensor(self.mlm_bias)
+        if among:
+            return sampled_loss(masked, self._output_table(), bias, targets, among)
         return tuple(vocabulary_loss(masked, self._output_table(), bias, targets))
 
     def _output_table(self) -> tf.Tensor:

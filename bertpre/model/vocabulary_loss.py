@@ -1,11 +1,14 @@
 """Cross-entropy over the whole vocabulary, which is the largest part of a small model's step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
-from bertpre.model.mixed_precision import float32_product
+from bertpre.model.operations import product, transposed_product
+
+_FREQUENCY_POWER = 0.75
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @tf.custom_gradient
@@ -41,7 +44,7 @@ def vocabulary_loss(
         to_states = tf.cast(spread @ rounded, tf.float32) * scale - rows * weight
         # The bias rides along as more columns of the table: [targets, hidden + multiple].
         inputs = tf.pad(exact, [[0, 0], [0, multiple]], constant_values=1)
-        to_rows = _transposed_product(spread, tf.cast(inputs * scale, states.dtype))[:size]
+        to_rows = transposed_product(spread, tf.cast(inputs * scale, states.dtype))[:size]
         # In float32: a common target's hundreds of small terms would be rounded away in 16 bits.
         to_table = tf.tensor_scatter_nd_sub(
             to_rows[:, :-multiple], targets[:, None], exact * weight
@@ -52,7 +55,47 @@ def vocabulary_loss(
     return (losses, tf.cast(is_best, tf.float32)), gradient
 
 
-def _transposed_product(large: tf.Tensor, small: tf.Tensor) -> tf.Tensor:
-    """`large.T @ small` in float32, by turning `small`: a CPU is slow to turn `large`."""
-    (turned,) = xla.optimization_barrier(tf.transpose(small))  # or XLA folds the transposes back
-    return tf.transpose(xla.optimization_barrier(float32_product(turned, large))[0])
+class Candidates(NamedTuple):
+    """A sample of the vocabulary that stands for all of it in one step's softmax."""
+
+    ids: tf.Tensor  # [samples]
+    log_weights: tf.Tensor  # [samples] how many tokens each stands for
+
+
+class Sampler:
+    """Common tokens are always drawn, and the rest by a power of their frequency."""
+
+    def __init__(self, log_frequencies: np.ndarray, samples: int) -> None:
+        weights = np.exp(_FREQUENCY_POWER * log_frequencies.astype(float))
+        ranked = np.sort(weights)[::-1]
+        # The factor at which the probabilities, each cut off at 1, add up to `samples`.
+        factor = ((samples - np.arange(samples)) / ranked[::-1].cumsum()[::-1][:samples]).max()
+        self.probabilities = np.minimum(1, factor * weights)
+        self._order = np.random.default_rng(0).permutation(len(weights)).astype(np.int32)
+        self._ends, self._samples = self.probabilities[self._order].cumsum(), samples
+
+    def __call__(self, seed: int, step: tf.Tensor) -> Candidates:
+        """Evenly spaced points on the probabilities laid end to end, so no token comes twice."""
+        offset = (tf.cast(step, tf.float64) + seed) * _GOLDEN_RATIO % 1  # it fills [0, 1) evenly
+        passed = tf.cast(tf.math.ceil(self._ends[:-1] - offset), tf.int32)  # points before each end
+        # A point's token is the number of ends before it. XLA's searchsorted would be quadratic.
+        places = tf.cumsum(
+            tf.math.unsorted_segment_sum(tf.ones_like(passed), passed, self._samples)
+        )
+        ids = tf.gather(self._order, places)
+        return Candidates(ids, tf.gather(-np.log(self.probabilities).astype(np.float32), ids))
+
+
+def sampled_loss(
+    states: tf.Tensor, table: tf.Tensor, bias: tf.Tensor, targets: tf.Tensor, among: Candidates
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """As `vocabulary_loss`, with the softmax's sum over the other tokens estimated."""
+    own = tf.reduce_sum(tf.gather(table, targets) * tf.cast(states, tf.float32), axis=1)
+    own += tf.gather(bias, targets)  # [targets]
+    rows = tf.cast(tf.gather(table, among.ids), states.dtype)
+    logits = tf.cast(product(states, rows, transpose_b=True), tf.float32)  # [targets, samples]
+    logits = tf.where(targets[:, None] == among.ids, -1e9, logits + tf.gather(bias, among.ids))
+    highest = tf.stop_gradient(tf.maximum(own, tf.reduce_max(logits, axis=1)))
+    others = tf.reduce_sum(tf.exp(logits + among.log_weights - highest[:, None]), axis=1)
+    losses = tf.math.log(others + tf.exp(own - highest)) + highest - own
+    return losses, tf.cast(own >= highest, tf.float32)

@@ -64,12 +64,13 @@ def plan_pretraining(
                 "%s was trained with --objective=%s, and this run has the default, %s.",
                 start.name, start.objective, asked.examples.objective,
             )  # fmt: skip
-        return Plan(run, asked, resumes, start)
+        return Plan(run, asked, resumes, start.read_now() if trains else start)
     if asked.vocab.add_tokens:
         raise UserError("--add_tokens extends a trained model: name one with --init_checkpoint.")
     if not reads_text and run.vocab.exists():  # whatever the preset, the vocabulary is made
         learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
-        asked = asked.fill({"vocab_size": learned.get("vocab_size")})
+        size = asked.vocab.vocab_size or learned.get("vocab_size")
+        asked = asked.with_derived({"vocab_size": size})
     plan = Plan[Pretraining](run, asked, resumes)
     if not plan.config.vocab.vocab_file:
         check_size(plan.config.vocab.vocab_size)
@@ -82,7 +83,7 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[Finetuning]:
         raise UserError("Name the model with --model, and the labelled table with --train_file.")
     if newest := run.checkpoints.newest_record():
         return Plan(run, asked, resumes, PretrainedModel.from_checkpoint(run, newest))
-    return Plan(run, asked, resumes, open_model(asked.finetuning.model))
+    return Plan(run, asked, resumes, open_model(asked.finetuning.model).read_now())
 
 
 def plan_examples(
@@ -91,7 +92,7 @@ def plan_examples(
     """For looking at a run's examples, which may be cut and masked otherwise than it trains."""
     if run.kind is not Config:
         raise UserError(f"{run} is not a pretraining run. Make one with `bertpre prepare`.")
-    asked = Config.load(run.config)
+    asked = Config().replace(**Config.read_settings(run.config))
     if "max_seq_length" in given:
         asked = asked.replace(max_position_embeddings=None, max_seq_length=given["max_seq_length"])
     if masked_lm_prob:  # in place of the run's, and with room for it as Google's flags expect
@@ -132,7 +133,11 @@ def _over_stored(kind: type[C], run: Run, given: Mapping[str, Any], trains: bool
     if run.kind not in (None, kind):
         raise UserError(f"{run} holds another kind of run. Choose another --output_dir.")
     # Without checkpoints, what was derived earlier is worked out again.
-    chosen, stored = {}, dict(manifest.settings if manifest else {})
+    chosen, stored, known = {}, {}, kind.settings()
+    if manifest:
+        stored = {k: x.earlier for k, x in known.items() if x.earlier is not None}
+        stored |= manifest.settings
+    recorded = dict(stored)
     if run.exists and run.config.exists():
         chosen = kind().replace(**kind.read_settings(run.config, with_derived=False)).non_defaults()
         stored |= kind.read_settings(run.config) if manifest else {}
@@ -147,10 +152,9 @@ def _over_stored(kind: type[C], run: Run, given: Mapping[str, Any], trains: bool
 
     asked = kind().with_derived(stored).replace(**chosen | given)
     if manifest:
-        _refuse_contradictions(run, asked, manifest.settings)
+        _refuse_contradictions(run, asked, recorded)
     if trains:
         _refuse_stored_imports(run, asked, given)
-    known = kind.settings()
     if kept := [f"--{known[k].flag}={_shown(v)}" for k, v in chosen.items() if k not in given]:
         log.info("From %s: %s", run.config, " ".join(kept))
     return asked, manifest is not None

@@ -16,7 +16,7 @@ from bertpre.model.pretraining import PretrainingModel
 from bertpre.pipeline import data, exporting, training, vocabulary
 from bertpre.pipeline.plan import Plan
 from bertpre.pretrained.bert import Weights
-from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.checkpoints import State
 from bertpre.run.folder import Result
 from bertpre.run.manifests import PretrainingManifest
 from bertpre.tasks.pretraining import PretrainingTask
@@ -34,9 +34,9 @@ def pretrain(plan: Plan[Pretraining]) -> Result:
         store = None
         if devices.is_chief:
             store = data.ensure_store(plan, vocabulary.ensure_vocabulary(plan))
-        model = _train(plan, devices, store)
-        export = exporting.export_when_done(plan.run, model) if devices.is_chief else None
-        return Result(plan.run.path, export, model.state.step, model.state.evaluation)
+        run, last = plan.run, _train(plan, devices, store)
+        export = exporting.export_when_done(run, run.checkpoint()) if devices.is_chief else None
+        return Result(run.path, export, last.step, last.evaluation)
 
 
 def train(plan: Plan[Pretraining]) -> Result:
@@ -49,12 +49,12 @@ def train(plan: Plan[Pretraining]) -> Result:
         vocabulary.check_vocabulary_settings(plan)
         store = data.open_checked_store(plan.run)
         data.warn_if_text_changed(plan.config.corpus, store)
-        state = _train(plan, devices, store).state
+        state = _train(plan, devices, store)
     return Result(plan.run.path, None, state.step, state.evaluation)
 
 
-def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> Checkpoint:
-    """Returns the checkpoint that is the run's model."""
+def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> State:
+    """Returns the state after the last step."""
     run, checkpoint = plan.run, training.checkpoint_to_resume(plan.run, devices)
     store, tokenizer = store or data.open_checked_store(run), read_tokenizer(run.vocab)
     before = checkpoint.manifest if checkpoint else None
@@ -69,7 +69,7 @@ def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> Ch
     if training.is_finished(checkpoint, config.training, steps_in_epoch):
         if devices.is_chief:
             training.complete_folder(run, config)
-        return run.checkpoint()
+        return run.checkpoint("last").state
 
     data.announce_store(store, tokenizer)
     task = _make_task(config, devices, store, tokenizer, batches)
@@ -93,7 +93,7 @@ def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> Ch
     if _matches_words(config):
         transform = freezing(word_matching.frozen_units(config.model), word_matching.FROZEN_STEPS)
     training.train(task, config, devices, run, manifest, checkpoint, transform)
-    return run.checkpoint()
+    return run.checkpoint("last").state
 
 
 def _make_task(
@@ -110,8 +110,10 @@ def _make_task(
         model = PretrainingModel(config.model, devices.policy)
     text = store.heldout if len(store.heldout.tokens) else store.train
     heldout = evaluation_batches(text, tokenizer, examples.objective, examples.max_seq_length)
-    frequencies, nsp_weight = log_frequencies(store.counts), examples.nsp_loss_weight
-    return PretrainingTask(model, batches, heldout, frequencies, config.training, nsp_weight)
+    return PretrainingTask(
+        model, batches, heldout, log_frequencies(store.counts), config.training,
+        examples.nsp_loss_weight, examples.softmax_samples,
+    )  # fmt: skip
 
 
 def _matches_words(config: Pretraining) -> bool:

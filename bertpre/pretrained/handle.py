@@ -29,6 +29,11 @@ class PretrainedModel:
     def weights(self) -> Weights:
         return self.read_weights()
 
+    def read_now(self) -> Self:
+        """So that a damaged file is refused at once, and one that goes later is not missed."""
+        _ = self.weights
+        return self
+
     @classmethod
     def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> Self:
         run.check_vocabulary(checkpoint)

@@ -29,11 +29,12 @@ def task_of(model: PretrainedModel) -> Task | None:
         return task_class(model.task.task)(model.task)
     stated = model.config_json
     names = stated.get("id2label") or {}
-    labels = [names.get(str(i), f"LABEL_{i}") for i in range(len(names) or 2)]
+    count = len(names) or len(model.weights.get("head.classifier.bias", ()))
+    labels = [names.get(str(i), f"LABEL_{i}") for i in range(count)]
     usual = "regression" if len(labels) == 1 else "single_label_classification"
     for name in TASKS:
         kind = task_class(name)
         is_its_class = kind.huggingface_class in (stated.get("architectures") or [])
-        if is_its_class and kind.problem_type in (None, stated.get("problem_type") or usual):
+        if is_its_class and kind.problem_type == (stated.get("problem_type") or usual):
             return kind(TaskSpec(name, labels))
     return None

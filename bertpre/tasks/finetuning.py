@@ -79,7 +79,7 @@ class FinetuningTask:
         indexes, length = self._buckets(step)
         return self._train.texts.batch(indexes[first : first + count], length, self._targets)
 
-    def sums(self, batch: TaskBatch, key: Key) -> dict[str, tf.Tensor]:
+    def sums(self, batch: TaskBatch, key: Key, step: tf.Tensor) -> dict[str, tf.Tensor]:
         logits = self.model(Tokens(*batch[:4]), key=key)
         losses = self._task.loss(logits, batch.targets, self._class_weights)
         return {"loss": tf.reduce_sum(losses * tf.cast(batch.sequence_ids[:, 0], tf.float32))}

@@ -13,11 +13,12 @@ from bertpre.model import layers
 from bertpre.model.dropout import Key
 from bertpre.model.encoder import Tokens
 from bertpre.model.pretraining import PretrainingModel
+from bertpre.model.vocabulary_loss import Candidates, Sampler
 from bertpre.pretrained.bert import Weights
 
 
 def pretraining_sums(
-    model: PretrainingModel, batch: Batch, key: Key = None
+    model: PretrainingModel, batch: Batch, key: Key = None, among: Candidates | None = None
 ) -> dict[str, tf.Tensor]:
     """Of cross-entropy and of correct predictions, over real targets."""
     masked, nsp_logits = model.encode(
@@ -27,7 +28,7 @@ def pretraining_sums(
         tf.reshape(x, [-1])
         for x in (batch.mlm_targets, batch.mlm_weights, batch.nsp_labels, batch.nsp_weights)
     )
-    mlm_losses, mlm_hits = model.mlm_loss(masked, targets)
+    mlm_losses, mlm_hits = model.mlm_loss(masked, targets, among)
     nsp_losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, nsp_logits)
     nsp_hits = tf.cast(tf.argmax(nsp_logits, 1, tf.int32) == labels, tf.float32)
     return {
@@ -80,11 +81,15 @@ class PretrainingTask:
         log_frequencies: np.ndarray,
         config: Training,
         nsp_weight: float = 1.0,
+        softmax_samples: int = 0,
     ) -> None:
         self.model: layers.Module = model
         self.loss_weights: Mapping[str, float] = {"mlm_loss": 1.0, "nsp_loss": nsp_weight}
         self._train, self._batch_size = train, config.train_batch_size
         self.steps_in_epoch = train.epochs.rows_in_epoch / self._batch_size
+        is_sampled = 0 < softmax_samples < len(log_frequencies)
+        self._sampler = Sampler(log_frequencies, softmax_samples) if is_sampled else None
+        self._seed = config.random_seed
         self._evaluator = Evaluator(model)
         self.heldout = list(heldout.one_pass(config.eval_batch_size, config.max_eval_sequences))
         targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in self.heldout])
@@ -105,8 +110,9 @@ class PretrainingTask:
     def counts(self, batch: Batch) -> dict[str, tf.Tensor]:
         return pretraining_counts(batch)
 
-    def sums(self, batch: Batch, key: Key) -> dict[str, tf.Tensor]:
-        return pretraining_sums(self.model, batch, key)
+    def sums(self, batch: Batch, key: Key, step: tf.Tensor) -> dict[str, tf.Tensor]:
+        among = self._sampler(self._seed, step) if self._sampler else None
+        return pretraining_sums(self.model, batch, key, among)
 
     def evaluate(self) -> dict[str, Any]:
         return self._evaluator(self.heldout) | {"frequency_loss": self.frequency_loss}

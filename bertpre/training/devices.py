@@ -36,6 +36,7 @@ class Devices:
     def __init__(self, config: DeviceConfig, strategy: Any = None) -> None:
         self.gpus = _choose_gpus(config.device)
         self.precision = _choose_precision(config.precision, self.gpus)
+        self._takes_all = config.device == "gpu"
         self.policy = _POLICIES[self.precision]
         self._use(strategy or _choose_strategy(self.gpus))
 
@@ -65,7 +66,9 @@ class Devices:
         speed = _GPU_FLOPS if self.gpus else _CORE_FLOPS * _cores() / self.local_replicas
         speed, memory = map(self.from_chief, (speed, _gpu_bytes() if self.gpus else 0))
         activation_bytes = 4 if self.precision == "float32" else 2
-        return Hardware(speed, self.replicas, self.workers, memory, activation_bytes)
+        return Hardware(
+            speed, self.replicas, self.workers, memory, activation_bytes, self._takes_all
+        )
 
     def keep(self, replicas: int) -> None:
         """Leaves all but the first of this machine's devices idle."""
@@ -73,7 +76,7 @@ class Devices:
             return
         log.info(
             "Using %d of the %d GPUs: a step is too small to keep more busy. A larger model or "
-            "--train_batch_size would use them.", replicas, self.replicas,
+            "--train_batch_size would; --device=gpu takes them all.", replicas, self.replicas,
         )  # fmt: skip
         names, self.gpus = self.strategy.extended.worker_devices[:replicas], self.gpus[:replicas]
         self._use(mirrored(tuple(names)) if replicas > 1 else tf.distribute.get_strategy())

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from bertpre.config.resolved import Optimization
 from bertpre.errors import UserError
@@ -36,13 +37,15 @@ class Muon(keras.optimizers.Muon):
 
     def _orthogonalized(self, x: tf.Tensor) -> tf.Tensor:
         """[matrices, inputs, outputs] by Newton-Schulz, on the smaller of the two Gram matrices."""
-        is_tall = x.shape[1] > x.shape[2]
         norm = tf.sqrt(tf.reduce_sum(tf.square(x), axis=(1, 2), keepdims=True))
         x = tf.cast(x / (norm + 1e-7), self.precision)
+        if is_tall := x.shape[1] > x.shape[2]:  # a CPU is slow at `x.T @ x`, so `x` is turned once
+            (x,) = xla.optimization_barrier(tf.linalg.matrix_transpose(x))
         for _ in range(self.ns_steps):
-            gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
-            factor = self.muon_b * gram + self.muon_c * (gram @ gram)
-            x = self.muon_a * x + (x @ factor if is_tall else factor @ x)
+            gram = tf.matmul(x, x, transpose_b=True)
+            x = self.muon_a * x + (self.muon_b * gram + self.muon_c * (gram @ gram)) @ x
+        if is_tall:
+            x = tf.linalg.matrix_transpose(xla.optimization_barrier(x)[0])
         return tf.cast(x, tf.float32)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -36,7 +37,7 @@ class TrainingTask(Protocol):
     def batch(self, step: int, first: int, count: int) -> Any:
         """Sequences `first` to `first + count` of the step's whole batch."""
 
-    def sums(self, batch: Any, key: Key) -> Tensors:
+    def sums(self, batch: Any, key: Key, step: tf.Tensor) -> Tensors:
         """Of the losses, and of any other metric to log."""
 
     def counts(self, batch: Any) -> Tensors:
@@ -86,7 +87,7 @@ class TrainStep:
         batch = self._task.batch(step, first if count else 0, max(count, 1))
         if count == wanted:
             return batch
-        return batch._make(np.pad(x[:count], [(0, wanted - count), (0, 0)]) for x in batch)
+        return batch._make(np.pad(x[:count], {0: (0, wanted - count)}) for x in batch)
 
     def __call__(self, batch: Any, learning_rate: float, step: int) -> None:
         """Its metrics go into `window`."""
@@ -105,7 +106,8 @@ class TrainStep:
     def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor) -> Any:
         replica, count = tf.distribute.get_replica_context(), self.micro_batches
         counts = replica.all_reduce("sum", self._task.counts(batch))
-        split = [tf.reshape(x, [count, self.micro_batch_size, -1]) for x in batch]
+        leading = [count, self.micro_batch_size]
+        split = [tf.reshape(x, [*leading, *keras.ops.shape(x)[1:]]) for x in batch]
         first = tf.cast(replica.replica_id_in_sync_group, tf.int32) * count
 
         def of_micro_batch(index: Any) -> Any:
@@ -140,7 +142,7 @@ class TrainStep:
         else:
             key = tf.stack([number * 2**31 + self._seed, step])
         with tf.GradientTape() as tape:
-            sums = self._task.sums(batch, key)
+            sums = self._task.sums(batch, key, step)
             loss = scale * sum(
                 weight * sums[name] / tf.maximum(counts[name], 1e-9)
                 for name, weight in self._task.loss_weights.items()

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from bertpre.config import BertConfig
 from bertpre.dataset.batches import Batch
-from bertpre.model import initialization, layers, mixed_precision
+from bertpre.model import initialization, layers, operations
 from bertpre.model.pretraining import PretrainingModel
 from bertpre.tasks.pretraining import pretraining_counts, pretraining_sums
 
@@ -93,8 +93,7 @@ def built(layer, size):
 def test_the_written_out_norm_gradient_is_that_of_keras():
     x = tf.random.stateless_normal([50, 24], [3, 4], mean=2.0, stddev=3.0)
     ours, theirs = (
-        built(module.LayerNormalization(epsilon=1e-3), 24)
-        for module in (mixed_precision, keras.layers)
+        built(module.LayerNormalization(epsilon=1e-3), 24) for module in (operations, keras.layers)
     )
     found, expected = (outputs_and_gradients(layer, x, layer.weights) for layer in (ours, theirs))
     for a, b in zip(found, expected, strict=True):
@@ -108,7 +107,7 @@ def test_the_written_out_projection_gradient_is_that_of_keras():
     weights = [weight for layer in dense for weight in layer.weights]
 
     def ours(x):
-        return tf.stack(mixed_precision._project(x, *map(tf.convert_to_tensor, weights)))
+        return tf.stack(operations._project(x, *map(tf.convert_to_tensor, weights)))
 
     found = outputs_and_gradients(ours, x, weights)
     expected = outputs_and_gradients(lambda x: tf.stack([f(x) for f in dense]), x, weights)

@@ -69,3 +69,11 @@ def test_the_start_is_read_once_and_another_objective_is_named(run, tmp_path, mo
     assert "was trained with --objective=mlm," in done.err
     assert "the learning rate never peaks" in done.err
     assert read.count(run / "export" / "model.safetensors") == 1
+
+
+def test_a_loaded_model_outlives_its_folder_and_a_saved_config_resumes_a_run(run, tmp_path):
+    api.Config().replace(num_train_steps=40).save(tmp_path / "c.toml")
+    assert api.Config.load(tmp_path / "c.toml").given() == {"num_train_steps": 40}
+    model = api.load(run)
+    shutil.rmtree(run)
+    assert len(model.fill_mask("The [MASK].")[0]) == 5

@@ -28,6 +28,7 @@ def test_a_small_model_takes_few_gpus_and_minutes_do_not_mean_endless_epochs():
     eight = H100._replace(devices=8)
     tiny = resolved(3 * 10**6, eight, max_minutes=2.5)
     assert (tiny.training.replicas, tiny.training.budget.epochs) == (1, 40)
+    assert resolved(3 * 10**6, eight._replace(takes_all=True)).training.replicas == 8
     assert resolved(10**10, eight, preset="base").training.replicas == 8
     assert resolved(max_minutes=2.5).training.budget.epochs == np.inf  # on a CPU
 

@@ -1,5 +1,9 @@
-"""Operations on 16-bit activations and float32 weights. Their gradients run only under XLA."""
+"""Products and norms with written-out gradients, which a compiled step uses in place of Keras's.
 
+Activations may be 16-bit. Weights and their gradients are float32.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,18 +13,61 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.compiler.xla import xla_data_pb2
 
 
-def float32_product(a: tf.Tensor, b: tf.Tensor, transpose_a: bool = False) -> tf.Tensor:
-    """`a @ b` of 16-bit matrices, without rounding the float32 sums to 16 bits."""
+def is_compiled() -> bool:
+    """XLA's own operations run nowhere else, and an export must not hold them."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def is_on_cpu() -> bool:
+    return not tf.config.get_visible_devices("GPU")
+
+
+def _dot(a: tf.Tensor, b: tf.Tensor, axis_of_a: int, axis_of_b: int, dtype: Any) -> tf.Tensor:
+    """Sums over one of the last two axes of each. Any axis before those is the batch."""
+    batch = list(range(len(a.shape) - 2))
     axes = xla_data_pb2.DotDimensionNumbers(
-        lhs_contracting_dimensions=[0 if transpose_a else 1], rhs_contracting_dimensions=[0]
+        lhs_contracting_dimensions=[len(batch) + axis_of_a],
+        rhs_contracting_dimensions=[len(batch) + axis_of_b],
+        lhs_batch_dimensions=batch,
+        rhs_batch_dimensions=batch,
     )
-    return xla.dot_general(a, b, axes, preferred_element_type=tf.float32, use_v2=True)
+    return xla.dot_general(a, b, axes, preferred_element_type=dtype, use_v2=True)
+
+
+def transposed_product(a: tf.Tensor, b: tf.Tensor, dtype: Any = tf.float32) -> tf.Tensor:
+    """`a.T @ b`. On a CPU, XLA leaves that form to a slow float32 kernel, so one side is turned."""
+    if not is_on_cpu():
+        return _dot(a, b, 0, 0, dtype)
+
+    def turned(x: tf.Tensor) -> tf.Tensor:  # the barriers keep XLA from folding it back
+        return xla.optimization_barrier(tf.linalg.matrix_transpose(x))[0]
+
+    if (a.shape[-1] or math.inf) <= (b.shape[-1] or math.inf):  # a length may be unknown
+        return _dot(turned(a), b, 1, 0, dtype)
+    return tf.linalg.matrix_transpose(xla.optimization_barrier(_dot(turned(b), a, 1, 0, dtype))[0])
+
+
+def product(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
+    """`tf.matmul` of two activations."""
+
+    @tf.custom_gradient
+    def multiply(a: tf.Tensor, b: tf.Tensor) -> Any:
+        def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            to_b = transposed_product(*((upstream, a) if transpose_b else (a, upstream)), b.dtype)
+            return tf.matmul(upstream, b, transpose_b=not transpose_b), to_b
+
+        return tf.matmul(a, b, transpose_b=transpose_b), gradient
+
+    is_written_out = is_compiled() and is_on_cpu()
+    return multiply(a, b) if is_written_out else tf.matmul(a, b, transpose_b=transpose_b)
 
 
 class LayerNormalization(keras.layers.LayerNormalization):
     """Of [tokens, hidden], in float32. Autodiff would write two float32 copies of the input."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
+        if not is_compiled():
+            return super().call(x)
         size = x.shape[1]
 
         @tf.custom_gradient
@@ -60,8 +107,8 @@ class Dense(keras.layers.Dense):
 
 def project(x: tf.Tensor, layers: Sequence[keras.layers.Dense]) -> list[tf.Tensor]:
     """Applies each of some dense layers of one size to `x`."""
-    if x.dtype == tf.float32:
-        return [layer(x) for layer in layers]
+    if not is_compiled():
+        return [x @ tf.cast(y.kernel, x.dtype) + tf.cast(y.bias, x.dtype) for y in layers]
     weights = [tf.convert_to_tensor(w) for layer in layers for w in (layer.kernel, layer.bias)]
     return list(_project(x, *weights))
 
@@ -76,7 +123,7 @@ def _project(x: tf.Tensor, *weights: tf.Tensor) -> Any:
         to_x, to_weights = tf.zeros_like(x), []
         for to_output, kernel, to_bias in zip(upstream, kernels, to_biases, strict=True):
             to_x = tf.matmul(to_output, kernel, transpose_b=True) + to_x  # cuBLAS does this sum
-            to_weights += [float32_product(x, to_output, transpose_a=True), to_bias]
+            to_weights += [transposed_product(x, to_output), to_bias]
         return [to_x, *to_weights]
 
     return [x @ kernel + bias for kernel, bias in zip(kernels, biases, strict=True)], gradient
