@@ -67,6 +67,9 @@ def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     if kind == "stock":
         model = peers.new_model(model_config, dropout=0.1)
         step = peers.stock_step(model, batches, tokenizer, settings["precision"])
+    elif kind == "modernbert":
+        model = peers.new_modernbert(model_config, tokenizer)
+        step = peers.modernbert_step(model, batches, settings["precision"])
     else:
         model = peers.new_model(model_config, dropout=0.0)
         step = peers.tuned_step(model, batches, kind == "compiled", settings["precision"])

@@ -1,4 +1,4 @@
-"""The two PyTorch peers, and the judge that scores any BertForPreTraining on held-out text."""
+"""The PyTorch peers, and the judge that scores any of them, or our export, on held-out text."""
 
 import contextlib
 import dataclasses
@@ -26,6 +26,39 @@ def new_model(model_config: BertConfig, dropout: float) -> Any:
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     config = transformers.BertConfig(**dataclasses.asdict(model_config) | rates)
     return transformers.BertForPreTraining(config).to(DEVICE)
+
+
+def new_modernbert(model_config: BertConfig, tokenizer: Tokenizer) -> Any:
+    """Of our size: its gated feed-forward has three matrices, so it is three quarters as wide."""
+    special = tokenizer.special
+    config = transformers.ModernBertConfig(
+        vocab_size=model_config.vocab_size,
+        hidden_size=model_config.hidden_size,
+        num_hidden_layers=model_config.num_hidden_layers,
+        num_attention_heads=model_config.num_attention_heads,
+        intermediate_size=model_config.intermediate_size * 3 // 4,
+        sparse_prediction=True,
+        pad_token_id=special.pad,
+        **dict.fromkeys(["bos_token_id", "cls_token_id"], special.cls),
+        **dict.fromkeys(["eos_token_id", "sep_token_id"], special.sep),
+    )
+    return transformers.ModernBertForMaskedLM(config).to(DEVICE)
+
+
+def modernbert_step(model: Any, batches: Iterator[Batch], precision: str = "float32") -> Step:
+    """With logits at masked positions only, on batches that are already masked."""
+    update = updater(model, precision)
+
+    def step(learning_rate: float) -> int:
+        batch = _tensors(next(batches))
+        labels, real = torch.full_like(batch.token_ids, -100), batch.mlm_weights > 0
+        labels[real.nonzero()[:, 0], batch.mlm_positions[real]] = batch.mlm_targets[real]
+        with autocast(precision):
+            loss = model.train()(batch.token_ids, batch.sequence_ids, labels=labels).loss
+        update(loss, learning_rate)
+        return int(batch.sequence_ids.sum())
+
+    return step
 
 
 def padded_batches(
@@ -103,6 +136,10 @@ def stock_step(
 
 def _logits(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
     """MLM logits at the masked positions only, and NSP logits."""
+    if isinstance(model, transformers.ModernBertForMaskedLM):  # which has no NSP head
+        states = model.model(batch.token_ids, batch.sequence_ids).last_hidden_state
+        read = torch.take_along_dim(states, batch.mlm_positions[..., None], dim=1).flatten(0, 1)
+        return model.decoder(model.head(read)), states.new_zeros(len(states), 2)
     output = model.bert(batch.token_ids, batch.sequence_ids, batch.type_ids)
     read = torch.take_along_dim(output.last_hidden_state, batch.mlm_positions[..., None], dim=1)
     return model.cls(read.flatten(0, 1), output.pooler_output)

@@ -10,11 +10,13 @@ from benchmarks.time_to_quality import Arena, corpus_parser
 _FAST_BUT_FOR_THE_START = (
     "--optimizer=muon --learning_rate=6e-3 --embedding_lr_multiplier=0.5 --head_lr_multiplier=0.1 "
     "--schedule=wsd --masked_lm_prob=0.3 --nsp_loss_weight=0.15 --train_batch_size=16 "
-    "--hidden_dropout_prob=0 --attention_probs_dropout_prob=0"
+    "--hidden_dropout_prob=0 --attention_probs_dropout_prob=0 --softmax_samples=1024"
 )
 CHANGES = {
     "none": "",
     "another seed": "--random_seed=1",
+    "no co-occurrence counts": "--nocooccurrence_init",
+    "the whole vocabulary in each softmax": "--softmax_samples=0",
     "classic initial weights": f"--recipe=classic {_FAST_BUT_FOR_THE_START}",
     "no word matching": "--noword_matching",
     "AdamW for Muon": "--optimizer=adamw",

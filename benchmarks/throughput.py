@@ -21,13 +21,19 @@ from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
 from scripts.demo_corpus import fetch_demo
 
-CASES = {"tiny": (8192, 32), "mini": (30522, 32), "base": (30522, 8)}  # vocab_size, batch
+# The vocabulary's size, and the batch's.
+CASES = {"tiny": (8192, 32), "mini": (30522, 32), "small": (8192, 8), "base": (30522, 8)}
+SIDES = (
+    "bertpre,stock,eager,eager:bfloat16,compiled,compiled:bfloat16,modernbert,modernbert:bfloat16"
+)
 SAME_FOR_ALL = {
     "max_seq_length": 128,
     "masked_lm_prob": 0.15,
     "optimizer": "adamw",
     "precision": "float32",
     "hidden_dropout_prob": 0,
+    "softmax_samples": 0,
+    "cooccurrence_init": False,
 }
 # The best of the large products of NumPy, PyTorch and XLA: each ships its own kernels.
 _PRODUCT_RATE = """
@@ -64,7 +70,12 @@ class Side:
 
 
 def side_name(kind: str) -> str:
-    return {"eager": "tuned, eager", "compiled": "tuned, torch.compile"}.get(kind, kind)
+    names = {
+        "eager": "tuned, eager",
+        "compiled": "tuned, torch.compile",
+        "modernbert": "ModernBERT",
+    }
+    return ", ".join(names.get(part, part) for part in kind.split(":"))
 
 
 def start_side(
@@ -80,6 +91,7 @@ def start_side(
     argv = [python, "-m", "benchmarks.contender", kind, str(own), json.dumps(settings)]
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # one for each side
     env = os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "NVIDIA_TF32_OVERRIDE": "0"} | env
+    env["TF_XLA_FLAGS"] = ""  # each side compiles afresh
     env["TORCHINDUCTOR_CACHE_DIR"] = str(own.parent / "inductor")
     started, errors, pipe = time.perf_counter(), own.parent / "errors", subprocess.PIPE
     with errors.open("w") as log:
@@ -113,9 +125,22 @@ def ratio(ours: Side, other: Side) -> str:
     return common.with_spread([a / b for a, b in zip(ours.rates, other.rates, strict=True)], ".2f")
 
 
+def has_bfloat16() -> bool:
+    import torch
+
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: float) -> None:
     settings = SAME_FOR_ALL | {"preset": preset, "train_batch_size": CASES[preset][1]}
-    started = {kind: start_side(kind, run, settings, {}) for kind in options.sides.split(",")}
+    started = {}
+    for name in options.sides.split(","):
+        kind, _, precision = name.partition(":")
+        if precision != "bfloat16" or has_bfloat16():
+            precision = precision or ("auto" if kind == "bertpre" else "float32")
+            started[name] = start_side(kind, run, settings | {"precision": precision}, {})
     sides = {kind: side for kind, side in started.items() if side}
     take_turns(sides, options.rounds, options.seconds)
 
@@ -152,11 +177,13 @@ def measure_batches(run: Path) -> None:
         print(f"Batches at length {length}: {rate:,.0f} tokens/s on one core, {fraction:.1%} real")
 
 
-def parse_options(description: str | None, presets: str = "tiny,mini,base") -> argparse.Namespace:
+def parse_options(
+    description: str | None, presets: str = "tiny,mini,small,base"
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--input_file", help="by default, the demo corpus")
     parser.add_argument("--presets", default=presets)
-    parser.add_argument("--sides", default="bertpre,stock,eager,compiled")
+    parser.add_argument("--sides", default=SIDES, help="each may end in :PRECISION")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of each turn")
     options = parser.parse_args()

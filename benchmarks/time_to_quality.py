@@ -1,11 +1,13 @@
-"""Held-out loss against wall time and tokens, beside stock transformers on the same text.
+"""Held-out loss against wall time and tokens, beside ModernBERT and stock BERT on the same text.
 
 Each of our points is a whole `bertpre pretrain` process of its own, from raw text to the export,
-with default settings. Stock is timed while it trains alone. One function judges both.
+with default settings. A peer is timed while it trains alone. One function judges them all.
+Finished runs stay in --results_file, so the script can resume.
 """
 
 import argparse
 import json
+import os
 import tempfile
 import threading
 from pathlib import Path
@@ -15,14 +17,16 @@ import transformers
 from matplotlib.figure import Figure
 
 from benchmarks import common, peers
-from benchmarks.stock_run import train_stock
+from benchmarks.peer_runs import Trial, train_peer
+from bertpre.cli.process import keep_freed_memory
 from bertpre.config import Config
 from bertpre.config.resolve import Facts, resolve
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
 
-_STOCK_RATES = (5e-4, 1e-3, 2e-3)
+_NAMES = {"bertpre": "bertpre", "modernbert": "ModernBERT", "stock": "stock BERT"}
+Point = dict[str, Any]
 
 
 class Arena:
@@ -32,19 +36,21 @@ class Arena:
         self._scratch = scratch
         self._loading = threading.Lock()  # from_pretrained changes global state
         self._text = {"input_file": options.input_file, "eval_file": options.eval_file}
+        self._text["preset"] = options.preset
         run = scratch / "prepared"
         flags = {"output_dir": run, "vocab_file": options.vocab_file, **self._text}
         common.timed(common.command("prepare", **flags))
         self._text["vocab_file"] = run / "vocab" / "spiece.model"
         self.store, self.tokenizer = open_store(run / "data"), read_tokenizer(run / "vocab")
-        self.config = resolve(Config(), Facts())
+        self.config = resolve(Config().replace(preset=options.preset), Facts())
         batches = Batches(self.store.train, self.tokenizer, self.config.examples, seed=0)
         self._tokens_in_epoch = 128 * batches.epochs.rows_in_epoch
 
     def ours(self, tokens: float, *flags: str) -> dict[str, float]:
         run = Path(tempfile.mkdtemp(dir=self._scratch))
         budget = {"num_train_epochs": tokens / self._tokens_in_epoch, "output_dir": run}
-        seconds = common.timed(common.command("pretrain", *flags, **self._text, **budget))
+        argv = common.command("pretrain", *flags, **self._text, **budget)
+        seconds = common.timed(argv, env=os.environ | {"TF_XLA_FLAGS": ""})  # it compiles afresh
         with self._loading:
             model = transformers.BertForPreTraining.from_pretrained(run / "export").to(peers.DEVICE)
         last = common.last_evaluation(run)
@@ -52,26 +58,17 @@ class Arena:
         figures = {"tokens": last["tokens"], "training_seconds": last["seconds"]}
         return {"seconds": seconds, "frequency_loss": last["frequency_loss"], **figures, **scores}
 
-    def stock(self, minutes: float) -> dict[str, list[dict[str, float]]]:
-        """Short runs choose the learning rate for the long one."""
-        arguments = (self.config, self.store, self.tokenizer)
-        probes = [
-            x for rate in _STOCK_RATES for x in train_stock(*arguments, rate, minutes / 15, 1)
-        ]
-        best = min(probes, key=lambda probe: probe["mlm_loss"])["learning_rate"]
-        return {"probes": probes, "curve": list(train_stock(*arguments, best, minutes, 10))}
 
-
-def plot(ours: list[dict[str, float]], stock: list[dict[str, float]], path: str) -> None:
+def plot(curves: dict[str, list[Point]], path: str) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     labels = {"seconds": "wall time, seconds", "tokens": "tokens trained on"}
+    baseline = curves["bertpre"][0]["frequency_loss"]
     for axes, (name, label) in zip(panels, labels.items(), strict=True):
-        for who, points, style in [("bertpre", ours, "o-"), ("stock transformers", stock, "s-")]:
-            axes.plot(
-                [x[name] for x in points], [x["mlm_loss"] for x in points], style, ms=4, label=who
-            )
-        axes.axhline(ours[0]["frequency_loss"], color="grey", ls=":", label="unigram baseline")
+        for who, points in curves.items():
+            losses = [x["mlm_loss"] for x in points]
+            axes.plot([x[name] for x in points], losses, "o-", ms=4, label=_NAMES[who])
+        axes.axhline(baseline, color="grey", ls=":", label="unigram baseline")
         axes.set(xscale="log", xlabel=label)
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("held-out MLM loss")
@@ -79,50 +76,78 @@ def plot(ours: list[dict[str, float]], stock: list[dict[str, float]], path: str)
     figure.savefig(path, dpi=110)
 
 
-def row(name: str, point: dict[str, Any]) -> list[str]:
-    figures = [f"{point['tokens'] / 1e6:.2f}M", f"{point['seconds']:,.0f} s"]
-    training = f"{point.get('training_seconds', point['seconds']):,.0f} s"
-    return [name, *figures, training, f"{point['mlm_loss']:.2f}", f"{point['nsp_accuracy']:.1%}"]
-
-
-HEADER = ["", "tokens", "wall time", "training alone", "MLM loss", "NSP accuracy"]
+def row(point: Point) -> list[str]:
+    name = _NAMES[peer := point.get("peer", "bertpre")]
+    if peer != "bertpre":
+        name += ", {learning_rate:g}, batch {batch_size}, {precision}".format(**point)
+    return [
+        name, f"{point['tokens'] / 1e6:.2f}M", f"{point['seconds']:,.0f} s",
+        f"{point.get('training_seconds', point['seconds']):,.0f} s", f"{point['mlm_loss']:.2f}",
+        "" if peer == "modernbert" else f"{point['nsp_accuracy']:.1%}",
+    ]  # fmt: skip
 
 
 def corpus_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--input_file", required=True)
     parser.add_argument("--eval_file")
-    parser.add_argument("--vocab_file", help="by default, one of 8,192 vocab_size is trained")
+    parser.add_argument("--preset", default="tiny")
+    parser.add_argument("--vocab_file", help="by default, one of the preset's size is trained")
     return parser
 
 
+def parse_options() -> argparse.Namespace:
+    add = (parser := corpus_parser(__doc__)).add_argument
+    add("--tokens", nargs="*", type=float, default=[2e4, 1e6, 4e6, 1e7], help="our budgets")
+    add("--modernbert_tokens", type=float, default=1e7, help="0 leaves it out")
+    add("--modernbert_trials", nargs="+", default=["2e-3,32", "4e-3,32", "2e-3,16", "4e-3,16"])
+    add("--precision", default="float32", help="ModernBERT's; `make bench` shows the faster")
+    add("--stock_minutes", type=float, default=30, help="0 leaves it out")
+    add("--stock_trials", nargs="+", default=["1e-3,32"], help="each LEARNING_RATE,BATCH_SIZE")
+    add("--results_file", type=Path, default=Path("time_to_quality.json"))
+    add("--plot", default="time_to_quality.png")
+    return parser.parse_args()
+
+
 def main() -> None:
-    parser = corpus_parser(__doc__)
-    parser.add_argument("--tokens", default="2e5,3e5,2e6,1e7", help="our budgets")
-    parser.add_argument("--stock_minutes", type=float, default=30)
-    parser.add_argument("--stock_file", type=Path, help="keeps stock's run, to use it again")
-    parser.add_argument("--plot", default="time_to_quality.png")
-    options = parser.parse_args()
+    options = parse_options()
+    keep_freed_memory()
+    path = options.results_file
+    results: dict[str, list[Point]] = json.loads(path.read_text()) if path.exists() else {}
+    budgets = {
+        "modernbert": {"tokens": options.modernbert_tokens, "precision": options.precision},
+        "stock": {"minutes": options.stock_minutes},
+    }
+    trials = [
+        Trial(peer, float(rate), int(size), **budget)
+        for peer, budget in budgets.items()
+        for rate, size in (x.split(",") for x in getattr(options, f"{peer}_trials"))
+        if all(budget.values())
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         arena = Arena(options, Path(scratch))
-        ours = [arena.ours(float(tokens)) for tokens in options.tokens.split(",")]
-        stock_file = options.stock_file or Path(scratch, "stock.json")
-        if not stock_file.exists():
-            stock_file.write_text(json.dumps(arena.stock(options.stock_minutes)))
-        stock = json.loads(stock_file.read_text())
-    final = stock["curve"][-1]
-    peer_rows = [row(f"stock, rate {x['learning_rate']:g}", x) for x in [*stock["probes"], final]]
+        for run in [*options.tokens, *trials]:
+            if str(run) not in results:
+                results[str(run)] = (
+                    train_peer(run, arena.config, arena.store, arena.tokenizer, points=5)
+                    if isinstance(run, Trial)
+                    else [arena.ours(run)]
+                )
+                path.write_text(json.dumps(results))
+    curves = {"bertpre": [results[str(tokens)][0] for tokens in options.tokens]}
+    for trial in sorted(trials, key=lambda x: results[str(x)][-1]["mlm_loss"]):
+        curves.setdefault(trial.peer, results[str(trial)])
     print(common.machine(), end="\n\n")
-    common.print_table(HEADER, [*(row("bertpre", point) for point in ours), *peer_rows])
-    print()
-    for point in ours:
-        reached = next((x for x in stock["curve"] if x["mlm_loss"] <= point["mlm_loss"]), None)
-        seconds = (reached or final)["seconds"]
-        print(
-            f"To reach {point['mlm_loss']:.2f}, stock takes {'' if reached else 'more than '}"
-            f"{seconds:,.0f} s: {seconds / point['seconds']:.0f} times as long."
-        )
-    plot(ours, stock["curve"], options.plot)
+    common.print_table(
+        ["", "tokens", "wall time", "training alone", "MLM loss", "NSP accuracy"],
+        map(row, [*curves["bertpre"], *(results[str(trial)][-1] for trial in trials)]),
+    )
+    for peer, (*_, final) in list(curves.items())[1:]:
+        passed = [x["seconds"] for x in curves["bertpre"] if x["mlm_loss"] <= final["mlm_loss"]]
+        ratio = f"{final['seconds'] / min(passed):.1f} times sooner" if passed else "in no run"
+        print(f"\nbertpre passes {_NAMES[peer]}'s {final['mlm_loss']:.2f} {ratio}.")
+    if options.tokens:
+        plot(curves, options.plot)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,15 @@ from pathlib import Path
 
 from bertpre.cli.main import run
 from bertpre.config import BUDGETS
+from bertpre.config.bert import Preset
 from bertpre.corpus.files import is_hidden
+from bertpre.run.folder import Run
 from scripts.demo_corpus import fetch_demo
 
 DATA = Path("data_in")
 _DEMO_MINUTES = 2.5
+_SIZES = {*Preset._fields, "preset", "config", "flagfile", "bert_config_file", "init_checkpoint"}
+_SIZES -= {"max_seq_length"}
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -35,7 +39,14 @@ def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> 
         flags, name = [f"--input_file={fetch_demo(folder / 'demo')}"], "demo"
         if given.isdisjoint(BUDGETS):
             flags.append(f"--max_minutes={_DEMO_MINUTES}")
-    return ["pretrain", *flags, f"--output_dir={output or Path('save_model', name)}", *extra]
+    folder_name = output or str(Path("save_model", name))
+    last_run = [
+        folder_name,
+        *(x.partition("=")[2] for x in extra if x.startswith("--output_dir=")),
+    ][-1]
+    if given.isdisjoint(_SIZES) and not Run(last_run).kind:
+        flags.append("--preset=auto")
+    return ["pretrain", *flags, f"--output_dir={folder_name}", *extra]
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 os.environ["XLA_FLAGS"] = (
     "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE --xla_backend_optimization_level=0"
 )
+os.environ["TF_XLA_FLAGS"] = ""  # no compiled step is kept
 load_tensorflow(verbose=False)
 
 import tensorflow as tf  # noqa: E402

@@ -15,6 +15,7 @@ from bertpre.cli.flags import Arguments
 from bertpre.cli.process import load_tensorflow
 from bertpre.config import Config, CorpusConfig, FinetuneConfig, ReadingConfig
 from bertpre.config.config import Sections
+from bertpre.config.hardware import Hardware
 from bertpre.config.resolved import Pretraining
 from bertpre.config.setting import settings_of
 from bertpre.corpus.files import find_files, split_at_commas
@@ -22,7 +23,7 @@ from bertpre.corpus.summary import describe
 from bertpre.dataset.table import choose_text_columns, read_table
 from bertpre.errors import UserError
 from bertpre.export.table import beside, formatter_for
-from bertpre.pipeline import data, inspection, vocabulary
+from bertpre.pipeline import data, inspection, sizing, vocabulary
 from bertpre.pipeline.plan import (
     Plan,
     over_config_file,
@@ -51,14 +52,21 @@ def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) ->
     return plan_pretraining(run, _asked(arguments, Config), reads_text, trains)
 
 
+def _data_plan(arguments: Arguments) -> Plan[Pretraining]:
+    plan = _plan(arguments, trains=False)
+    if sizing.is_undecided(plan):
+        sizing.choose(plan, Hardware())
+    return plan
+
+
 def _is_dry_run(arguments: Arguments, plan: Plan[Pretraining]) -> bool:
     load_tensorflow(arguments("verbose"))
     if arguments("dry_run"):
-        from bertpre.pipeline.training import check_before_long_work
+        from bertpre.pipeline.training import settle
         from bertpre.training.devices import Devices
 
         devices = Devices.planned(plan.asked.devices)
-        check_before_long_work(plan)
+        settle(plan, devices)
         forecast = inspection.forecast(plan, devices.hardware())
         devices.keep(forecast.config.training.replicas)
         print(printing.forecast(forecast, str(devices)))
@@ -86,12 +94,12 @@ def train(arguments: Arguments) -> None:
 
 
 def vocab(arguments: Arguments) -> None:
-    plan = _plan(arguments, trains=False)
+    plan = _data_plan(arguments)
     print(f"{len(vocabulary.vocab(plan)):,} tokens in {plan.run.vocab}")
 
 
 def prepare(arguments: Arguments) -> None:
-    plan = _plan(arguments, trains=False)
+    plan = _data_plan(arguments)
     print(f"{len(data.prepare(plan).train.tokens):,} training tokens in {plan.run.data}")
 
 

@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns errors into messages and exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -61,4 +62,6 @@ def main(argv: Sequence[str]) -> int:
 
 def run() -> None:
     sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main(sys.argv[1:]))
+    code = main(sys.argv[1:])
+    gc.freeze()  # or Python spends two seconds on collecting TensorFlow's graphs as it exits
+    sys.exit(code)

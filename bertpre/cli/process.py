@@ -2,15 +2,22 @@
 
 import contextlib
 import ctypes
+import gc
+import hashlib
+import importlib.metadata
 import logging
 import os
+import re
+import shutil
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 from tqdm import tqdm
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_MOST_COMPILED_STEPS, _ROOM_FOR_CACHE = 100, 1 << 30
 
 
 class _AboveTheBar(logging.Handler):
@@ -38,6 +45,27 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_ARENA_MAX, 1)  # other arenas map each large block afresh
+
+
+def keep_compiled_steps() -> None:
+    """Has XLA keep what it compiles, for this kind of processor and this TensorFlow."""
+    info = Path("/proc/cpuinfo")
+    if "TF_XLA_FLAGS" in os.environ or not info.exists():
+        return
+    features = " ".join(re.findall(r"(?:flags|Features)\s*:.*", info.read_text())[:1])
+    tensorflow = [x.version for x in importlib.metadata.distributions(name="tensorflow")]
+    key = f"{features} {tensorflow} {os.environ.get('XLA_FLAGS')}"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bertpre" / "xla"
+    folder = home / hashlib.sha256(key.encode()).hexdigest()[:16]
+    with contextlib.suppress(OSError):  # a cache that cannot be written is done without
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for path in sorted(home.glob("*/*"), key=os.path.getmtime)[:-_MOST_COMPILED_STEPS]:
+            path.unlink()
+        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _ROOM_FOR_CACHE:
+            os.environ["TF_XLA_FLAGS"] = (
+                f'--tf_xla_persistent_cache_directory="{folder}" '
+                "--tf_xla_persistent_cache_device_types=CPU"
+            )
 
 
 @contextlib.contextmanager
@@ -72,6 +100,8 @@ def load_tensorflow(verbose: bool) -> None:
     # Compiles about a quarter sooner, and the step is no slower: its time goes to library products.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE")
     keep_freed_memory()
+    keep_compiled_steps()
+    gc.set_threshold(100_000)  # importing and tracing make millions of objects that all stay
     if verbose:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

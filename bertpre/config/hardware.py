@@ -1,11 +1,13 @@
 """What the devices can hold and how fast they are, as far as a run's plan depends on it."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
 from bertpre.config.bert import BertConfig
 
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
+BFLOAT16_HIDDEN_SIZE = 256  # below it, converting costs a CPU what the products save
 RUNTIME_BYTES = 8e8
 _USABLE_MEMORY = 0.8  # of a GPU's, since the estimate is good to a fifth
 # However little a GPU has to do, the host takes about this long to launch a step on it.
@@ -21,11 +23,18 @@ class Workload(NamedTuple):
     masked_fraction: float  # of the tokens, each of which has logits over the vocabulary
     recompute: bool = False
     optimizer: str = "adamw"
+    softmax_samples: int = 0
+
+    @property
+    def logits(self) -> int:
+        """Of each masked token."""
+        return min(self.softmax_samples or self.model.vocab_size, self.model.vocab_size)
 
     @property
     def flops(self) -> float:
         tokens = self.batch_size * self.length
-        return tokens * self.model.training_flops(self.length, self.masked_fraction)
+        as_trained = dataclasses.replace(self.model, vocab_size=self.logits)
+        return tokens * as_trained.training_flops(self.length, self.masked_fraction)
 
 
 class Hardware(NamedTuple):
@@ -59,7 +68,7 @@ class Hardware(NamedTuple):
         if self.gpu_bytes:
             return self.memory(step, sequences) <= _USABLE_MEMORY * self.gpu_bytes
         model = step.model
-        per_token = model.activations(step.length) + step.masked_fraction * model.vocab_size
+        per_token = model.activations(step.length) + step.masked_fraction * step.logits
         # Each micro-batch adds a whole gradient to the sum, so a large model's must not be tiny.
         room = max(_CPU_MICRO_BATCH_FLOATS, 2 * model.parameters)
         return sequences * step.length * per_token <= room
@@ -70,7 +79,7 @@ class Hardware(NamedTuple):
         hidden, layers = model.hidden_size, model.num_hidden_layers
         # Bytes for one token. The last layer is computed at the masked tokens alone.
         attention = model.num_attention_heads * step.length
-        scores, logits = size * attention, 4 * masked * model.vocab_size
+        scores, logits = size * attention, 4 * masked * step.logits
         layer = size * (8 * hidden + 2 * model.intermediate_size) + 2 * scores
         if model.attention_probs_dropout_prob:
             layer += attention  # its mask

@@ -28,14 +28,16 @@ def classic(model: BertConfig, steps: float) -> Defaults:
     return _adamw(learning_rate, min(10_000, math.ceil(0.1 * steps))) | dropout
 
 
-def fast(model: BertConfig, steps: float, epochs: float, optimizer: str) -> Defaults:
-    """Tuned on tiny. To be cautious, a wider, deeper or longer run gets a lower learning rate."""
+def fast(
+    model: BertConfig, steps: float, epochs: float, optimizer: str, from_counts: bool
+) -> Defaults:
+    """Tuned on tiny and mini. To be cautious, a larger or longer run gets a lower learning rate."""
     by_size, by_depth = min(1.0, 128 / model.hidden_size), min(1.0, 2 / model.num_hidden_layers)
     peak = 6e-3 * by_size**0.75 if optimizer == "muon" else 3e-3 * by_size
     return {
         "optimizer": "muon",
         "learning_rate": _rounded(peak * by_depth**0.25 * min(1.0, 1000 / steps) ** 0.25),
-        "embedding_rate_share": 0.5,
+        "embedding_rate_share": 0.2 if from_counts else 0.5,
         "head_rate_share": 0.1,
         "schedule": "wsd",
         "num_warmup_steps": min(2000, math.ceil(0.04 * steps)),
@@ -58,6 +60,12 @@ def finetuning(model: BertConfig, steps: float) -> Defaults:
 def adam_arguments(is_classic: bool) -> dict[str, float]:
     """For pretraining with Adam or one of its kin."""
     return {"beta_2": 0.999, "epsilon": 1e-6} if is_classic else {"beta_2": 0.98, "epsilon": 1e-8}
+
+
+def softmax_samples(model: BertConfig) -> int:
+    """Enough to learn as much as from the whole vocabulary. 0 where that is no larger."""
+    samples = 1024 * math.ceil(model.hidden_size / 128)
+    return samples if 2 * samples <= model.vocab_size else 0
 
 
 def batch_size(model: BertConfig) -> int:

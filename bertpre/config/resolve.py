@@ -20,7 +20,7 @@ from bertpre.errors import UserError
 Values = dict[str, Any]  # every setting by its key; None until it is filled in
 
 _TOKENS_PER_PARAMETER = 20
-_FEWEST_STEPS = 1000
+_FEWEST_STEPS = 500
 _MOST_DEFAULT_EPOCHS = 40
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _OF_THE_TOKENIZER = ("vocab_file", "vocab_size", "vocab_type", "do_lower_case")
@@ -89,6 +89,7 @@ def _pretraining(asked: Config, facts: Facts) -> Pretraining:
         _record(resolved.Examples, values),
         values["recipe"],
         values["word_matching"],
+        values["cooccurrence_init"],
         values["init_checkpoint"] or "",
     )
 
@@ -108,7 +109,8 @@ def _fill_from_start(values: Values, start: Start) -> None:
 
 
 def _fill_sizes(values: Values) -> None:
-    preset, positions = PRESETS[values["preset"]], values["max_position_embeddings"]
+    preset = PRESETS.get(values["preset"], PRESETS["tiny"])  # until `auto` has chosen
+    positions = values["max_position_embeddings"]
     _fill(values, {"max_seq_length": min(preset.max_seq_length, positions or math.inf)})
     length = values["max_seq_length"]
     if positions and length > positions:
@@ -133,6 +135,8 @@ def _fill_objective(values: Values) -> None:
 def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
     model = BertConfig.of(values | {"vocab_size": data.vocab_size})
     length, is_classic = values["max_seq_length"], values["recipe"] == "classic"
+    is_exact = is_classic or values["init_checkpoint"]
+    _fill(values, {"softmax_samples": 0 if is_exact else recipes.softmax_samples(model)})
 
     def planned_steps(batch_size: int) -> float:
         step = _workload(values | {"train_batch_size": batch_size}, model, length)
@@ -163,7 +167,8 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
     if is_classic:
         _fill(values, recipes.classic(model, steps))
     else:
-        _fill(values, recipes.fast(model, steps, epochs, (values["optimizer"] or "muon").lower()))
+        optimizer = (values["optimizer"] or "muon").lower()
+        _fill(values, recipes.fast(model, steps, epochs, optimizer, values["cooccurrence_init"]))
     if values["optimizer"].lower() in ("adamw", "adam", "lamb", "adamp"):
         values["optimizer_args"] = recipes.adam_arguments(is_classic) | values["optimizer_args"]
 
@@ -215,7 +220,8 @@ def steps_within(
 def _workload(values: Values, model: BertConfig, length: int) -> Workload:
     masked = values.get("masked_lm_prob", 0.0)
     batch_size, recompute = values["train_batch_size"], values["recompute_activations"]
-    return Workload(model, batch_size, length, masked, recompute, str(values["optimizer"]).lower())
+    optimizer, samples = str(values["optimizer"]).lower(), values.get("softmax_samples") or 0
+    return Workload(model, batch_size, length, masked, recompute, optimizer, samples)
 
 
 def _optimization_and_training(

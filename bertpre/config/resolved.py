@@ -121,6 +121,7 @@ class Pretraining(Resolved):
     examples: Examples
     recipe: str
     word_matching: bool
+    cooccurrence_init: bool
     init_checkpoint: str  # empty for a new model
 
 

@@ -129,7 +129,12 @@ class ExamplesConfig(Section):
 class ModelConfig(Section):
     """Model"""
 
-    preset: str = setting("tiny", "The model's size, and defaults that suit it.", PRESETS)
+    preset: str = setting(
+        "tiny",
+        "The model's size, and defaults that suit it. auto chooses by the budget, the text and the "
+        "device's speed.",
+        ["auto", *PRESETS],
+    )
     recipe: str = setting(
         "fast",
         "Initial weights, optimizer, dropout and masking: ours, or the paper's.",
@@ -139,6 +144,11 @@ class ModelConfig(Section):
         True,
         "In the fast recipe, start with two heads that find the words A and B share. Without "
         "them a short run reaches a lower MLM loss, but NSP stays at chance.",
+    )
+    cooccurrence_init: bool = setting(
+        True,
+        "In the fast recipe, start the token embeddings and attention from co-occurrence counts.",
+        earlier=False,
     )
     init_checkpoint: str | None = setting(
         None, "A model to start from, with its tokenizer: a run, an exported folder or a Hub name."
@@ -262,7 +272,7 @@ class DeviceConfig(Section):
     precision: str = setting(
         "auto",
         "Of the matrix products. auto: bfloat16 on a GPU that has it, float16 on an older one, "
-        "float32 on a CPU.",
+        "and float32 on a CPU, unless it has bfloat16 and the hidden size is 256 or more.",
         ["auto", "float32", "bfloat16", "float16"],
         may_change=True,
     )

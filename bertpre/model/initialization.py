@@ -53,7 +53,7 @@ def local_attention_weights(
     weights[OUTPUT_GAIN] *= min(1.0, math.sqrt(128 / hidden))  # the same first logits at any width
 
     # The first dimensions of the position table are cosines and sines, and the rest are zero.
-    waves = min(size, hidden // 2) // 2
+    waves = position_waves(config)
     if not waves:
         return weights
     frequencies = np.geomspace(0.75 * np.pi, np.pi / 128, waves)
@@ -69,20 +69,28 @@ def local_attention_weights(
     for layer in range(config.num_hidden_layers):
         query, key = (weights[layer_weight(layer, x)] for x in ("attention.query", "attention.key"))
         for head in range(config.num_attention_heads):
-            offset = (head // 2 + 1) * (1 if head % 2 else -1)  # -1, +1, -2, +2, ...
+            offset = neighbour_of(head)
             cos, sin = np.diag(np.cos(offset * frequencies)), np.diag(np.sin(offset * frequencies))
             rows = slice(head * size, head * size + 2 * waves)
             key[rows, : 2 * waves] += gain * np.eye(2 * waves)
             query[rows, : 2 * waves] += gain * np.block([[cos, -sin], [sin, cos]])
         for name in (layer_weight(layer, x) for x in ("attention.value", "attention_output")):
             orthogonal = np.linalg.qr(_rng(seed, name).standard_normal((hidden, hidden)))[0]
-            weights[name] = (_value_gain(config) * orthogonal).astype(np.float32)
+            weights[name] = (0.7 * depth_factor(config) * orthogonal).astype(np.float32)
     return weights
 
 
-def _value_gain(config: BertConfig) -> float:
-    """Up to four layers, each adds a neighbour at half strength. Deeper stacks share that sum."""
-    return 0.7 * min(1.0, 4 / config.num_hidden_layers) ** 0.25
+def position_waves(config: BertConfig) -> int:
+    return min(config.head_size, config.hidden_size // 2) // 2
+
+
+def neighbour_of(head: int) -> int:
+    return (head // 2 + 1) * (1 if head % 2 else -1)  # -1, +1, -2, +2, ...
+
+
+def depth_factor(config: BertConfig) -> float:
+    """Up to four layers, each adds a neighbour at full gain. Deeper stacks share that sum."""
+    return min(1.0, 4 / config.num_hidden_layers) ** 0.25
 
 
 def layer_weight(layer: int, sublayer: str, kind: str = "weight") -> str:

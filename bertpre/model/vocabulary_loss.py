@@ -71,19 +71,22 @@ class Sampler:
         # The factor at which the probabilities, each cut off at 1, add up to `samples`.
         factor = ((samples - np.arange(samples)) / ranked[::-1].cumsum()[::-1][:samples]).max()
         self.probabilities = np.minimum(1, factor * weights)
-        self._order = np.random.default_rng(0).permutation(len(weights)).astype(np.int32)
-        self._ends, self._samples = self.probabilities[self._order].cumsum(), samples
+        order = np.random.default_rng(0).permutation(len(weights))
+        # As tensors, these are arguments of the compiled step, which then suits any text.
+        self._order, self._samples = tf.constant(order, tf.int32), samples
+        self._ends = tf.constant(self.probabilities[order].cumsum()[:-1])
+        self._log_weights = tf.constant(-np.log(self.probabilities), tf.float32)
 
     def __call__(self, seed: int, step: tf.Tensor) -> Candidates:
         """Evenly spaced points on the probabilities laid end to end, so no token comes twice."""
         offset = (tf.cast(step, tf.float64) + seed) * _GOLDEN_RATIO % 1  # it fills [0, 1) evenly
-        passed = tf.cast(tf.math.ceil(self._ends[:-1] - offset), tf.int32)  # points before each end
+        passed = tf.cast(tf.math.ceil(self._ends - offset), tf.int32)  # points before each end
         # A point's token is the number of ends before it. XLA's searchsorted would be quadratic.
         places = tf.cumsum(
             tf.math.unsorted_segment_sum(tf.ones_like(passed), passed, self._samples)
         )
         ids = tf.gather(self._order, places)
-        return Candidates(ids, tf.gather(-np.log(self.probabilities).astype(np.float32), ids))
+        return Candidates(ids, tf.gather(self._log_weights, ids))
 
 
 def sampled_loss(

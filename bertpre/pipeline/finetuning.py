@@ -1,6 +1,7 @@
 """A fine-tuning run: tables in, the best model and results.json out."""
 
 import dataclasses
+import functools
 import logging
 import math
 import shutil
@@ -181,7 +182,6 @@ def _train(
         head = data.task.make_head(config.model, devices.policy)
         model, splits = TaskModel(config.model, head, devices.policy), (data.train, data.heldout)
         task = FinetuningTask(model, data.task, splits, data.class_weights, ids, config.training)
-    if not checkpoint:
-        seed = config.training.random_seed
-        task.set_weights(continued_weights(model, start, start.tokenizer, seed))
-    training.train(task, config, devices, run, manifest, checkpoint)
+    seed = config.training.random_seed
+    initial = functools.partial(continued_weights, model, start, start.tokenizer, seed)
+    training.train(task, config, devices, run, manifest, checkpoint or initial)

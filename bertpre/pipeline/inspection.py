@@ -16,6 +16,7 @@ from bertpre.dataset.batches import Batch, Batches
 from bertpre.dataset.store import RECORD, open_store, store_warnings
 from bertpre.pipeline.data import open_checked_store
 from bertpre.pipeline.plan import Plan
+from bertpre.pipeline.sizing import text_tokens
 from bertpre.progress import Progress
 from bertpre.vocab.files import read_tokenizer
 from bertpre.vocab.tokenizer import Tokenizer
@@ -23,8 +24,6 @@ from bertpre.vocab.tokenizer import Tokenizer
 _ROWS_MEASURED = 2048
 _EXAMPLES_SHOWN = 3
 _LABELS = {"mlm_nsp": ("B follows A", "B is random"), "mlm_sop": ("in order", "swapped")}
-_BYTES_PER_TOKEN = 4.1  # of UTF-8; English gives 3.9 and Korean 4.3, with 8,192 ids
-_SAMPLE_BYTES = 1 << 25
 
 
 class Forecast(NamedTuple):
@@ -40,7 +39,7 @@ def forecast(plan: Plan[Pretraining], hardware: Hardware) -> Forecast:
         store = open_store(plan.run.data, check=())
         data = Data(len(store.counts), len(store.train.tokens))
     else:
-        data = Data(plan.config.vocab.vocab_size, _estimate_tokens(Corpus(plan.config.corpus)))
+        data = Data(plan.config.vocab.vocab_size, text_tokens(plan))
     config = plan.resolve(data, hardware)
     step, training = config.step, config.training
     step_tokens = step.batch_size * step.length
@@ -48,15 +47,6 @@ def forecast(plan: Plan[Pretraining], hardware: Hardware) -> Forecast:
     micro_batches = training.replicas * training.gradient_accumulation_steps
     memory = hardware.memory(step, math.ceil(step.batch_size / micro_batches))
     return Forecast(config, data.tokens, not is_prepared, steps * step_tokens, memory)
-
-
-def _estimate_tokens(corpus: Corpus) -> int:
-    size = 0
-    for passage in corpus.passages():
-        size += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
-        if size > _SAMPLE_BYTES and corpus.share_read:
-            return round(size / corpus.share_read / _BYTES_PER_TOKEN)
-    return max(1, round(size / _BYTES_PER_TOKEN))
 
 
 def inspect_text(

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from bertpre.config import BUDGETS, Config, FinetuneConfig
 from bertpre.config.config import Sections, read_bert_config
-from bertpre.config.hardware import Hardware
+from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
 from bertpre.config.resolve import Data, Facts, resolve
 from bertpre.config.resolved import Finetuning, Pretraining
 from bertpre.corpus.files import absolute_patterns, find_files
@@ -43,6 +43,13 @@ class Plan(Generic[R]):
 
     def resolve(self, data: Data | None, hardware: Hardware) -> R:
         return cast(R, resolve(self.asked, Facts(self.start, self.resumes, data, hardware)))
+
+    @property
+    def wants_bfloat16(self) -> bool:
+        """On a CPU. A run that resumes keeps its precision."""
+        if manifest := self.run.manifest:
+            return manifest.precision == "bfloat16"
+        return self.config.model.hidden_size >= BFLOAT16_HIDDEN_SIZE
 
     def save(self) -> None:
         self.config.save(self.run.config)

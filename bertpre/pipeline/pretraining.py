@@ -1,8 +1,7 @@
 """A pretraining run: vocabulary, token store, training and export."""
 
+import functools
 import logging
-
-import numpy as np
 
 from bertpre.config.resolve import Data
 from bertpre.config.resolved import Pretraining
@@ -10,7 +9,8 @@ from bertpre.dataset.batches import Batches, evaluation_batches, log_frequencies
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
 from bertpre.model import initialization, word_matching
-from bertpre.model.layers import set_weights, weight_shapes
+from bertpre.model.cooccurrence import add_cooccurrence
+from bertpre.model.layers import weight_shapes
 from bertpre.model.loading import continued_weights
 from bertpre.model.pretraining import PretrainingModel
 from bertpre.pipeline import data, exporting, training, vocabulary
@@ -74,12 +74,12 @@ def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> St
     data.announce_store(store, tokenizer)
     task = _make_task(config, devices, store, tokenizer, batches)
     max_length = before.max_length if before else config.examples.max_seq_length
+    task.is_new = not (before or plan.start)
+    initial = functools.partial(_new_weights, weight_shapes(task.model), config, store)
     if plan.start and not before:
         seed, positions = config.training.random_seed, config.model.max_position_embeddings
-        set_weights(task.model, continued_weights(task.model, plan.start, tokenizer, seed))
+        initial = functools.partial(continued_weights, task.model, plan.start, tokenizer, seed)
         max_length = min(max(max_length, plan.start.max_length), positions)
-    elif not before:
-        set_weights(task.model, _new_weights(task, config, log_frequencies(store.counts)))
     manifest = PretrainingManifest(
         settings=config.settings.as_dict(),
         model=config.model,
@@ -92,7 +92,7 @@ def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> St
     transform: GradientTransform = unchanged
     if _matches_words(config):
         transform = freezing(word_matching.frozen_units(config.model), word_matching.FROZEN_STEPS)
-    training.train(task, config, devices, run, manifest, checkpoint, transform)
+    training.train(task, config, devices, run, manifest, checkpoint or initial, transform)
     return run.checkpoint("last").state
 
 
@@ -122,11 +122,13 @@ def _matches_words(config: Pretraining) -> bool:
     return is_new and is_wanted and word_matching.fits(config.model)
 
 
-def _new_weights(task: PretrainingTask, config: Pretraining, frequencies: np.ndarray) -> Weights:
-    shapes, seed = weight_shapes(task.model), config.training.random_seed
+def _new_weights(shapes: initialization.Shapes, config: Pretraining, store: Store) -> Weights:
+    frequencies, seed = log_frequencies(store.counts), config.training.random_seed
     if config.recipe == "classic":
         return initialization.classic_weights(shapes, config.model.initializer_range, seed)
     weights = initialization.local_attention_weights(shapes, config.model, frequencies, seed)
+    if config.cooccurrence_init:
+        add_cooccurrence(weights, config.model, store.train.tokens, store.counts, seed)
     if _matches_words(config):
         word_matching.add_word_matching(weights, config.model, frequencies)
     return weights

@@ -1,14 +1,17 @@
 """What pretraining and fine-tuning both do around the trainer."""
 
 import contextlib
+import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bertpre.config.resolved import Budget, Resolved, Training
-from bertpre.pipeline import reporting
+from bertpre.pipeline import reporting, sizing
 from bertpre.pipeline.plan import Plan
+from bertpre.pretrained.bert import Weights
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.folder import Run
 from bertpre.run.manifests import Manifest
@@ -24,13 +27,16 @@ from bertpre.training.update import GradientTransform, unchanged
 log = logging.getLogger(__name__)
 
 
-def check_before_long_work(plan: Plan[Any]) -> None:
-    """Refuses a mistyped optimizer, schedule or callback, and warns of a GPU that goes unused."""
+def settle(plan: Plan[Any], devices: Devices) -> None:
+    """Before any long work: refuses what is mistyped, and chooses what depends on the devices."""
     make_optimizer(plan.config.optimization, "matrices", lambda: 1.0)
     Schedule(plan.config.optimization)
     make_callbacks(plan.config.training.callbacks)
     if warning := missing_gpu_warning(plan.asked.devices.device):
         log.warning("%s", warning)
+    if sizing.is_undecided(plan):
+        sizing.choose(plan, devices.measured())
+    devices.choose_precision(plan.wants_bfloat16)
 
 
 @contextlib.contextmanager
@@ -38,7 +44,7 @@ def on_devices(plan: Plan[Any]) -> Iterator[Devices]:
     """Joins the devices, and has the chief lock the run's folder."""
     with device_errors_explained():
         devices = Devices(plan.asked.devices)
-        check_before_long_work(plan)
+        settle(plan, devices)
         with plan.run.locked() if devices.is_chief else contextlib.nullcontext():
             yield devices
 
@@ -77,16 +83,24 @@ def train(
     devices: Devices,
     run: Run,
     manifest: Manifest,
-    checkpoint: Checkpoint | None,
+    start: Checkpoint | Callable[[], Weights],
     transform: GradientTransform = unchanged,
 ) -> None:
-    """A new run's task has its initial weights already."""
+    """From a checkpoint, or from the initial weights that a function gives."""
     if devices.is_chief:
         config.save(run.config)
     task.model.encoder.recompute = config.step.recompute
-    trainer = Trainer(task, config, devices, run, manifest, transform)
-    if checkpoint:
-        trainer.resume(checkpoint)
+    manifest = dataclasses.replace(manifest, precision=devices.precision)
+    with ThreadPoolExecutor(1) as thread:  # initial weights take about as long as compiling
+        made = None if isinstance(start, Checkpoint) else thread.submit(start)
+        trainer = Trainer(task, config, devices, run, manifest, transform)
+        if made and devices.workers == 1:
+            trainer.step.compile()
+    if isinstance(start, Checkpoint):
+        trainer.resume(start)
+    elif made:  # machines can round otherwise, so every worker takes the chief's
+        task.set_weights({k: devices.array_from_chief(v) for k, v in made.result().items()})
+    del made
     _announce(config, task.steps_in_epoch, devices)
     with reporting.kept_up_to_date(run, devices.is_chief) as refresh_report:
         trainer.train(refresh_report)

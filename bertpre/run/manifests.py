@@ -29,6 +29,7 @@ class Manifest:
     max_length: int  # the longest sequence that it has been trained on
     vocabulary: str  # the hash of tokenizer.json
     dropout_by_sequence: bool = True  # in version 1, the masks are keyed by micro-batch
+    precision: str = ""  # that it was last trained in; version 1 does not say
 
     def to_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)

@@ -16,6 +16,8 @@ from bertpre.model.pretraining import PretrainingModel
 from bertpre.model.vocabulary_loss import Candidates, Sampler
 from bertpre.pretrained.bert import Weights
 
+_FIRST_BATCHES = 4
+
 
 def pretraining_sums(
     model: PretrainingModel, batch: Batch, key: Key = None, among: Candidates | None = None
@@ -92,8 +94,8 @@ class PretrainingTask:
         self._seed = config.random_seed
         self._evaluator = Evaluator(model)
         self.heldout = list(heldout.one_pass(config.eval_batch_size, config.max_eval_sequences))
-        targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in self.heldout])
-        self.frequency_loss = float(-log_frequencies[targets].mean())
+        self._log_frequencies = log_frequencies
+        self.is_new = False  # then its first evaluation is only a glance
 
     def parameters(self) -> dict[str, layers.Parameter]:
         return layers.parameters(self.model)
@@ -115,4 +117,7 @@ class PretrainingTask:
         return pretraining_sums(self.model, batch, key, among)
 
     def evaluate(self) -> dict[str, Any]:
-        return self._evaluator(self.heldout) | {"frequency_loss": self.frequency_loss}
+        batches, self.is_new = self.heldout[: _FIRST_BATCHES if self.is_new else None], False
+        targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in batches])
+        baseline = float(-self._log_frequencies[targets].mean())
+        return self._evaluator(batches) | {"frequency_loss": baseline}

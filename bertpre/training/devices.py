@@ -8,7 +8,9 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import loky
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 _POLICIES = {"float32": "float32", "bfloat16": "mixed_bfloat16", "float16": "mixed_float16"}
 # Rough sustained rates. They only plan a run: its steps, and how many GPUs it can keep busy.
 _CORE_FLOPS, _GPU_FLOPS = 6e10, 3e13
+_SUSTAINED_FRACTION = 0.5  # of a large product's rate, over a whole step
 
 
 class Devices:
@@ -35,10 +38,20 @@ class Devices:
 
     def __init__(self, config: DeviceConfig, strategy: Any = None) -> None:
         self.gpus = _choose_gpus(config.device)
-        self.precision = _choose_precision(config.precision, self.gpus)
-        self._takes_all = config.device == "gpu"
-        self.policy = _POLICIES[self.precision]
+        self._config = config
         self._use(strategy or _choose_strategy(self.gpus))
+        self.choose_precision(wants_bfloat16=False)
+
+    def choose_precision(self, wants_bfloat16: bool) -> None:
+        """`wants_bfloat16` is for `--precision=auto` on a CPU that has it."""
+        self.precision = self._config.precision
+        if self.precision == "auto" and self.gpus:
+            oldest = min(_details(gpu).get("compute_capability") or (0, 0) for gpu in self.gpus)
+            self.precision = "bfloat16" if oldest >= (8, 0) else "float16"
+        elif self.precision == "auto":
+            all_have_it = wants_bfloat16 and not self.add_up([not cpu_has_bfloat16()])[0]
+            self.precision = "bfloat16" if all_have_it else "float32"
+        self.policy = _POLICIES[self.precision]
 
     def _use(self, strategy: Any) -> None:
         self.strategy = strategy
@@ -66,9 +79,21 @@ class Devices:
         speed = _GPU_FLOPS if self.gpus else _CORE_FLOPS * _cores() / self.local_replicas
         speed, memory = map(self.from_chief, (speed, _gpu_bytes() if self.gpus else 0))
         activation_bytes = 4 if self.precision == "float32" else 2
-        return Hardware(
-            speed, self.replicas, self.workers, memory, activation_bytes, self._takes_all
-        )
+        takes_all = self._config.device == "gpu"
+        return Hardware(speed, self.replicas, self.workers, memory, activation_bytes, takes_all)
+
+    def measured(self) -> Hardware:
+        """With the speed that a large product shows, which takes a second to find out."""
+        size = 8192 if self.gpus else 768
+        x = tf.ones([size, size], self.precision)
+        square = tf.function(lambda x: x @ x, jit_compile=True, autograph=False)
+        seconds = []
+        for _ in range(20):
+            started = time.perf_counter()
+            float(square(x)[0, 0])
+            seconds.append(time.perf_counter() - started)
+        speed = _SUSTAINED_FRACTION * 2 * size**3 / min(seconds)
+        return self.hardware()._replace(flops_per_second=self.from_chief(speed))
 
     def keep(self, replicas: int) -> None:
         """Leaves all but the first of this machine's devices idle."""
@@ -112,12 +137,17 @@ class Devices:
 
     def add_up(self, values: Sequence[float]) -> list[float]:
         """The sums over workers. Every worker must call it, and waits for the others."""
-        if self.workers == 1:
+        if self.strategy.num_replicas_in_sync == self.local_replicas:  # as in a dry run, too
             return list(values)
         return list(self._sum_over_workers(tf.constant(values, tf.float64)).numpy().tolist())
 
     def from_chief(self, value: float) -> float:
         return self.add_up([value if self.is_chief else 0.0])[0]
+
+    def array_from_chief(self, array: np.ndarray) -> np.ndarray:
+        if self.workers == 1:
+            return array
+        return self._sum_over_workers(array if self.is_chief else np.zeros_like(array)).numpy()
 
     def agree(self, values: Sequence[float]) -> bool:
         """Whether these are all equal, here and on every other worker."""
@@ -224,10 +254,7 @@ def _joined_cluster(gpus: int) -> Any:
     return strategy
 
 
-def _choose_precision(asked: str, gpus: list[Any]) -> str:
-    if asked != "auto":
-        return asked
-    if not gpus:
-        return "float32"
-    oldest = min(_details(gpu).get("compute_capability") or (0, 0) for gpu in gpus)
-    return "bfloat16" if oldest >= (8, 0) else "float16"
+def cpu_has_bfloat16() -> bool:
+    """Linux alone says."""
+    info = Path("/proc/cpuinfo")
+    return info.exists() and bool({"avx512_bf16", "amx_bf16"} & set(info.read_text().split()))

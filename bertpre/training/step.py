@@ -1,5 +1,6 @@
 """The compiled training step: forward, losses, tape, reduce, apply."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -92,6 +93,16 @@ class TrainStep:
     def __call__(self, batch: Any, learning_rate: float, step: int) -> None:
         """Its metrics go into `window`."""
         self.compiled(self._devices.spread(batch), np.float32(learning_rate), np.int64(step))
+
+    def compile(self) -> None:
+        """Takes a step that changes nothing: under this loss scale, no gradient is finite."""
+        with contextlib.ExitStack() as stack:
+            for updater in self.updaters:
+                stack.callback(updater.loss_scale.assign, updater.loss_scale.numpy())
+                updater.loss_scale.assign(np.nan)
+            with contextlib.suppress(tf.errors.ResourceExhaustedError):  # the trainer's to handle
+                self(self.batch(0), 0.0, 0)
+        self.window.close()
 
     def _step(self, batch: Any, learning_rate: tf.Tensor, step: tf.Tensor) -> None:
         scale = tf.identity(self.updaters[0].loss_scale)
