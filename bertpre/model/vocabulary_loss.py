@@ -82,10 +82,8 @@ class Sampler:
         offset = (tf.cast(step, tf.float64) + seed) * _GOLDEN_RATIO % 1  # it fills [0, 1) evenly
         passed = tf.cast(tf.math.ceil(self._ends - offset), tf.int32)  # points before each end
         # A point's token is the number of ends before it. XLA's searchsorted would be quadratic.
-        places = tf.cumsum(
-            tf.math.unsorted_segment_sum(tf.ones_like(passed), passed, self._samples)
-        )
-        ids = tf.gather(self._order, places)
+        ends = tf.math.unsorted_segment_sum(tf.ones_like(passed), passed, self._samples + 1)
+        ids = tf.gather(self._order, tf.cumsum(ends[:-1]))
         return Candidates(ids, tf.gather(self._log_weights, ids))
 
 
