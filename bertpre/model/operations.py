@@ -22,6 +22,11 @@ def is_on_cpu() -> bool:
     return not tf.config.get_visible_devices("GPU")
 
 
+def _is_written_out(x: tf.Tensor) -> bool:
+    """In float32 on a CPU it gains nothing, and takes half as long again to compile."""
+    return is_compiled() and not (is_on_cpu() and x.dtype == tf.float32)
+
+
 def _dot(a: tf.Tensor, b: tf.Tensor, axis_of_a: int, axis_of_b: int, dtype: Any) -> tf.Tensor:
     """Sums over one of the last two axes of each. Any axis before those is the batch."""
     batch = list(range(len(a.shape) - 2))
@@ -58,7 +63,7 @@ def product(a: tf.Tensor, b: tf.Tensor, transpose_b: bool = False) -> tf.Tensor:
 
         return tf.matmul(a, b, transpose_b=transpose_b), gradient
 
-    is_written_out = is_compiled() and is_on_cpu()
+    is_written_out = _is_written_out(a) and is_on_cpu()
     return multiply(a, b) if is_written_out else tf.matmul(a, b, transpose_b=transpose_b)
 
 
@@ -66,7 +71,7 @@ class LayerNormalization(keras.layers.LayerNormalization):
     """Of [tokens, hidden], in float32. Autodiff would write two float32 copies of the input."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        if not is_compiled():
+        if not _is_written_out(x):
             return super().call(x)
         size = x.shape[1]
 
@@ -88,7 +93,9 @@ class LayerNormalization(keras.layers.LayerNormalization):
 
 
 def _sums(arrays: list[tf.Tensor], axis: int) -> list[tf.Tensor]:
-    """Of float32 arrays of one shape, in a single pass."""
+    """Of float32 arrays of one shape, in a single pass on a GPU."""
+    if is_on_cpu():
+        return [tf.reduce_sum(x, axis) for x in arrays]
     count = len(arrays)
     add = tf.function(lambda *x: [x[i] + x[count + i] for i in range(count)], autograph=False)
     reducer = add.get_concrete_function(*[tf.TensorSpec([])] * (2 * count))
@@ -107,7 +114,7 @@ class Dense(keras.layers.Dense):
 
 def project(x: tf.Tensor, layers: Sequence[keras.layers.Dense]) -> list[tf.Tensor]:
     """Applies each of some dense layers of one size to `x`."""
-    if not is_compiled():
+    if not _is_written_out(x):
         return [x @ tf.cast(y.kernel, x.dtype) + tf.cast(y.bias, x.dtype) for y in layers]
     weights = [tf.convert_to_tensor(w) for layer in layers for w in (layer.kernel, layer.bias)]
     return list(_project(x, *weights))

@@ -90,7 +90,8 @@ def built(layer, size):
     return layer
 
 
-def test_the_written_out_norm_gradient_is_that_of_keras():
+def test_the_written_out_norm_gradient_is_that_of_keras(monkeypatch):
+    monkeypatch.setattr(operations, "is_on_cpu", lambda: False)
     x = tf.random.stateless_normal([50, 24], [3, 4], mean=2.0, stddev=3.0)
     ours, theirs = (
         built(module.LayerNormalization(epsilon=1e-3), 24) for module in (operations, keras.layers)
