@@ -80,7 +80,10 @@ def read_related(
         path = search.find_file(path, "corpus") or path
     rows = first_rows(open_source(path, config, flag)) if path.is_file() else []
     if not rows:
-        return _from_documents(_corpus_documents(str(path), config), name)
+        try:
+            return _from_documents(_corpus_documents(str(path), config), name)
+        except UserError as error:  # the corpus reader names pretraining's flag
+            raise UserError(str(error).replace("--input_file", f"--{flag}")) from None
     table = read_table(str(path), config, flag)
     columns = _text_columns(table)
     if len(columns) == 1:
@@ -133,6 +136,7 @@ def _from_columns(table: Table, columns: list[str], label_column: str) -> Relate
     if negatives:
         return RelatedTexts("triplets", anchors, positives, negatives[0])
     others = [x for x in tables.column_names(table.rows[:500]) if x not in columns]
+    others = [x for x in others if any(tables.text_of(y).strip() for y in table.column(x))]
     if label_column:
         scored: str | None = table.find([label_column], "label_column")[0]
     else:

@@ -57,7 +57,7 @@ def windows(length: int, size: int, overlap: int) -> list[Window]:
 
 def tokenize(texts: Sequence[str], tokenizer: Tokenizer) -> list[Tokens]:
     """The ids that training gives each raw text, with their offsets."""
-    found = []
+    found: list[Tokens] = []
     for at in range(0, len(texts), _TEXTS_AT_ONCE):
         raw = texts[at : at + _TEXTS_AT_ONCE]
         cleaned = [f" {clean(text)[0]}" for text in raw]
