@@ -7,9 +7,10 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+import stat
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 
@@ -37,15 +38,38 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_file(path: Path, content: bytes | str) -> None:
-    """Writes, syncs, then renames."""
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file that is synced and renamed to `path` if the block succeeds.
+
+    A link stays a link to the new content, and a file that is replaced keeps its mode.
+    """
+    old = path.stat() if path.exists() else None
+    if old and not stat.S_ISREG(old.st_mode):  # a rename would replace the pipe or device itself
+        with path.open("wb") as stream:
+            yield stream
+        return
+    path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.partial")
+    mode = stat.S_IMODE(old.st_mode) if old else 0o666
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.unlink(missing_ok=True)
+        # Private content is never readable by others, even while it is being written.
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
         sync(partial)
+        if old:
+            with contextlib.suppress(OSError):  # some file systems have no modes
+                partial.chmod(mode)  # the umask may have narrowed it
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    """Writes, syncs, then renames."""
+    with new_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 @contextlib.contextmanager
@@ -136,12 +160,14 @@ def write_record(path: Path, version: int, fields: Mapping[str, Any]) -> None:
     write_file(path, json.dumps(record, indent=2) + "\n")
 
 
-def read_json(path: Path, fix: str) -> dict[str, Any]:
+def read_json(
+    path: Path, fix: str, object_hook: Callable[[dict[str, Any]], Any] | None = None
+) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=object_hook)
     except FileNotFoundError:
         raise UserError(f"{path} is missing. {fix}") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"{path} is not readable JSON ({error}). {fix}") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. {fix}")
@@ -162,9 +188,33 @@ def check_version(path: Path, found: object, newest: int) -> None:
         )
 
 
+class MissingKeyError(UserError, KeyError):
+    """A record lacks a key that bertpre wrote."""
+
+    __str__ = UserError.__str__  # KeyError's would put the message in quotes
+
+
+class _Fields(dict[str, Any]):
+    """An object in a record, at any depth. Whoever asks for a lost key learns which file it is."""
+
+    path: Path | str = "A record"
+
+    def __missing__(self, key: str) -> Any:
+        raise MissingKeyError(
+            f"{self.path} is damaged: it lacks the key {key!r}. Restore it from a copy, or move "
+            "its folder away and run the command that made it again."
+        )
+
+
 def read_record(path: Path, newest: int, fix: str) -> dict[str, Any]:
     """The fields that `write_record` was given."""
-    record = read_json(path, fix)
+
+    def as_fields(found: dict[str, Any]) -> _Fields:
+        fields = _Fields(found)
+        fields.path = path
+        return fields
+
+    record = read_json(path, fix, as_fields)
     check_version(path, record.pop("format_version", None), newest)
     return record
 
