@@ -23,7 +23,8 @@ from bertpre.progress import Progress
 from bertpre.run.folder import Run
 from bertpre.vocab import files
 from bertpre.vocab.extend import add_terms
-from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
+from bertpre.vocab.normalize import has_turkish_casing
+from bertpre.vocab.spiece import SentencePieceTokenizer, import_model, with_turkish_casing
 from bertpre.vocab.tokenizer import Tokenizer
 from bertpre.vocab.trainer import train_vocabulary
 
@@ -49,6 +50,9 @@ def _vocabulary_settings(config: Pretraining, known: Fingerprint) -> Fingerprint
             found[flag] = fingerprint_files([Path(name)], known.get(flag, ()))
     if not config.init_checkpoint:
         found["do_lower_case"] = vocab.do_lower_case
+        # A stored vocabulary that records no language does not depend on one, and is kept.
+        if vocab.do_lower_case and (not known.get("do_lower_case") or "language" in known):
+            found["language"] = config.corpus.language
     if _is_learned(config):
         found |= {k: v for k, v in vocab._asdict().items() if k.startswith("vocab_") and v}
     return found
@@ -62,7 +66,7 @@ def ensure_vocabulary(plan: Plan[Pretraining], follows_text: bool = True) -> Tok
     """With `follows_text`, a learned vocabulary is learned again when the text has changed."""
     run, config = plan.run, plan.config
     record = files.read_vocabulary_record(run.vocab) if run.vocab.exists() or plan.resumes else {}
-    before = record.get("made_from", {})
+    before = record["made_from"] if record else {}
     now = {"settings": _vocabulary_settings(config, before.get("settings", {})), "text": {}}
     change = difference(before["settings"], now["settings"]) if record else None
     if _is_learned(config) and not plan.resumes and (follows_text or change or not record):
@@ -112,10 +116,14 @@ def _make_tokenizer(plan: Plan[Pretraining]) -> Tokenizer:
             return tokenizer
         lines = Source(Path(vocab.add_tokens), ReadingConfig()).lines(whole=True)
         return add_terms(tokenizer, [line.strip() for _, line in lines if line.strip()])
+    turkish = vocab.do_lower_case and has_turkish_casing(config.corpus.language)
     if not vocab.vocab_file:
-        model = train_vocabulary(_paragraphs(config.corpus), vocab, config.training.random_seed)
+        seed = config.training.random_seed
+        model = train_vocabulary(_paragraphs(config.corpus), vocab, seed, turkish)
         return SentencePieceTokenizer(model, vocab.do_lower_case)
-    tokenizer = SentencePieceTokenizer(import_model(Path(vocab.vocab_file)), vocab.do_lower_case)
+    model = import_model(Path(vocab.vocab_file))
+    model = with_turkish_casing(model) if turkish else model
+    tokenizer = SentencePieceTokenizer(model, vocab.do_lower_case)
     log.info("The vocabulary is %s, of %s tokens.", vocab.vocab_file, f"{len(tokenizer):,}")
     if config.corpus.input_file:  # better now than at the export
         sample = [text[:1000] for text in itertools.islice(_paragraphs(config.corpus), 200)]

@@ -1,5 +1,7 @@
 """Adds a domain's terms to a vocabulary, after its existing ids."""
 
+import itertools
+import json
 import logging
 import re
 from collections.abc import Sequence
@@ -8,7 +10,7 @@ import tokenizers
 from sentencepiece import sentencepiece_model_pb2 as schema
 
 from bertpre.corpus.sentences import UNSPACED
-from bertpre.vocab.normalize import SPACE, normalize
+from bertpre.vocab.normalize import SPACE
 from bertpre.vocab.spiece import SentencePieceTokenizer
 from bertpre.vocab.tokenizer import Tokenizer
 
@@ -24,7 +26,7 @@ def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
     if isinstance(tokenizer, SentencePieceTokenizer):
         extended: Tokenizer = _with_pieces(tokenizer, new)
     else:
-        engine = tokenizers.Tokenizer.from_str(tokenizer.spec)
+        engine = tokenizers.Tokenizer.from_str(_without_gaps(tokenizer))
         engine.add_tokens(
             [tokenizers.AddedToken(x, single_word=not _JOINS_ON.search(x)) for x in new]
         )
@@ -39,6 +41,22 @@ def old_spellings(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
     """For each added id, the old ids that spell it."""
     texts = [piece.replace(SPACE, " ") for piece in extended.tokens[len(old) :]]
     return [old.encode_corpus([text]).ids.tolist() or [old.special.unk] for text in texts]
+
+
+def _without_gaps(tokenizer: Tokenizer) -> str:
+    """tokenizer.json with a reserved token for each id that has none.
+
+    A line that repeats in vocab.txt leaves such a gap. tokenizers numbers new tokens from the
+    count of the old ones, so the first would take the id of the last word.
+    """
+    spec = json.loads(tokenizer.spec)
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):  # a unigram model has a list, which has no gaps
+        taken = set(vocab.values())
+        names = (name for n in itertools.count() if (name := f"[unused{n}]") not in vocab)
+        for gap in sorted(set(range(max(taken))) - taken):
+            vocab[next(names)] = gap
+    return json.dumps(spec)
 
 
 def _is_one_piece(tokenizer: Tokenizer, term: str) -> bool:
@@ -57,7 +75,7 @@ def _with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str]) -> Sentenc
             scores[piece] = proto.pieces.add(piece=piece, score=score).score
 
     for term in terms:
-        whole = normalize(f" {term}", tokenizer.lower_case).replace(" ", SPACE)
+        whole = tokenizer.normalize(f" {term}").replace(" ", SPACE)
         for character in whole:  # one that was spelled in bytes could join nothing
             add(character, lowest)
         if proto.trainer_spec.model_type == schema.TrainerSpec.UNIGRAM:

@@ -26,6 +26,19 @@ _SPECIAL_NAMES = {
     "sep": ["[SEP]", "<sep>"],
     "mask": ["[MASK]", "<mask>"],
 }
+# Ends the name of a model's normalizer, which SentencePiece does not act on. So the casing
+# goes wherever the model goes, and a model without it is tokenized as it always was.
+_TURKISH = "+turkish_casing"
+
+
+def with_turkish_casing(model: bytes) -> bytes:
+    proto = schema.ModelProto.FromString(model)
+    proto.normalizer_spec.name = proto.normalizer_spec.name.removesuffix(_TURKISH) + _TURKISH
+    return proto.SerializeToString()
+
+
+def _is_turkish(proto: Any) -> bool:
+    return proto.normalizer_spec.name.endswith(_TURKISH)
 
 
 def import_model(path: Path) -> bytes:
@@ -58,6 +71,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.lower_case = lower_case
         self._proto = proto = schema.ModelProto.FromString(model)
         rules = proto.normalizer_spec  # an imported model may have its own way with spaces
+        self._turkish = _is_turkish(proto)
         self._keeps_spaces = rules.add_dummy_prefix and not rules.precompiled_charsmap
         names = {piece.piece for piece in proto.pieces}
         special = {k: next(n for n in known if n in names) for k, known in _SPECIAL_NAMES.items()}
@@ -77,8 +91,11 @@ class SentencePieceTokenizer(Tokenizer):
             proto.normalizer_spec.remove_extra_whitespaces = False
         return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
 
+    def normalize(self, text: str) -> str:
+        return normalize(text, self.lower_case, self._turkish)
+
     def encode_corpus(self, texts: Sequence[str]) -> Encoded:
-        normal = [normalize(text, self.lower_case) for text in texts]
+        normal = [self.normalize(text) for text in texts]
         if not self._keeps_spaces:
             normal = [text.lstrip() for text in normal]
         rows = self._processor.encode(normal, num_threads=1, return_type="numpy")
@@ -97,7 +114,7 @@ def _spans_words(proto: Any) -> bool:
 
 def _tokenizer_json(proto: Any, special: dict[str, str], lower_case: bool) -> dict[str, Any]:
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
-    normalizers = normalizer_steps(lower_case)
+    normalizers = normalizer_steps(lower_case, _is_turkish(proto))
     if rules := proto.normalizer_spec.precompiled_charsmap:
         encoded = base64.b64encode(rules).decode()
         normalizers += [{"type": "Precompiled", "precompiled_charsmap": encoded}, *space_steps()]

@@ -14,12 +14,14 @@ from bertpre.config.resolved import Vocabulary
 from bertpre.corpus.sentences import cut_up
 from bertpre.errors import UserError
 from bertpre.vocab.normalize import normalize
+from bertpre.vocab.spiece import with_turkish_casing
 
 log = logging.getLogger(__name__)
 
 _CONTROL_PIECES = ["[MASK]", "[CLS]", "[SEP]", "[SEG_A]", "[SEG_B]"]  # ids 4 to 8
 _FIXED_PIECES = 4 + len(_CONTROL_PIECES) + 256  # with <pad>, <s>, </s>, <unk> and the bytes
 SMALLEST_SIZE = _FIXED_PIECES + 2  # a space and one character
+LARGEST_SIZE = 10_000_000
 _SAMPLE_CHARACTERS_PER_PIECE = 600
 _LONGEST_LINE = 1000  # the trainer skips lines over 4,192 bytes
 _COVERAGE = 0.9995
@@ -30,6 +32,11 @@ def check_size(size: int) -> None:
         raise UserError(
             f"--vocab_size={size} is too small: special tokens and bytes take {_FIXED_PIECES} "
             f"ids. The smallest possible is {SMALLEST_SIZE}."
+        )
+    if size > LARGEST_SIZE:
+        raise UserError(
+            f"--vocab_size={size} is too large. The largest possible is {LARGEST_SIZE}, and "
+            "BERT's own is 30522."
         )
 
 
@@ -81,13 +88,15 @@ def _without(lines: list[str], rare: list[str]) -> Iterator[str]:
     yield from filter(None, dict.fromkeys(line.translate(table).strip() for line in lines))
 
 
-def train_vocabulary(paragraphs: Iterable[str], config: Vocabulary, seed: int) -> bytes:
-    """The content of spiece.model."""
+def train_vocabulary(
+    paragraphs: Iterable[str], config: Vocabulary, seed: int, turkish: bool = False
+) -> bytes:
+    """The content of spiece.model. With `turkish`, the lower case of I is ı."""
     size = config.vocab_size
     check_size(size)
     characters = config.vocab_sample_characters or _SAMPLE_CHARACTERS_PER_PIECE * max(size, 4000)
     sample = sample_lines(paragraphs, characters, seed)
-    lines = [normalize(line, config.do_lower_case) for line in sample]
+    lines = [normalize(line, config.do_lower_case, turkish) for line in sample]
     log.info("Learning %s tokens from %s characters", f"{size:,}", f"{sum(map(len, lines)):,}")
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(seed)
@@ -115,4 +124,4 @@ def train_vocabulary(paragraphs: Iterable[str], config: Vocabulary, seed: int) -
             "The text has only enough for %s tokens, so that is the vocabulary's size, not %s.",
             f"{learned:,}", f"{size:,}",
         )  # fmt: skip
-    return model.getvalue()
+    return with_turkish_casing(model.getvalue()) if turkish else model.getvalue()
