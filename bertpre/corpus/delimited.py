@@ -15,6 +15,12 @@ TEXT_NAMES = frozenset(
     "text texts content contents body document doc article sentence paragraph passage review "  # noqa: SIM905
     "comment message abstract 본문 내용 문장 텍스트 本文 正文".split()
 )
+# Other names that a header often has. They do not say which column is the text.
+_COLUMN_NAMES = TEXT_NAMES | frozenset(
+    "id label labels word words term terms name names title query keyword keywords phrase token "  # noqa: SIM905
+    "question answer input tweet smiles sequence category class".split()
+)
+_ONE_WORD = re.compile(r"[A-Za-z_]\w{0,29}")
 _DELIMITERS = "\t,;|"
 _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
@@ -27,6 +33,7 @@ class Dialect:
     has_header: bool
     lines_above: int  # a title, and the header itself
     regularity: float  # the fraction of the first rows that have every column
+    is_doubtful: bool = False  # the first row could be a header, and could be data
 
 
 def sniff(source: Source, delimiters: str = _DELIMITERS) -> Dialect | None:
@@ -44,23 +51,28 @@ def _dialect(head: list[str], delimiter: str) -> Dialect | None:
     found = []
     for quoting in candidates:
         reader = csv.reader(head, delimiter=delimiter, quoting=quoting, skipinitialspace=True)  # type: ignore[arg-type]
-        rows = [(reader.line_num, row) for row in reader if _filled(row)]
-        widths = collections.Counter(len(row) for _, row in rows if len(row) > 1)
-        if not widths:
-            continue
-        width = widths.most_common(1)[0][0]
-        start = _first_row(rows, width)
-        line, first = rows[start]
-        has_header = _is_header(first) and not _recurs(first, [row for _, row in rows[start + 1 :]])
-        regularity = sum(len(row) == width for _, row in rows[start:]) / len(rows[start:])
-        if start > 20 or start > 2 * len(rows[start:]) + 4:
-            continue
-        if has_header:
-            found.append(Dialect(delimiter, _names(first), True, line, regularity))
-        else:
-            regularity *= 1 - start / len(rows)
-            found.append(Dialect(delimiter, _names([""] * width), False, 0, regularity))
-    return max(found, key=lambda d: d.regularity, default=None)
+        found.append(find_header([(reader.line_num, row) for row in reader], delimiter))
+    return max(filter(None, found), key=lambda d: d.regularity, default=None)
+
+
+def find_header(numbered: list[tuple[int, list[str]]], delimiter: str = "") -> Dialect | None:
+    """From the first rows of a table of 2 or more columns, each with its last line's number."""
+    rows = [(line, row) for line, row in numbered if _filled(row)]
+    widths = collections.Counter(len(row) for _, row in rows if len(row) > 1)
+    if not widths:
+        return None
+    width = widths.most_common(1)[0][0]
+    start = _first_row(rows, width)
+    if start > 20 or start > 2 * len(rows[start:]) + 4:
+        return None
+    (line, first), below = rows[start], [row for _, row in rows[start + 1 :]]
+    regularity = sum(len(row) == width for _, row in rows[start:]) / len(rows[start:])
+    if not _is_header(first) or _recurs(first, below):
+        regularity *= 1 - start / len(rows)
+        return Dialect(delimiter, _names([""] * width), False, 0, regularity)
+    is_named = any(cell.strip().lower() in _COLUMN_NAMES for cell in first)
+    may_be_a_row = not is_named and sum(map(_is_header, below)) >= 0.5 * len(below)
+    return Dialect(delimiter, _names(first), True, line, regularity, may_be_a_row)
 
 
 def _filled(row: list[str]) -> int:
@@ -123,12 +135,35 @@ def _names(header: list[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _single_column(source: Source, delimiter: str) -> Dialect | None:
+def named_column(lines: list[str], delimiter: str = "") -> Dialect | None:
     """A one-column table, if one of the first lines is just a name such as `text`."""
-    for number, line in enumerate(source.head[:6], 1):
+    for number, line in enumerate(lines[:6], 1):
         if (name := line.strip().strip('"')).lower() in TEXT_NAMES:
             return Dialect(delimiter, (name,), True, number, 1.0)
     return None
+
+
+def one_column(source: Source, lines: list[str], delimiter: str = "") -> Dialect:
+    """A single word on the first line is a header, unless the rows are such words too."""
+    first, *below = [line.strip() for line in lines] or [""]
+    if not _ONE_WORD.fullmatch(first):
+        return Dialect(delimiter, ("1",), False, 0, 1.0)
+    is_named = first.lower() in {*_COLUMN_NAMES, (source.config.text_column or "").lower()}
+    alike = sum(bool(_ONE_WORD.fullmatch(line)) for line in below)
+    if not is_named and alike >= 0.5 * _filled(below):
+        return Dialect(delimiter, ("1",), False, 0, 1.0, is_doubtful=True)
+    return Dialect(delimiter, (first,), True, 1, 1.0)
+
+
+def note_doubtful_header(source: Source, dialect: Dialect) -> None:
+    if not dialect.is_doubtful or source.config.text_column:
+        return
+    if dialect.has_header:
+        message = "it is taken as the header, but looks like the rows below it. If it is one of "
+        source.doubt(dialect.lines_above, f"{message}them, put a header above it.")
+    else:
+        message = "it is taken as a row, since it looks like the others. If it is the header, "
+        source.doubt(1, f"{message}name it with --text_column.")
 
 
 def _is_quoted(source: Source, dialect: Dialect) -> bool:
@@ -153,17 +188,14 @@ def _is_by_chance(dialect: Dialect) -> bool:
 
 
 def read_delimited(source: Source, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row, with the number of its first line. A blank line is no row."""
+    """Each row, with the number of its first line."""
     given = source.config.delimiter and source.config.delimiter.replace("\\t", "\t")
     dialect = sniff(source, given or _DELIMITERS)
     if dialect is None or not (dialect.has_header and dialect.regularity > 0.5):
-        dialect = _single_column(source, given or usual_delimiter) or dialect
+        dialect = named_column(source.head, given or usual_delimiter) or dialect
     if dialect is None or _is_by_chance(dialect):
-        name = source.head[0].strip() if source.head else ""
-        if re.fullmatch(r"[A-Za-z_]\w{0,29}", name):
-            dialect = Dialect(given or usual_delimiter, (name,), True, 1, 1.0)
-        else:
-            dialect = Dialect(given or usual_delimiter, ("1",), False, 0, 1.0)
+        dialect = one_column(source, source.head, given or usual_delimiter)
+    note_doubtful_header(source, dialect)
     source.guesses["delimiter"] = repr(dialect.delimiter)
     for number, line in enumerate(source.head[: max(0, dialect.lines_above - 1)], 1):
         if line.strip(_DELIMITERS + " \n"):
@@ -183,11 +215,27 @@ def _are_rows(lines: list[tuple[int, str]], dialect: Dialect) -> bool:
     return width > 1 and rows >= max(3, 0.8 * len(lines))
 
 
+def _could_be_rows(source: Source, lines: list[tuple[int, str]], dialect: Dialect) -> bool:
+    """Whether a record of several lines would also be whole rows, if its quotes were text."""
+    width = len(dialect.columns)
+    if len(lines) < 2 or (width == 1 and not source.keeps_empty_rows):
+        return False
+    return all(line.strip() and line.count(dialect.delimiter) == width - 1 for _, line in lines)
+
+
+def _blank_lines_are_rows(source: Source, dialect: Dialect) -> bool:
+    """In one column they are empty cells, unless the whole file is double-spaced."""
+    every_other = source.head[1::2]
+    is_double_spaced = len(every_other) > 1 and not _filled(every_other)
+    return source.keeps_empty_rows and len(dialect.columns) == 1 and not is_double_spaced
+
+
 def _records(
     source: Source, lines: Iterator[tuple[int, str]], dialect: Dialect
 ) -> Iterator[tuple[int, list[str]]]:
     """A quote that never closes costs one line: the lines that it swallowed are read again."""
     width, quoted = len(dialect.columns), _is_quoted(source, dialect)
+    keeps_blank_lines = _blank_lines_are_rows(source, dialect)
     again: collections.deque[tuple[int, str]] = collections.deque()
     taken: list[tuple[int, str]] = []
 
@@ -215,9 +263,15 @@ def _records(
             if not cells or not fits(cells) or _are_rows(taken[1:], dialect):
                 again.extendleft(reversed(taken[1:]))
                 cells = plain
+            elif _could_be_rows(source, taken, dialect):
+                source.doubt(
+                    taken[0][0],
+                    "a quote opens a cell that takes in the next lines, which look like rows. "
+                    'If they are rows, put that cell in quotes and write its own quote as "".',
+                )
         number = taken[0][0]
         taken.clear()
-        if not line.strip(" \n"):
+        if not line.strip(" \n") and not keeps_blank_lines:
             continue
         if width == 1 and not fits(cells):
             yield number, [line.rstrip("\n")]

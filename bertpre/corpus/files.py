@@ -17,17 +17,21 @@ _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_succes
 class InputFiles:
     paths: tuple[Path, ...]
     skipped: int  # hidden and system files
+    runs: tuple[Path, ...]  # folders inside the input that bertpre writes to
 
 
 def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
     """Expands files, folders, globs and comma-separated lists of them, in a stable order."""
     paths: dict[Path, Path] = {}  # by real path: a file that is named twice is read once
-    skipped = 0
+    skipped, runs = 0, list[Path]()
     for pattern in (part for whole in patterns for part in split_at_commas(whole)):
         found = []
         for match in _matches(pattern, flag):
+            if not _exists(pattern) and (match / LOCK_NAME).exists():
+                runs.append(match)
+                continue
             if match.is_dir():
-                files = list(_walk(match))
+                files = list(_walk(match, runs))
                 visible = [f for f in files if not any(map(is_hidden, f.relative_to(match).parts))]
             else:
                 files = [match]
@@ -41,7 +45,25 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
             paths.setdefault(path.resolve(), path)
     if not paths:
         raise UserError(f"No text was named. Give --{flag} a file, a folder or a glob.")
-    return InputFiles(tuple(paths.values()), skipped)
+    return InputFiles(tuple(paths.values()), skipped, tuple(runs))
+
+
+def check_output_dir(output_dir: Path, patterns: Iterable[str], flag: str) -> None:
+    """A run's folder is left out of the input around it, so a new one must hold none of it."""
+    if not output_dir.is_dir() or (output_dir / LOCK_NAME).exists():
+        return
+    parts = (part for whole in patterns for part in split_at_commas(whole))
+    output = output_dir.resolve()
+    for folder in (x for part in parts for x in _matches(part, flag) if x.is_dir()):
+        for path in _walk(folder, []):
+            # A folder that is named for itself is read even from inside a run.
+            inside = path.relative_to(folder)
+            is_lost = any((folder / parent).resolve() == output for parent in inside.parents)
+            if is_lost and not any(map(is_hidden, inside.parts)):
+                raise UserError(
+                    f"--output_dir={output_dir} holds {path}, which is text of --{flag}. A run's "
+                    "folder is not read as text, so choose a new or empty folder."
+                )
 
 
 def absolute_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
@@ -81,13 +103,16 @@ def _matches(pattern: str, flag: str) -> list[Path]:
     return [Path(name) for name in names]
 
 
-def _walk(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
-    # A link may lead back up, and --output_dir may lie inside the input.
-    if folder.resolve() in ancestors or (ancestors and (folder / LOCK_NAME).exists()):
+def _walk(folder: Path, runs: list[Path], ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The files in the folder. Runs in it, such as --output_dir, are added to `runs` instead."""
+    if folder.resolve() in ancestors:  # a link has led back up
+        return
+    if ancestors and (folder / LOCK_NAME).exists():
+        runs.append(folder)
         return
     for entry in sorted(folder.iterdir()):
         if entry.is_dir():
-            yield from _walk(entry, (*ancestors, folder.resolve()))
+            yield from _walk(entry, runs, (*ancestors, folder.resolve()))
         else:
             yield entry
 

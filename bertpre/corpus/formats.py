@@ -11,8 +11,8 @@ from pathlib import Path
 from bertpre.config import CorpusConfig
 from bertpre.corpus.delimited import TEXT_NAMES, sniff
 from bertpre.corpus.sentences import UNSPACED, last_break, split_sentences
-from bertpre.corpus.source import Source
-from bertpre.corpus.tables import TABLE_READERS, cell, choose_text_columns, text_of
+from bertpre.corpus.source import MAX_RECORD_CHARACTERS, Source
+from bertpre.corpus.tables import TABLE_READERS, Row, cell, choose_text_columns, text_of
 from bertpre.errors import UserError
 
 # What every format's reader yields: paragraphs, and None where a document ends.
@@ -25,7 +25,15 @@ _DOC_OPENS = re.compile(r"<doc\s[^>]*\b(id|title)=.*>\s*$")
 _JSON_OPENS = re.compile(
     r'\s*(\[\s*\{\s*"|\{\s*"(\\.|[^"\\])*"\s*:|\[\s*"(\\.|[^"\\])*"\s*(,|\]\s*$))'
 )
-_MARKUP_OPENS = re.compile(r"\s*<(!doctype html|html[\s>]|\?xml|mediawiki)", re.IGNORECASE)
+_MARKUP_SUFFIXES = {".html", ".htm", ".xhtml", ".xml"}
+_MARKUP_OPENS = re.compile(
+    r"(?>\s*<!--.*?-->)*+\s*"  # a saved page often begins with a comment
+    r"<(!doctype\s|\?xml|mediawiki|(html|head|body|meta|script|div)[\s>])",
+    re.IGNORECASE | re.DOTALL,
+)
+_FASTTEXT_LINE = re.compile(r"^__label__[^\s,;|]+ |[^\s,;|] __label__\S+\s*$")
+_WIKITEXT = "title (WikiText)"
+_WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*$")  # a section's heading has more: ` = = A = = `
 _ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z][a-zA-Z0-9]{1,30});")
 _ROWS_TO_GUESS_FROM = 100
 
@@ -40,8 +48,8 @@ _UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，]{{2}}")
 def detect_format(source: Source) -> str:
     if source.config.input_format != "auto":
         return source.config.input_format
-    if source.is_parquet:
-        return "parquet"
+    if source.binary_format:
+        return source.binary_format
     lines = [line for line in source.head[:400] if line.strip()]
     suffix, start = _content_suffix(source.path), "".join(lines)[:100_000]
     if not lines:
@@ -56,9 +64,12 @@ def detect_format(source: Source) -> str:
     if _JSON_OPENS.match(start):
         whole_lines = objects or (suffix in (".jsonl", ".ndjson") and len(lines[0].strip()) > 1)
         return "jsonl" if whole_lines and len(lines) > 1 else "json"
+    if sum(bool(_FASTTEXT_LINE.search(line)) for line in lines[:20]) > 0.5 * len(lines[:20]):
+        return "fasttext"
     if named := (_SUFFIXES | _JSON_SUFFIXES).get(suffix):
         return named
-    if _MARKUP_OPENS.match(start):
+    is_named_markup = suffix in _MARKUP_SUFFIXES and re.match(r"\s*<", start)
+    if is_named_markup or _MARKUP_OPENS.match(start):
         raise UserError(
             f"{source.path} is HTML or XML. Extract its text first (WikiExtractor does so for "
             "Wikipedia dumps), or train on the markup with --input_format=text."
@@ -101,7 +112,10 @@ def read_paragraphs(source: Source, config: CorpusConfig, files: int) -> Paragra
     name = source.guesses["input_format"] = detect_format(source)
     if name == "text":
         return _read_plain_text(source, config, files)
-    paragraphs = _read_wiki_docs(source) if name == "wikiextractor" else _read_table(source, name)
+    if name == "wikiextractor":
+        paragraphs = _read_wiki_docs(source)
+    else:
+        paragraphs = _read_table(source, name, config.document_separator)
     if config.document_separator == "file":
         return (paragraph for paragraph in paragraphs if paragraph is not None)
     return paragraphs
@@ -122,22 +136,41 @@ def _article(source: Source, title: str, lines: Iterable[str]) -> Paragraphs:
 
 
 def _read_wiki_docs(source: Source) -> Paragraphs:
-    title, lines, in_article = "", list[str](), False
-    for _, line in source.lines(whole=True):
+    title, lines, size, in_article = "", list[str](), 0, False
+    for number, line in source.lines(whole=True):
         opens = line.startswith("<doc") and _DOC_OPENS.match(line)
         if not opens and line.strip() != "</doc>":
             lines.append(line)
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise source.too_long(number)
             continue
         if in_article or any(map(str.strip, lines)):
             yield from _article(source, title, lines)
         named = re.search(r'title="(.*)"', line)
         title = named[1] if named else ""
-        lines, in_article = [], bool(opens)
+        lines, size, in_article = [], 0, bool(opens)
     if any(map(str.strip, lines)):  # the file stops inside an article
         yield from _article(source, title, lines)
 
 
-def _read_table(source: Source, name: str) -> Paragraphs:
+def _is_wikitext(lines: list[str]) -> bool:
+    """WikiText has blank lines around every heading, so only a title begins a document."""
+    filled = [line for line in lines if line.strip()]
+    titles = [line for line in filled if _WIKITEXT_TITLE.match(line)]
+    has_sections = any(line.startswith(" = = ") for line in filled)
+    return bool(titles) and (titles[0] == filled[0] or has_sections)
+
+
+def _split_at_titles(lines: Iterable[str]) -> Paragraphs:
+    follows_a_blank = True  # a formula may look like a title, but has no blank line above it
+    for line in lines:
+        if follows_a_blank and _WIKITEXT_TITLE.match(line):
+            yield None
+        follows_a_blank = not line.strip()
+        yield line
+
+
+def _read_table(source: Source, name: str, separator: str) -> Paragraphs:
     rows = TABLE_READERS[name](source)
     first = list(itertools.islice(rows, _ROWS_TO_GUESS_FROM))
     if not first:
@@ -151,8 +184,16 @@ def _read_table(source: Source, name: str) -> Paragraphs:
         return
     columns = choose_text_columns(source, [row for _, row in first])
     source.guesses["text_column"] = ",".join(columns)
+
+    def text_in(row: Row) -> str:
+        return "\n".join(text_of(cell(row, column)) for column in columns)
+
+    if separator == "auto" and _is_wikitext([text_in(row) for _, row in first]):
+        source.guesses["document_separator"] = _WIKITEXT  # the Hub's copy has a row for each line
+        yield from _split_at_titles(text_in(row) for _, row in itertools.chain(first, rows))
+        return
     for number, row in itertools.chain(first, rows):
-        text = "\n".join(text_of(cell(row, column)) for column in columns)
+        text = text_in(row)
         if text.strip():
             yield from text.splitlines()
             yield None
@@ -209,15 +250,21 @@ def _read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragr
     """`files` counts the input's files: many small ones are taken for a document each."""
     blocks = _blocks(source.head)
     layout, separator = config.line_layout, config.document_separator
+    if separator == "auto" and _is_wikitext(source.head):
+        separator = _WIKITEXT
     if layout == "auto":
-        if separator != "line" and _is_wrapped(blocks):
+        if separator not in ("line", _WIKITEXT) and _is_wrapped(blocks):
             layout = "wrapped"
         else:
             layout = "sentence" if _is_sentences(blocks, config.language) else "paragraph"
     if separator == "auto":
         separator = _guess_separator(source, blocks, layout == "wrapped", files)
     source.guesses.update(line_layout=layout, document_separator=separator)
+    paragraphs = _join_lines(source, layout, separator)
+    yield from _split_at_titles(filter(None, paragraphs)) if separator == _WIKITEXT else paragraphs
 
+
+def _join_lines(source: Source, layout: str, separator: str) -> Paragraphs:
     pending, in_line = "", False  # an unfinished paragraph; whether the last fragment was cut
     for _, line in source.lines(whole=False):
         blank, ends = not in_line and line.isspace(), line.endswith("\n")

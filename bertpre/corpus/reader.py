@@ -42,6 +42,9 @@ class Corpus:
         self.size = sum(path.stat().st_size for path in self.paths)
         self.summary = CorpusSummary(files=len(self.paths))
         self.summary.count_dropped("hidden or system files", files.skipped)
+        self.summary.count_dropped("folders of bertpre runs", len(files.runs))
+        if files.runs:
+            self.summary.first_dropped["folders of bertpre runs"] = str(files.runs[0])
         self.summary.count_dropped("files in --eval_file", len(files.paths) - len(self.paths))
         self._bytes_done = 0
         self._source: Source | None = None

@@ -1,5 +1,6 @@
 """Cleans a paragraph, and splits it into sentences."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ _CONTROL = re.compile(
     r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff\ufffe\uffff]"
 )
 _THAI_GAP = re.compile(r"(?<=[\u0e01-\u0edf])(?= [\u0e01-\u0e2e\u0e40-\u0e44\u0e81-\u0edf])")
+# An ASCII stop, with any quotes or brackets after it, that follows a script that has spaces.
+_SPACED_STOP = re.compile(rf"(?<![{UNSPACED}.!?])[.!?]+[!-~”’»]*\Z")
+_OPENS_APART = re.compile(f"[ {UNSPACED}]")
 _SHORTEST_THAI_SENTENCE = 60
 _LONGEST_SENTENCE = 2000
 _LONGEST_SPLITTER_INPUT = 20_000
@@ -62,7 +66,7 @@ def split_sentences(paragraph: str, language: str | None) -> list[str]:
     sentences, space = [], " "
     for part in cut_up(paragraph, _LONGEST_SPLITTER_INPUT):
         found = sentencex.segment(language, part)
-        for sentence in found if "".join(found) == part else [part]:
+        for sentence in _rejoined(found) if "".join(found) == part else [part]:
             if text := sentence.rstrip(" "):
                 text = space + text
                 if len(text) <= 2 * _SHORTEST_THAI_SENTENCE or (
@@ -73,6 +77,18 @@ def split_sentences(paragraph: str, language: str | None) -> list[str]:
                     sentences += _split_further(text)
             space = " " if sentence.endswith(" ") else ""
     return sentences
+
+
+def _rejoined(sentences: list[str]) -> list[str]:
+    """A stop with no space after it is inside a name, as in `shop.Order`, `v2.Beta` or a URL."""
+    joined = sentences[:1]
+    for before, sentence in itertools.pairwise(sentences):
+        has_space = before.endswith(" ") or _OPENS_APART.match(sentence)
+        if not has_space and _SPACED_STOP.search(before, max(0, len(before) - 16)):
+            joined[-1] += sentence
+        else:
+            joined.append(sentence)
+    return joined
 
 
 def _split_further(text: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import re
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -32,9 +33,9 @@ _COMPRESSIONS = {
 }
 # chardet's `mime_type` cannot serve here: it takes text that opens with "BMW" for a bitmap.
 _NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive, or an Excel or Word file. Unpack it, or save it as CSV or text",
+    rb"PK\x03\x04": "a zip archive, or a Word or OpenDocument file. Unpack it, or save it as text",
     rb"%PDF-": "a PDF. Extract its text first",
-    rb"\xd0\xcf\x11\xe0": "an Office or HWP file. Save it as CSV or text",
+    rb"\xd0\xcf\x11\xe0": "an old Office or HWP file. Save it as .xlsx, CSV or text",
     rb"\{\\rtf": "an RTF file. Save it as plain text",
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it, and name the folder",
 }
@@ -66,6 +67,7 @@ class Source:
         self.guesses: dict[str, str] = {}  # by the name of the flag that overrides each
         self.dropped: collections.Counter[str] = collections.Counter()  # by reason
         self.first_dropped: dict[str, int] = {}  # a line number for each reason
+        self.doubts: dict[str, int] = {}  # what is ambiguous, with its first line
         self.bytes_read = 0
         self._faults = 0
         self._first_fault = 0
@@ -75,9 +77,14 @@ class Source:
         self.compression = next(matches, None)
         with self.open_bytes() as (stream, _):
             start = stream.read(_SAMPLE_BYTES)
-        self.is_parquet = start.startswith(b"PAR1\x15")
-        self.encoding = "utf-8" if self.is_parquet else self._detect_encoding(start)
-        self.head = [] if self.is_parquet else self._read_head()
+        self.binary_format = _binary_format(path, start)
+        self.encoding = "utf-8" if self.binary_format else self._detect_encoding(start)
+        self.head = [] if self.binary_format else self._read_head()
+
+    @property
+    def unit(self) -> str:
+        """What the numbers of its rows count."""
+        return "row" if self.binary_format or self.guesses.get("input_format") == "json" else "line"
 
     @contextlib.contextmanager
     def open_bytes(self) -> Iterator[tuple[BinaryIO, BinaryIO]]:
@@ -187,6 +194,10 @@ class Source:
         if line is not None:
             self.first_dropped.setdefault(reason, line)
 
+    def doubt(self, line: int, message: str) -> None:
+        """Notes that the file could be read in another way, for the caller to warn of."""
+        self.doubts.setdefault(message, line)
+
     def fault(self, reason: str, line: int, fix: str, count: int = 1) -> None:
         """Counts damage, and refuses the file once more than a few of its lines are damaged."""
         self.drop(reason, line, count)
@@ -202,6 +213,16 @@ class Source:
             f"{self.path}, line {line}: a record is longer than {MAX_RECORD_CHARACTERS:,} "
             "characters. Split it, or save it as plain text, which has no such limit."
         )
+
+
+def _binary_format(path: Path, start: bytes) -> str | None:
+    if start.startswith(b"PAR1\x15"):
+        return "parquet"
+    if start.startswith(b"PK\x03\x04"):
+        unreadable = (zipfile.BadZipFile, NotImplementedError, UnicodeError)
+        with contextlib.suppress(*unreadable), zipfile.ZipFile(path) as archive:
+            return "xlsx" if "xl/workbook.xml" in archive.namelist() else None
+    return None
 
 
 def _unmarked_utf16(start: bytes) -> str | None:

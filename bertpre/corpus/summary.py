@@ -50,6 +50,7 @@ class CorpusSummary:
     readings: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     dropped: dict[str, int] = dataclasses.field(default_factory=dict)
     first_dropped: dict[str, str] = dataclasses.field(default_factory=dict)
+    doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # with the first place
     sentence_characters: Lengths = dataclasses.field(default_factory=Lengths)
     document_sentences: Lengths = dataclasses.field(default_factory=Lengths)
     _open_document: int = 0  # sentences so far in the last document
@@ -68,6 +69,8 @@ class CorpusSummary:
             self.readings.append({"first_file": str(source.path), "files": 1, "as": how})
         else:
             same["files"] += 1
+        for message, number in source.doubts.items():
+            self.doubts.setdefault(message, f"{source.path}, {source.unit} {number}")
         for reason, count in source.dropped.items():
             self.count_dropped(reason, count)
             line = source.first_dropped.get(reason)
@@ -97,6 +100,7 @@ class CorpusSummary:
         }
 
     def _warnings(self) -> Iterable[str]:
+        yield from (f"{place}: {message}" for message, place in self.doubts.items())
         single = int(self.document_sentences.counts[1])
         if self.documents == 1:
             yield (
@@ -128,6 +132,14 @@ class CorpusSummary:
                 "Hardly any sentence ends were found, so the text is cut at spaces. Set "
                 "--language or, for text that has no sentences, use --objective=mlm."
             )
+
+
+def warnings_for(facts: dict[str, Any], objective: str) -> list[str]:
+    """Those of `CorpusSummary.finish()`, less any that advise the objective that is in use.
+
+    `mlm` also matches the advice to use `mlm_sop`, which is about pairs that it does not have.
+    """
+    return [x for x in facts["warnings"] if not objective or f"--objective={objective}" not in x]
 
 
 def describe(facts: dict[str, Any]) -> list[str]:

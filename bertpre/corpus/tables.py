@@ -1,102 +1,56 @@
 """Tables of every format as numbered rows, and the choice of their text column."""
 
-import collections
-import json
 import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import ijson
-
 from bertpre.corpus.delimited import TEXT_NAMES, read_delimited
-from bertpre.corpus.source import MAX_RECORD_CHARACTERS, Source
+from bertpre.corpus.json_records import read_json, read_json_lines
+from bertpre.corpus.source import Source
+from bertpre.corpus.workbook import read_workbook
 from bertpre.errors import UserError
 
-# Python writes these, but JSON has no such values. The unescaped quote rules out string content.
-_NOT_A_NUMBER = re.compile(r'(?<=[^\\]": )(NaN|-?Infinity)')
+_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 
 Row = dict[str, Any]
-Rows = Iterator[tuple[int, Row]]  # by line in CSV, TSV and JSON Lines; otherwise by record
+Rows = Iterator[tuple[int, Row]]  # by line, or by record in JSON, Parquet and Excel files
 
 
-def _as_row(record: object) -> Row:
-    return record if isinstance(record, dict) else {"text": record}
+def _as_rows(records: Iterator[tuple[int, object]]) -> Rows:
+    for number, record in records:
+        yield number, record if isinstance(record, dict) else {"text": record}
 
 
-def _json_lines(source: Source) -> Rows:
-    decode = json.JSONDecoder(strict=False).decode
+def _fasttext(source: Source) -> Rows:
+    """Each word that begins with `__label__` is a label, and the rest of the line is the text."""
     for number, line in source.lines(whole=True):
-        if not line.strip():
-            continue
-        try:
-            yield number, _as_row(decode(line.rstrip().removesuffix(",")))
-        except (ValueError, RecursionError):
-            fix = "JSON Lines has one JSON value a line. For other text, set --input_format."
-            source.fault("broken lines", number, fix)
+        if line.strip() or source.keeps_empty_rows:
+            labels, text = _FASTTEXT_LABEL.findall(line), _FASTTEXT_LABEL.sub("", line).strip()
+            yield number, {"label": labels if len(labels) > 1 else "".join(labels), "text": text}
 
 
-class _JsonBytes:
-    """Feeds ijson UTF-8, whatever the file's encoding, and bounds the size of a record."""
+def _times_as_text(kind: Any) -> Any:
+    """The Arrow type, with strings in place of its dates and times."""
+    import pyarrow
+    from pyarrow import types
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._lines = source.lines(whole=False)
-        self.line = 1
-        self.since_record = 0
-
-    def read(self, size: int) -> bytes:
-        if size == 0:  # ijson's probe for the type
-            return b""
-        self.line, text = next(self._lines, (self.line, ""))
-        self.since_record += len(text)
-        if self.since_record > MAX_RECORD_CHARACTERS:
-            raise self._source.too_long(self.line)
-        return _NOT_A_NUMBER.sub("null", text).encode()
+    if types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_times_as_text(field.type)) for field in kind])
+    if types.is_map(kind):
+        return pyarrow.map_(_times_as_text(kind.key_type), _times_as_text(kind.item_type))
+    if types.is_nested(kind):
+        return pyarrow.large_list(_times_as_text(kind.value_type))
+    return pyarrow.string() if types.is_temporal(kind) else kind
 
 
-def _records_path(source: Source) -> str:
-    """ijson's path to the records: a top-level array, a wrapper's array, or top-level objects."""
-    stream, array = _JsonBytes(source), None
-    characters: collections.Counter[str | None] = collections.Counter()  # by outermost array
-    for path, event, value in ijson.parse(stream, multiple_values=True):
-        stream.since_record = 0
-        if not path and event in ("start_array", "end_map"):
-            break
-        if array is None and event == "start_array":
-            array = path
-        elif path == array and event == "end_array":
-            array = None
-        elif event == "string":
-            characters[array] += len(value)
-    if not characters:
-        return "item" if event == "start_array" else ""
-    arrays = [
-        name for name, n in characters.most_common() if name and n > 0.05 * characters.total()
-    ]
-    if not arrays or characters[None] > 0.5 * characters.total():
-        return ""
-    if len(arrays) > 1:
-        raise UserError(
-            f"{source.path} has several arrays ({', '.join(arrays[:5])}), and it is not clear "
-            "which hold the records. Save those as JSON Lines."
-        )
-    return f"{arrays[0]}.item"
-
-
-def _json_array(source: Source) -> Rows:
-    stream = _JsonBytes(source)
+def _python_rows(batch: Any) -> list[Row]:
     try:
-        records = ijson.items(stream, _records_path(source), use_float=True, multiple_values=True)
-        for number, record in enumerate(records, 1):
-            stream.since_record = 0
-            yield number, _as_row(record)
-    except (ijson.JSONError, UnicodeError) as error:
-        raise UserError(
-            f"{source.path}, line {stream.line}: broken JSON ({str(error).splitlines()[0]}). "
-            "Fix it or, if the file is not JSON, set --input_format."
-        ) from None
+        return batch.to_pylist()
+    except (ValueError, OverflowError):  # Python has no nanoseconds, and no year past 9999
+        columns = [column.cast(_times_as_text(column.type)) for column in batch.columns]
+        return batch.from_arrays(columns, batch.schema.names).to_pylist()
 
 
 def _parquet(source: Source) -> Rows:
@@ -110,7 +64,7 @@ def _parquet(source: Source) -> Rows:
         try:
             file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             for batch in file.iter_batches(batch_size=256, use_threads=False):
-                yield from enumerate(batch.to_pylist(), number + 1)
+                yield from enumerate(_python_rows(batch), number + 1)
                 number += batch.num_rows
                 source.bytes_read = size * number // max(1, file.metadata.num_rows)
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
@@ -122,9 +76,11 @@ def _parquet(source: Source) -> Rows:
 TABLE_READERS: dict[str, Callable[[Source], Rows]] = {
     "csv": lambda source: read_delimited(source, ","),
     "tsv": lambda source: read_delimited(source, "\t"),
-    "jsonl": _json_lines,
-    "json": _json_array,
+    "jsonl": lambda source: _as_rows(read_json_lines(source)),
+    "json": lambda source: _as_rows(read_json(source)),
     "parquet": _parquet,
+    "xlsx": read_workbook,
+    "fasttext": _fasttext,
 }
 
 
@@ -195,7 +151,7 @@ def find_column(source: Source, rows: Sequence[Row], name: str, flag: str) -> st
     )
 
 
-_SHORTEST_UNNAMED_TEXT = 12
+SHORTEST_UNNAMED_TEXT = 12
 _NOT_PROSE = re.compile(r"\w+://\S+|[!-~]*\d[!-~]*|[\W\d]*")  # addresses, ids, numbers
 
 
@@ -220,7 +176,7 @@ def choose_text_columns(source: Source, rows: Sequence[Row]) -> list[str]:
     named = [name for name in ranked if _key(name).rpartition(".")[2] in TEXT_NAMES]
     # Without a known name, only something longer than a label passes for the text.
     unnamed = [
-        name for name in ranked if lengths[name] >= _SHORTEST_UNNAMED_TEXT or len(rows[0]) == 1
+        name for name in ranked if lengths[name] >= SHORTEST_UNNAMED_TEXT or len(rows[0]) == 1
     ]
     for candidates, rivals in [(named, named[1:]), (unnamed, ranked[1:])]:
         if not candidates or 2 * lengths[candidates[0]] < lengths[ranked[0]]:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _HELDOUT_FRACTION = 0.05
 _MOST_HELDOUT_TOKENS = 250_000
+_READER_VERSION = 2  # raised when the same files give other shards, so that none are mixed
 _BUCKETS = 1 << 18  # documents are held out by digest, so that copies stay on one side
 
 
@@ -75,7 +76,12 @@ def prepare_store(
 def _shard_folder(folder: Path, made_from: Fingerprint) -> Path:
     work = folder.with_name(f"{folder.name}.shards")
     record = work / "record.json"
-    if record.exists() and not difference(read_record(record, FORMAT_VERSION, ""), made_from):
+    made_from = made_from | {"reader": _READER_VERSION}
+    try:
+        is_same = not difference(read_record(record, FORMAT_VERSION, ""), made_from)
+    except UserError:  # missing or damaged, and shards can always be made again
+        is_same = False
+    if is_same:
         log.info("Keeping %d finished shards", len(list(work.glob("*/*.npz"))))
     else:
         remove_folder(work)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertpre.corpus.summary import describe
+from bertpre.corpus.summary import describe, warnings_for
 from bertpre.errors import UserError
 from bertpre.storage import hash_files, read_record, sha256_of, write_record
 from bertpre.vocab.tokenizer import Tokenizer
@@ -86,7 +86,7 @@ def read_store_record(folder: Path) -> dict[str, Any]:
 
 def store_made_from(folder: Path) -> dict[str, Any]:
     """Empty where there is no store."""
-    return dict(read_store_record(folder)["made_from"]) if (folder / RECORD).exists() else {}
+    return read_store_record(folder)["made_from"] if (folder / RECORD).exists() else {}
 
 
 def open_store(folder: Path, check: tuple[str, ...] = ("train", "heldout")) -> Store:
@@ -120,8 +120,9 @@ def describe_store(store: Store) -> list[str]:
     ]
 
 
-def store_warnings(store: Store, tokenizer: Tokenizer) -> list[str]:
-    warnings = list(store.record["corpus"]["warnings"])
+def store_warnings(store: Store, tokenizer: Tokenizer, objective: str = "") -> list[str]:
+    """Those that matter to `objective`, or all of them."""
+    warnings = warnings_for(store.record["corpus"], objective)
     if not len(store.heldout.tokens):
         warnings.append(
             "The text is too short to hold any out, so the held-out metrics are measured on the "

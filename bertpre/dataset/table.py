@@ -23,6 +23,10 @@ _LABEL_NAMES = {
 }
 _PAIR_NAMES = [("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
 _ROWS_TO_GUESS_FROM = 500
+_ROWS_NAMED = 5
+_PADDED = ("csv", "tsv", "xlsx", "fasttext")  # formats whose files often end in empty rows
+# What pandas, R, databases and spreadsheets write where there is no value.
+MISSING = frozenset({"NA", "N/A", "#N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +36,14 @@ class Table:
     rows: list[tables.Row]
 
     def where(self, index: int) -> str:
-        by_line = self.source.guesses["input_format"] not in ("json", "parquet")
-        return f"{self.source.path}, {'line' if by_line else 'row'} {self.numbers[index]}"
+        return f"{self.source.path}, {self.source.unit} {self.numbers[index]}"
+
+    def where_all(self, indexes: Sequence[int]) -> str:
+        if len(indexes) == 1:
+            return self.where(indexes[0])
+        numbers = ", ".join(str(self.numbers[index]) for index in indexes[:_ROWS_NAMED])
+        more = f" and {len(indexes) - _ROWS_NAMED:,} more" if len(indexes) > _ROWS_NAMED else ""
+        return f"{self.source.path}, {self.source.unit}s {numbers}{more}"
 
     def find(self, names: list[str], flag: str) -> list[str]:
         sample = self.rows[:_ROWS_TO_GUESS_FROM]
@@ -46,9 +56,23 @@ class Table:
         """One list for each column, cleaned as pretraining text is."""
         found = self.find(columns, "text_column")
         texts = [[clean(tables.text_of(x))[0] for x in self.column(name)] for name in found]
-        if empty := [index for index, row in enumerate(zip(*texts, strict=True)) if not any(row)]:
-            log.warning("%d rows have no text, the first at %s.", len(empty), self.where(empty[0]))
+        for name, column in zip(found, texts, strict=True):
+            if empty := [index for index, text in enumerate(column) if not text]:
+                log.warning(
+                    "%s: no text in the column %r. Such a row is used as it is: fill it in, or "
+                    "remove it.", self.where_all(empty), name,
+                )  # fmt: skip
+            if missing := [i for i, text in enumerate(column) if text in MISSING or text == "None"]:
+                log.warning(
+                    "%s: the column %r holds %r, which looks like a missing value. It is used as "
+                    "text: fill it in, or remove the row.",
+                    self.where_all(missing), name, column[missing[0]],
+                )  # fmt: skip
         return texts
+
+
+def _is_filled(value: object) -> bool:
+    return bool(tables.text_of(value).strip())
 
 
 def read_table(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool = False) -> Table:
@@ -56,12 +80,12 @@ def read_table(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool
     last one stay, and plain text is a table whose one column is `text`."""
     path = Path(name).expanduser()
     if not path.is_file():
-        raise UserError(f"--{flag}: {name} is not a file. Name a CSV, TSV or JSON Lines file.")
+        raise UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
     source = Source(path, config, keeps_empty_rows=lines_are_rows)
     kind = source.guesses["input_format"] = detect_format(source)
     if kind in tables.TABLE_READERS:
         numbered = tables.by_rows(list(tables.TABLE_READERS[kind](source)))
-        while kind in ("csv", "tsv") and numbered and not "".join(numbered[-1][1].values()).strip():
+        while kind in _PADDED and numbered and not any(map(_is_filled, numbered[-1][1].values())):
             numbered.pop()
     elif lines_are_rows:
         numbered = [(n, {"text": line.rstrip("\n")}) for n, line in source.lines(whole=True)]
@@ -72,6 +96,8 @@ def read_table(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool
         if reason in ("broken lines", "undecodable lines"):  # rows would go missing, or shift
             raise UserError(f"{path} has {count} {reason}, the first at line {line}. Fix them.")
         log.warning("%s: left out %s: %d, the first at line %s.", path, reason, count, line)
+    for message, number in source.doubts.items():
+        log.warning("%s, %s %d: %s", path, source.unit, number, message)
     if not numbered:
         raise UserError(f"--{flag}: {path} has no rows.")
     return Table(source, [number for number, _ in numbered], [row for _, row in numbered])
@@ -96,12 +122,13 @@ def choose_text_columns(
 ) -> list[str]:
     """One column, or the two of a pair. Columns named as those `trained_on` are taken first."""
     names = {name.casefold() for name in tables.column_names(table.rows[:_ROWS_TO_GUESS_FROM])}
-    if (
-        trained_on
-        and not table.source.config.text_column
-        and names >= set(map(str.casefold, trained_on))
-    ):
-        return list(trained_on)
+    if trained_on and not table.source.config.text_column:
+        if all(map(str.isdecimal, trained_on)):
+            if columns := _numbered_text_columns(table, trained_on):
+                _announce(table, columns)
+                return columns
+        elif names >= set(map(str.casefold, trained_on)):
+            return list(trained_on)
     columns = _guess_text_columns(table, labels)
     if trained_on and len(columns) != len(trained_on):
         raise UserError(
@@ -109,16 +136,46 @@ def choose_text_columns(
             f"{table.source.path} with --text_column."
         )
     if not labels and (len(names) > 1 or not names <= {*TEXT_NAMES, "1"}):
-        log.info("The text is in the column headed %s.", " and ".join(map(repr, columns)))
+        _announce(table, columns)
     return columns
 
 
+def _announce(table: Table, columns: list[str]) -> None:
+    first = next(filter(None, map(tables.text_of, table.column(columns[0]))), "")
+    names = [f"column {x}" if x.isdecimal() else f"the column headed {x!r}" for x in columns]
+    log.info(
+        "The text is in %s, which begins %r. --text_column chooses another.",
+        " and ".join(names), first[:40],
+    )  # fmt: skip
+
+
+def _numbered_text_columns(table: Table, trained_on: Sequence[str]) -> list[str]:
+    """A column's number says little about another file, which may have ids or lack the labels.
+
+    So it is kept only where it holds text here too. Returns nothing if it takes a fresh guess.
+    """
+    lengths = tables.prose_lengths(table.rows[:_ROWS_TO_GUESS_FROM])
+    longest = sorted(lengths, key=lambda name: -lengths[name])[: len(trained_on)]
+    prose = [name for name in lengths if lengths[name] >= tables.SHORTEST_UNNAMED_TEXT]
+    if set(longest) == set(trained_on):
+        return list(trained_on)
+    if set(trained_on) <= set(prose):
+        log.warning(
+            "%s: the model was trained on column %s, which is used, but column %s has longer "
+            "text. If that is the one, name it with --text_column.",
+            table.source.path, " and ".join(trained_on),
+            next(name for name in longest if name not in trained_on),
+        )  # fmt: skip
+        return list(trained_on)
+    if len(prose) == len(trained_on) == 2:
+        return prose if int(trained_on[0]) < int(trained_on[1]) else prose[::-1]
+    return []
+
+
 def _guess_text_columns(table: Table, labels: list[str]) -> list[str]:
-    sample = [
-        {name: value for name, value in row.items() if name not in labels}
-        for row in table.rows[:_ROWS_TO_GUESS_FROM]
-    ]
+    sample = table.rows[:_ROWS_TO_GUESS_FROM]
     if not table.source.config.text_column:
+        sample = [{k: v for k, v in row.items() if k not in labels} for row in sample]
         lengths = tables.prose_lengths(sample)
         names = {name.lower(): name for name in sorted(lengths, key=lambda x: -lengths[x])}
         longest = next(iter(names), "")
@@ -127,6 +184,11 @@ def _guess_text_columns(table: Table, labels: list[str]) -> list[str]:
             if longest in pair and names.keys() >= set(pair):
                 return [names[name] for name in pair]
     columns = tables.choose_text_columns(table.source, sample)
+    if both := [name for name in columns if name in labels and table.source.config.text_column]:
+        raise UserError(
+            f"{table.source.path}: the column {both[0]!r} holds the labels, so the model cannot "
+            "read it as text too. Take it out of --text_column, or name another --label_column."
+        )
     if len(columns) > 2:
         raise UserError("--text_column takes one column, or the two of a pair.")
     return columns

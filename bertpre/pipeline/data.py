@@ -30,7 +30,9 @@ log = logging.getLogger(__name__)
 def ensure_store(plan: Plan[Pretraining], tokenizer: Tokenizer) -> Store:
     run, config = plan.run, plan.config
     stored = store_made_from(run.data)
-    ours = {RECORD, *read_store_record(run.data)["files"]} if stored else set()
+    ours = (
+        {RECORD, *read_store_record(run.data)["files"]} if (run.data / RECORD).exists() else set()
+    )
     strangers = [x for x in run.data.glob("*") if x.name not in ours and not is_hidden(x.name)]
     if strangers or run.data.is_file():
         raise UserError(
@@ -75,11 +77,11 @@ def warn_if_text_changed(config: CorpusConfig, store: Store) -> None:
         log.warning("%s. Training goes on with the text as it was prepared.", change)
 
 
-def announce_store(store: Store, tokenizer: Tokenizer) -> None:
+def announce_store(store: Store, tokenizer: Tokenizer, objective: str = "") -> None:
     """The short form of `inspect`."""
     for line in describe_store(store):
         log.info("%s", line)
-    for warning in store_warnings(store, tokenizer):
+    for warning in store_warnings(store, tokenizer, objective):
         log.warning("%s", warning)
 
 
@@ -88,5 +90,5 @@ def prepare(plan: Plan[Pretraining]) -> Store:
     with plan.run.locked():
         tokenizer = ensure_vocabulary(plan, follows_text=False)
         store = ensure_store(plan, tokenizer)
-    announce_store(store, tokenizer)
+    announce_store(store, tokenizer, plan.config.examples.objective)
     return store

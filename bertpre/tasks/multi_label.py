@@ -1,5 +1,6 @@
 """Any number of labels for each text. A target is 0 or 1 for each: [examples, labels]."""
 
+import collections
 import logging
 import re
 from typing import Any
@@ -10,11 +11,16 @@ from bertpre.dataset.table import Table
 from bertpre.errors import UserError
 from bertpre.tasks.base import Metrics
 from bertpre.tasks.classification import Classification
-from bertpre.tasks.labels import WRITTEN_LIST, as_name, bad_label, names_in
+from bertpre.tasks.labels import (
+    WRITTEN_LIST,
+    YES_OR_NO,
+    announce_classes,
+    as_name,
+    bad_label,
+    names_in,
+)
 
 log = logging.getLogger(__name__)
-
-_YES_OR_NO = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
 
 
 class MultiLabel(Classification):
@@ -25,7 +31,10 @@ class MultiLabel(Classification):
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
         values = table.column(columns[0])
-        return len(columns) > 1 or any(isinstance(x, list) for x in values) or _are_lists(values)
+        if len(columns) > 1 or any(isinstance(x, list) for x in values) or _are_lists(values):
+            return True
+        _ask_about_joined_labels(table, values)
+        return False
 
     @classmethod
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
@@ -36,8 +45,9 @@ class MultiLabel(Classification):
             log.info("Each list has a place for every label, so the labels are numbered from 0.")
             return [str(place) for place in range(len(flags[0]))]
         _refuse_uneven_flags(table, values)
-        names = {name for value in values for name in names_in(value)}
-        return cls._checked(names, table, columns[0], is_guessed)
+        rows = [names_in(value) for value in values]
+        announce_classes(table, rows)
+        return cls._checked({x for names in rows for x in names}, table, columns[0], is_guessed)
 
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
         values = table.column(columns[0])
@@ -52,9 +62,9 @@ class MultiLabel(Classification):
             return targets
         for place, column in enumerate(columns):
             for row, name in enumerate(map(as_name, table.column(column))):
-                if name.lower() not in _YES_OR_NO:
+                if name.lower() not in YES_OR_NO:
                     raise bad_label(table, row, name, "is not 0 or 1.")
-                targets[row, place] = _YES_OR_NO[name.lower()]
+                targets[row, place] = YES_OR_NO[name.lower()]
         return targets
 
     def never_held_out(self, targets: np.ndarray) -> np.ndarray:
@@ -95,7 +105,7 @@ class MultiLabel(Classification):
 def _flags(values: list[Any]) -> list[list[bool]] | None:
     """A column of lists such as `[0, 1, 1]`, with a place for each label; otherwise None."""
     rows = [
-        [_YES_OR_NO.get(name.lower().rstrip(".")) for name in names_in(value)] for value in values
+        [YES_OR_NO.get(name.lower().rstrip(".")) for name in names_in(value)] for value in values
     ]
     if len({len(row) for row in rows}) > 1 or len(rows[0]) < 2 or any(None in x for x in rows):
         return None
@@ -112,6 +122,26 @@ def _refuse_uneven_flags(table: Table, values: list[Any]) -> None:
             f"{table.where(odd)}: the list has another length or other values than the rest, which "
             f"each hold {len(longest)} of 0 and 1. Fix or remove the row."
         )
+
+
+def _ask_about_joined_labels(table: Table, values: list[Any]) -> None:
+    """`a;x`, `a;y` and `b;x` may be three classes, or four labels of which none stands alone."""
+    cells = dict.fromkeys(map(as_name, values))
+    numeric = re.compile(r"-?[\d.]+,\d+|[\[(].*")  # a decimal comma, or a range
+    parts = {cell: set(names_in(cell)) for cell in cells if not numeric.fullmatch(cell)}
+    uses = collections.Counter(name for names in parts.values() if len(names) > 1 for name in names)
+    shared = {name for name, count in uses.items() if count > 1}
+    joined = [cell for cell, names in parts.items() if len(names) > 1 and names & shared]
+    if not joined:
+        return
+    message = (
+        f"{table.source.path}: the label {joined[0]!r} looks like several. Say what it is, with "
+        "--task=multi_label or --task=classification."
+    )
+    if not all(re.fullmatch(r"[^,;|]+(, [^,;|]+)+", cell) for cell in joined):
+        raise UserError(message)
+    if not uses.keys() & cells:  # as in `Lyon, France`, which is more often one name
+        log.warning("%s It is taken as one class.", message)
 
 
 def _are_lists(values: list[Any]) -> bool:

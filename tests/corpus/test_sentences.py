@@ -32,3 +32,10 @@ def test_cleaning_keeps_joiners_and_drops_colour_codes():
 def test_sentences_join_up_to_the_paragraph(raw):
     paragraph, _ = clean(raw)
     assert "".join(split(paragraph)).strip() == paragraph
+
+
+def test_a_stop_with_no_space_after_it_ends_no_sentence():
+    names = ["mill.yard.Gate", "v2.1.Beta", "www.Mill.Org/a?Page=2", "CCO.CN.[Cl-]"]
+    sentences = [f" We saw {name} today." for name in names]
+    assert split("".join(sentences).strip()) == sentences
+    assert split("雨だ!寒い。Yes.雪だ。") == [" 雨だ!", "寒い。", "Yes.", "雪だ。"]
