@@ -31,9 +31,12 @@ def normalize(text: str, lower_case: bool, turkish: bool = False) -> str:
 
 
 def normalizer_steps(lower_case: bool, turkish: bool = False) -> list[dict[str, Any]]:
-    letters = _TURKISH_LOWER.items() if turkish else ()
-    first = [{"type": "Replace", "pattern": {"String": x}, "content": y} for x, y in letters]
-    lowering = [*first, {"type": "Lowercase"}] if lower_case else []
+    lowering: list[dict[str, Any]] = []
+    if lower_case and turkish:
+        for upper, lower in _TURKISH_LOWER.items():
+            lowering.append({"type": "Replace", "pattern": {"String": upper}, "content": lower})
+    if lower_case:
+        lowering.append({"type": "Lowercase"})
     return [{"type": "NFC"}, *lowering, *space_steps()]
 
 
