@@ -25,10 +25,13 @@ PRESETS = {
     "base": Preset(12, 768, 12, 3072, vocab_size=32000),
     "large": Preset(24, 1024, 16, 4096, vocab_size=32000),
 }
+FAMILY_FIELDS = ("family", "embedding_size")
 
 
 @dataclasses.dataclass(frozen=True)
 class BertConfig:
+    """Of any family. `max_position_embeddings` counts only the positions that a token can have."""
+
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
@@ -41,6 +44,9 @@ class BertConfig:
     initializer_range: float = 0.02
     hidden_dropout_prob: float = 0.0
     attention_probs_dropout_prob: float = 0.0
+    # No flag sets these two: they come with a pretrained model.
+    family: str = "bert"  # its `model_type`
+    embedding_size: int = 0  # ELECTRA's; 0 means the hidden size
 
     def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
@@ -61,13 +67,33 @@ class BertConfig:
         return self.hidden_size // self.num_attention_heads
 
     @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def has_nsp_head(self) -> bool:
+        return self.family == "bert"
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """What transformers' tokenizer gives this model."""
+        names = ("input_ids", "attention_mask", "token_type_ids")
+        return names if self.type_vocab_size > 1 else names[:2]
+
+    def stock_fields(self) -> dict[str, Any]:
+        """Those that a BERT's config.json has."""
+        return {k: v for k, v in dataclasses.asdict(self).items() if k not in FAMILY_FIELDS}
+
+    @property
     def parameters(self) -> int:
-        """With the pooler and both pretraining heads."""
-        hidden, inner = self.hidden_size, self.intermediate_size
+        """With the family's pretraining heads."""
+        hidden, inner, width = self.hidden_size, self.intermediate_size, self.embedding_width
         tables = self.vocab_size + self.max_position_embeddings + self.type_vocab_size + 2
+        projection = (width + 1) * hidden if width != hidden else 0
         layer = 4 * hidden * hidden + 2 * hidden * inner + 9 * hidden + inner
-        heads = 2 * hidden * hidden + 6 * hidden + self.vocab_size + 2
-        return tables * hidden + self.num_hidden_layers * layer + heads
+        mlm = (hidden + 3) * width + self.vocab_size
+        nsp = (hidden + 1) * (hidden + 2) if self.has_nsp_head else 0  # with the pooler
+        return tables * width + projection + self.num_hidden_layers * layer + mlm + nsp
 
     def activations(self, length: int) -> int:
         """About how many numbers the backward pass keeps for one token."""
@@ -83,7 +109,7 @@ class BertConfig:
         hidden = self.hidden_size
         keys_and_values = 2 * hidden * hidden
         rest = 2 * hidden * (hidden + self.intermediate_size + length)
-        head = hidden * (hidden + self.vocab_size)
+        head = self.embedding_width * (hidden + self.vocab_size)
         layers = self.num_hidden_layers
         return 6 * (
             layers * keys_and_values + (layers - 1) * rest + masked_fraction * (rest + head)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import tomli_w
 
-from bertpre.config.bert import BertConfig
+from bertpre.config.bert import FAMILY_FIELDS, BertConfig
 from bertpre.config.sections import (
     CorpusConfig,
     DeviceConfig,
@@ -166,18 +166,30 @@ class FinetuneConfig(Sections):
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
 
-def read_bert_config(path: Path, model: str | None = None) -> dict[str, Any]:
-    """The fields of `BertConfig` in a config.json from Google, Hugging Face or bertpre."""
+def read_bert_config(path: Path) -> dict[str, Any]:
+    """The settings in a --bert_config_file from Google, Hugging Face or bertpre."""
     content = read_json(path, "Name a BERT config.json.")
+    if (family := content.get("model_type", "bert")) != "bert":
+        raise UserError(
+            f"{path} has model_type={family!r}, and a new model is a BERT. Name a BERT "
+            "config.json, or start from that model with --init_checkpoint."
+        )
+    return checked_model_fields(content, path, str(path))
+
+
+def checked_model_fields(content: Mapping[str, Any], path: Path, model: str) -> dict[str, Any]:
+    """The sizes and constants in the `content` of a config.json, which has BERT's keys."""
     for key, usual in [
-        ("model_type", "bert"),
         ("position_embedding_type", "absolute"),
         ("is_decoder", False),
         ("tie_word_embeddings", True),
     ]:
         if content.get(key, usual) != usual:
-            raise UserError(f"{model or path} has {key}={content[key]!r}: it is not a stock BERT.")
-    names = [field.name for field in dataclasses.fields(BertConfig)]
+            raise UserError(
+                f"{model} has {key}={content[key]!r}: it is not a stock encoder. "
+                f"Use a model with {key}={usual!r}."
+            )
+    names = [x.name for x in dataclasses.fields(BertConfig) if x.name not in FAMILY_FIELDS]
     values = {name: content[name] for name in names if name in content}
     if "hidden_size" not in values:
         raise UserError(f"{path} has no hidden_size. Name a BERT config.json.")

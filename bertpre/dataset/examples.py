@@ -28,12 +28,16 @@ class Texts:
     def __init__(self, columns: Sequence[Sequence[str]], tokenizer: Tokenizer, limit: int) -> None:
         """`columns` holds the texts, or the first and the second texts of pairs."""
         self._special = tokenizer.special
-        encoded = [tokenizer.encode_corpus([f" {text}" for text in texts]) for texts in columns]
+        between, second_type_id = tokenizer.pair_template
+        self._type_ids = (0, second_type_id)
+        self._endings = [between, (self._special.sep,)][-len(columns) :]  # what follows each text
+        framing = 1 + sum(map(len, self._endings))
+        encoded = [tokenizer.encode_texts(texts) for texts in columns]
         self._ids = [ids for ids, _ in encoded]
         full = np.stack([lengths for _, lengths in encoded])  # [columns, examples]
         self._starts = full.cumsum(axis=1) - full
-        self._kept = _cut_longest_first(full, limit - 1 - len(columns))
-        self.lengths = self._kept.sum(axis=0) + 1 + len(columns)
+        self._kept = _cut_longest_first(full, limit - framing)
+        self.lengths = self._kept.sum(axis=0) + framing
         if cut := int((self._kept < full).any(axis=0).sum()):
             log.warning("%s of %s texts are cut to %d tokens.", f"{cut:,}", f"{len(self):,}", limit)
 
@@ -41,7 +45,7 @@ class Texts:
         return len(self.lengths)
 
     def used_ids(self) -> np.ndarray:
-        return np.unique(np.concatenate([*self._ids, self._special]))
+        return np.unique(np.concatenate([*self._ids, self._special, *self._endings]))
 
     def batch(
         self, indexes: np.ndarray, length: int, targets: np.ndarray | None = None
@@ -53,10 +57,11 @@ class Texts:
             token_ids[row, 0], at = self._special.cls, 1
             for segment, ids in enumerate(self._ids):
                 start, size = self._starts[segment, index], self._kept[segment, index]
+                end = at + size + len(self._endings[segment])
                 token_ids[row, at : at + size] = ids[start : start + size]
-                token_ids[row, at + size] = self._special.sep
-                type_ids[row, at : at + size + 1] = segment
-                at += size + 1
+                token_ids[row, at + size : end] = self._endings[segment]
+                type_ids[row, at:end] = self._type_ids[segment]
+                at = end
         positions = np.tile(np.arange(length, dtype=np.int32), (len(indexes), 1))
         real = positions < np.where(indexes >= 0, self.lengths[indexes], 0)[:, None]
         chosen = np.zeros((len(indexes), 0), np.float32) if targets is None else targets[indexes]

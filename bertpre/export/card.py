@@ -7,13 +7,14 @@ from bertpre.run.manifests import ExportManifest
 from bertpre.run.metrics import describe_metrics
 from bertpre.tasks import Task, task_of
 
+_MLM = "masked language modelling"
 _OBJECTIVES = {
-    "mlm_nsp": "masked language modelling and next-sentence prediction",
-    "mlm_sop": "masked language modelling and sentence-order prediction (1 means swapped)",
-    "mlm": "masked language modelling alone, so its pooler and next-sentence head are untrained",
+    "mlm_nsp": f"{_MLM} and next-sentence prediction",
+    "mlm_sop": f"{_MLM} and sentence-order prediction (1 means swapped)",
+    "mlm": f"{_MLM} alone, so its pooler and next-sentence head are untrained",
 }
 _CNN_USE = """\
-**This is not a stock BERT classifier.** Its CNN head is unknown to transformers, where `AutoModel`
+**This is not a stock {} classifier.** Its CNN head is unknown to transformers, where `AutoModel`
 loads the encoder alone. Predict with `bertpre predict --model=path/to/this/folder`, or export the
 run with `--format=keras`, `saved_model` or `onnx`."""
 
@@ -38,12 +39,14 @@ def _task_arguments(task: Task) -> str:
 
 def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     config, task = pretrained.config, task_of(pretrained)
+    title = pretrained.family.title
     pipeline = task.pipeline if task else "fill-mask"
     if task:
         purpose = f"fine-tuned for {task.spec.task.replace('_', '-')}"
-        usage = _usage(pipeline, _task_arguments(task)) if task.is_stock else _CNN_USE
+        usage = _usage(pipeline, _task_arguments(task)) if task.is_stock else _CNN_USE.format(title)
     else:
-        purpose = f"pretrained by {_OBJECTIVES[pretrained.objective]}"
+        objective = _OBJECTIVES[pretrained.objective] if config.has_nsp_head else _MLM
+        purpose = f"pretrained by {objective}"
         mask = pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask]
         usage = _usage(pipeline, f'"Your text with a {mask} in it"')
     rows = {
@@ -60,8 +63,9 @@ def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items() if value)
     return (
-        f"---\nlibrary_name: transformers\npipeline_tag: {pipeline}\ntags: [bert, bertpre]\n---\n\n"
-        f"# BERT, trained with bertpre\n\nA BERT {purpose}.\n\n{usage}\n\n"
+        f"---\nlibrary_name: transformers\npipeline_tag: {pipeline}\n"
+        f"tags: [{config.family}, bertpre]\n---\n\n"
+        f"# {title}, trained with bertpre\n\nThis {title} is {purpose}.\n\n{usage}\n\n"
         f"| | |\n| --- | --- |\n{table}\n\n"
         "The model reflects its training text, with that text's errors and biases, and can repeat "
         "parts of it. Before you share it, add the text's language, source and licence here.\n"

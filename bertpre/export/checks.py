@@ -32,7 +32,7 @@ def probe(pretrained: PretrainedModel) -> dict[str, np.ndarray]:
         "attention_mask": columns < np.array([[length], [length - 3]]),
         "token_type_ids": columns >= length // 2,
     }
-    return {name: array.astype(np.int32) for name, array in inputs.items()}
+    return {name: inputs[name].astype(np.int32) for name in pretrained.config.input_names}
 
 
 def check_close(found: Any, expected: Any, what: str) -> None:

@@ -1,4 +1,4 @@
-"""The same BERT made of Keras's own layers, so that it loads and trains without bertpre."""
+"""The same model made of Keras's own layers, so that it loads and trains without bertpre."""
 
 from typing import Any
 
@@ -59,8 +59,11 @@ class _Builder:
         """[batch, length, hidden]"""
         positions = ops.cumsum(ops.ones_like(inputs["input_ids"]), axis=1) - 1
         x = self.embed("tokens", inputs["input_ids"]) + self.embed("positions", positions)
-        x = x + self.embed("types", inputs["token_type_ids"])
+        if self.config.type_vocab_size:
+            x = x + self.embed("types", inputs.get("token_type_ids", ops.zeros_like(positions)))
         x = self.dropout(self.norm("encoder.embeddings.output_norm", x))
+        if self.config.embedding_width != self.config.hidden_size:
+            x = self.dense("encoder.embeddings.projection", x)
         mask = ops.expand_dims(ops.cast(inputs["attention_mask"], "bool"), 1)  # [batch, 1, length]
         for index in range(self.config.num_hidden_layers):
             layer = f"encoder.layers.{index}"
@@ -78,14 +81,15 @@ class _Builder:
 def keras_twin(pretrained: PretrainedModel, with_head: bool) -> keras.Model:
     """Outputs `logits` with a task's head; otherwise `last_hidden_state` and `pooler_output`."""
     build = _Builder(pretrained)
-    names = ("input_ids", "attention_mask", "token_type_ids")
+    names = pretrained.config.input_names
     inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in names}
     states = build.encode(inputs)
     outputs = {"last_hidden_state": states}
     if "encoder.pooler.weight" in pretrained.weights:
-        outputs["pooler_output"] = build.dense("encoder.pooler", states[:, 0], "tanh")
+        activation = pretrained.family.pooler_activation
+        outputs["pooler_output"] = build.dense("encoder.pooler", states[:, 0], activation)
     if with_head and (task := task_of(pretrained)):
         head = loaded(task.make_head(build.config), pretrained, "head")
-        features = Features(states, outputs["pooler_output"], inputs["attention_mask"])
+        features = Features(states, outputs.get("pooler_output"), inputs["attention_mask"])
         outputs = {"logits": head.logits(features, build.dropout)}
-    return keras.Model(inputs, outputs, name="bert")
+    return keras.Model(inputs, outputs, name=pretrained.config.family)

@@ -16,22 +16,26 @@ from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import ExportManifest
 from bertpre.tasks import task_of
 
-_INPUTS = [
-    tf.TensorSpec([None, None], tf.int32, name)
-    for name in ("input_ids", "attention_mask", "token_type_ids")
-]
 Forward = Callable[..., dict[str, tf.Tensor]]
+
+
+def _signature(pretrained: PretrainedModel) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec([None, None], tf.int32, name) for name in pretrained.config.input_names]
 
 
 def _forward(pretrained: PretrainedModel) -> tuple[Any, Forward]:
     task = task_of(pretrained)
     model = task.load_model(pretrained) if task else load_encoder(pretrained)
 
-    def forward(input_ids: Any, attention_mask: Any, token_type_ids: Any, key: Any = None) -> Any:
+    def forward(
+        input_ids: Any, attention_mask: Any, token_type_ids: Any = None, key: Any = None
+    ) -> Any:
         output = model(Tokens.padded(input_ids, attention_mask, token_type_ids), key=key)
         if task:
             return {"logits": output}
         states = output.hidden_states[-1]
+        if "encoder.pooler.weight" not in pretrained.weights:
+            return {"last_hidden_state": states}
         return {"last_hidden_state": states, "pooler_output": model.pool(states[:, 0])}
 
     return model, forward
@@ -54,17 +58,17 @@ def write_saved_model(pretrained: PretrainedModel, folder: Path, manifest: Expor
     """`serve` has no dropout, and `train` has. Gradients flow through both."""
     model, forward = _forward(pretrained)
 
-    def serve(input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
+    def serve(input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
         return forward(input_ids, attention_mask, token_type_ids)
 
-    def train(input_ids: Any, attention_mask: Any, token_type_ids: Any) -> Any:
+    def train(input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
         key = tf.random.uniform([2], maxval=2**31 - 1, dtype=tf.int32)
         return forward(input_ids, attention_mask, token_type_ids, key)
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    archive.add_endpoint("serve", serve, _INPUTS)
-    archive.add_endpoint("train", train, _INPUTS)
+    archive.add_endpoint("serve", serve, _signature(pretrained))
+    archive.add_endpoint("train", train, _signature(pretrained))
     archive.write_out(str(folder), verbose=False)
     loaded = tf.saved_model.load(str(folder))  # it owns the variables, so it must stay referenced
     found = loaded.serve(*checks.probe(pretrained).values())
@@ -80,9 +84,10 @@ def write_onnx(pretrained: PretrainedModel, folder: Path, manifest: ExportManife
             "--format=onnx needs the onnx extra: pip install tf2onnx onnxruntime"
         ) from None
     _, forward = _forward(pretrained)
-    function = tf.function(lambda *inputs: forward(*inputs), input_signature=_INPUTS)
+    signature = _signature(pretrained)
+    function = tf.function(lambda *inputs: forward(*inputs), input_signature=signature)
     path = str(folder / "model.onnx")
-    tf2onnx.convert.from_function(function, _INPUTS, opset=17, output_path=path)
+    tf2onnx.convert.from_function(function, signature, opset=17, output_path=path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     found = dict(zip(names, session.run(names, checks.probe(pretrained)), strict=True))

@@ -79,7 +79,8 @@ def write_export(
 ) -> None:
     """The tokenizer is checked on `texts`."""
     with export_folder(path, dataclasses.asdict(manifest), kept_weights) as folder:
-        write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length)
+        has_segments = "token_type_ids" in pretrained.config.input_names
+        write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length, has_segments)
         check_same_ids(pretrained.tokenizer, (folder / SPEC).read_text(encoding="utf-8"), texts)
         with full_precision():
             _WRITERS[manifest.format](pretrained, folder, manifest)

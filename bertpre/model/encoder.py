@@ -1,4 +1,4 @@
-"""BERT's encoder: embeddings, a stack of post-norm layers, and the pooler."""
+"""The encoder of every family: embeddings, a stack of post-norm layers, and the pooler."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ import tensorflow as tf
 from bertpre.config import BertConfig
 from bertpre.model.dropout import Key, dropout, split_key
 from bertpre.model.layers import ACTIVATIONS, Module
-from bertpre.model.operations import product, project
+from bertpre.model.operations import LayerNormalization, product, project
+from bertpre.pretrained.families import family_of
 
 
 class Tokens(NamedTuple):
@@ -21,8 +22,10 @@ class Tokens(NamedTuple):
     sequence_ids: tf.Tensor  # which of the sequence's packed pairs, from 1; 0 is padding
 
     @classmethod
-    def padded(cls, token_ids: Any, attention_mask: Any, type_ids: Any) -> "Tokens":
+    def padded(cls, token_ids: Any, attention_mask: Any, type_ids: Any = None) -> "Tokens":
         """One sequence a row, as transformers takes it."""
+        if type_ids is None:
+            type_ids = tf.zeros_like(token_ids)
         token_ids, mask, type_ids = (
             tf.cast(x, tf.int32) for x in (token_ids, attention_mask, type_ids)
         )
@@ -45,13 +48,21 @@ def _by_position(x: tf.Tensor) -> tf.Tensor:
     return tf.reshape(tf.transpose(x), [-1])
 
 
+def embedding_norm(owner: Module) -> Any:
+    """Like `Module.norm`, at the width of the embeddings."""
+    layer = LayerNormalization(epsilon=owner.config.layer_norm_eps, dtype=owner.dtype_policy)
+    return owner.declare(layer, "vectors", None, owner.config.embedding_width)
+
+
 class Embeddings(Module):
     def __init__(self, config: BertConfig, dtype: Any) -> None:
         super().__init__(config, dtype)
-        self.tokens = self.table(config.vocab_size, config.hidden_size)
-        self.positions = self.table(config.max_position_embeddings, config.hidden_size)
-        self.types = self.table(config.type_vocab_size, config.hidden_size)
-        self.output_norm = self.norm()
+        width, hidden = config.embedding_width, config.hidden_size
+        self.tokens = self.table(config.vocab_size, width)
+        self.positions = self.table(config.max_position_embeddings, width)
+        self.types = self.table(config.type_vocab_size, width) if config.type_vocab_size else None
+        self.output_norm = embedding_norm(self)
+        self.projection = self.dense(width, hidden) if width != hidden else None
         self._chosen: Any = None  # [chosen, hidden] rows that stand in for theirs in `tokens`
 
     def choose_rows(self, ids: np.ndarray) -> keras.Variable:
@@ -59,7 +70,7 @@ class Embeddings(Module):
 
         Updating a whole table is much of a small step, and a task's text uses little of it.
         """
-        self._chosen = self.table(len(ids), self.config.hidden_size)
+        self._chosen = self.table(len(ids), self.config.embedding_width)
         self._places = np.full(self.config.vocab_size, -1, np.int32)
         self._places[ids] = np.arange(len(ids))
         return self._chosen
@@ -85,15 +96,13 @@ class Embeddings(Module):
     ) -> tf.Tensor:
         """Takes ids as [batch, length], and returns [length * batch, hidden]."""
         tokens, types, positions = map(_by_position, (token_ids, type_ids, position_ids))
-        summed = tf.add_n(
-            [
-                self._of_tokens(tokens),
-                tf.gather(self.positions, positions),
-                tf.gather(self.types, types),
-            ]
-        )
-        normed = tf.cast(self.output_norm(summed), self.compute_dtype)
-        return dropout(normed, self.config.hidden_dropout_prob, key, keras.ops.shape(token_ids)[0])
+        rows = [self._of_tokens(tokens), tf.gather(self.positions, positions)]
+        if self.types is not None:
+            has_segments = self.config.type_vocab_size > 1  # or both texts share the one row
+            rows.append(tf.gather(self.types, types if has_segments else tf.zeros_like(types)))
+        x = tf.cast(self.output_norm(tf.add_n(rows)), self.compute_dtype)
+        x = dropout(x, self.config.hidden_dropout_prob, key, keras.ops.shape(token_ids)[0])
+        return x if self.projection is None else self.projection(x)
 
 
 def attention_bias(query_sequences: tf.Tensor, key_sequences: tf.Tensor) -> tf.Tensor:
@@ -155,11 +164,12 @@ class EncoderLayer(Module):
 
 
 class Encoder(Module):
-    def __init__(self, config: BertConfig, dtype: Any = "float32") -> None:
+    def __init__(self, config: BertConfig, dtype: Any = "float32", has_pooler: bool = True) -> None:
         super().__init__(config, dtype)
         self.embeddings = Embeddings(config, dtype)
         self.layers = [EncoderLayer(config, dtype) for _ in range(config.num_hidden_layers)]
-        self.pooler = self.dense(config.hidden_size, config.hidden_size, "heads")
+        if has_pooler:
+            self.pooler = self.dense(config.hidden_size, config.hidden_size, "heads")
         self.recompute = False  # run each layer again in the backward pass, to save memory
 
     def call(
@@ -193,4 +203,5 @@ class Encoder(Module):
         return again(queries, states), None
 
     def pool(self, cls_states: tf.Tensor) -> tf.Tensor:
-        return tf.tanh(self.pooler(cls_states))
+        activation = family_of(self.config).pooler_activation
+        return (ACTIVATIONS | {"tanh": tf.tanh})[activation](self.pooler(cls_states))

@@ -18,7 +18,7 @@ class Features(NamedTuple):
     """What a head is given."""
 
     states: Any  # [batch, length, hidden]
-    pooled: Any  # [batch, hidden]
+    pooled: Any  # [batch, hidden] None unless the head `reads_pooled`
     mask: Any  # [batch, length] 0 for padding
 
 
@@ -26,6 +26,7 @@ class Head(Module):
     """Made of Keras's own layers and `keras.ops`, so that the Keras export can hold it as it is."""
 
     reads_only_cls = False  # then the last layer is computed at `[CLS]` alone
+    reads_pooled = False  # otherwise a model's files need no pooler
 
     def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
         """In float32. `drop` applies dropout."""
@@ -33,9 +34,10 @@ class Head(Module):
 
 
 class LinearHead(Head):
-    """BERT's own."""
+    """The family's own: the pooler is the dense layer and the activation before it."""
 
     reads_only_cls = True
+    reads_pooled = True
 
     def __init__(self, config: BertConfig, outputs: int, dtype: Any) -> None:
         super().__init__(config, dtype)
@@ -80,6 +82,7 @@ class TaskModel(Module):
         encoder_key, head_key = split_key(key, 2)
         positions = tf.zeros_like(tokens.token_ids[:, :1]) if self.head.reads_only_cls else None
         states = self.encoder(tokens, output_positions=positions, key=encoder_key).hidden_states[-1]
-        features = Features(states, self.encoder.pool(states[:, 0]), tokens.sequence_ids)
+        pooled = self.encoder.pool(states[:, 0]) if self.head.reads_pooled else None
+        features = Features(states, pooled, tokens.sequence_ids)
         probability = self.config.hidden_dropout_prob
         return self.head.logits(features, lambda x: dropout(x, probability, head_key))

@@ -11,10 +11,11 @@ from bertpre.config import BertConfig
 from bertpre.errors import UserError
 from bertpre.model import initialization
 from bertpre.model.encoder import Encoder
+from bertpre.model.heads import TaskModel
 from bertpre.model.initialization import OUTPUT_BIAS, POSITION_TABLE, TOKEN_TABLE, Shapes
 from bertpre.model.layers import Module, set_weights, weight_shapes
 from bertpre.model.pretraining import PretrainingModel
-from bertpre.pretrained.bert import Weights, huggingface_name
+from bertpre.pretrained.bert import Weights
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.vocab.extend import old_spellings
 from bertpre.vocab.tokenizer import Tokenizer
@@ -39,15 +40,22 @@ def loaded(
 ) -> M:
     """Weights whose names begin as `optional` are zero if they are missing."""
     shapes = weight_shapes(model, prefix)
-    missing = _missing(pretrained.weights, shapes, pretrained.name)
+    missing = _missing(pretrained.weights, shapes, pretrained)
+    optional += _unused(model)
     if needed := [name for name in missing if not name.startswith(optional)]:
         raise UserError(
-            f"{pretrained.name} has no {_layers_of(needed)}, which this needs. "
+            f"{pretrained.name} has no {_layers_of(needed, pretrained)}, which this needs. "
             "Use a model that was saved with that head."
         )
     zeros = {name: np.zeros(shapes[name], np.float32) for name in missing}
     set_weights(model, pretrained.weights | zeros, prefix)
     return model
+
+
+def _unused(model: Module) -> tuple[str, ...]:
+    """How the names begin of weights that the model holds, but never reads."""
+    is_idle = isinstance(model, TaskModel) and not model.head.reads_pooled
+    return ("encoder.pooler",) if is_idle else ()
 
 
 def load_encoder(pretrained: PretrainedModel) -> Encoder:
@@ -66,9 +74,9 @@ def continued_weights(
     shapes = weight_shapes(model)
     kept = {name: array for name, array in start.weights.items() if not name.startswith("head.")}
     _fit_tables(kept, start, model.config, tokenizer)
-    missing = _missing(kept, shapes, start.name)
-    if missing:
-        log.info("Not in %s, so freshly initialised: %s", start.name, _layers_of(missing))
+    missing = _missing(kept, shapes, start)
+    if named := [name for name in missing if not name.startswith(_unused(model))]:
+        log.info("Not in %s, so freshly initialised: %s", start.name, _layers_of(named, start))
     fresh = {name: shapes[name] for name in missing}
     return kept | initialization.classic_weights(fresh, model.config.initializer_range, seed)
 
@@ -90,19 +98,24 @@ def _fit_tables(
         weights[POSITION_TABLE] = np.resize(table[: start.max_length], (rows, table.shape[1]))
 
 
-def _missing(weights: Weights, shapes: Shapes, source: str) -> list[str]:
+def _missing(weights: Weights, shapes: Shapes, source: PretrainedModel) -> list[str]:
     """A weight of another shape, or a hole in the encoder, is refused."""
     for name, shape in shapes.items():
         if name in weights and weights[name].shape != shape:
             raise UserError(
-                f"{source}: {huggingface_name(name)} has shape {weights[name].shape}, but its "
-                f"config.json means {shape}. Restore the model's files."
+                f"{source.name}: {source.family.stored_name(name)} has shape "
+                f"{weights[name].shape}, but its config.json means {shape}. "
+                "Restore the model's files."
             )
         if name not in weights and name.startswith(("encoder.embeddings", "encoder.layers")):
-            raise UserError(f"{source} lacks {huggingface_name(name)}, so it is not a whole BERT.")
+            raise UserError(
+                f"{source.name} lacks {source.family.stored_name(name)}, so it is not a whole "
+                f"{source.family.title}. Restore the model's files."
+            )
     return [name for name in shapes if name not in weights]
 
 
-def _layers_of(names: Iterable[str]) -> str:
+def _layers_of(names: Iterable[str], source: PretrainedModel) -> str:
     """For a message: each layer once, under the name that the model's files use."""
-    return ", ".join(dict.fromkeys(huggingface_name(name).rpartition(".")[0] for name in names))
+    stored = map(source.family.stored_name, names)
+    return ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in stored))

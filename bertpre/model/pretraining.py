@@ -1,4 +1,4 @@
-"""The encoder with the masked-LM head and the next-sentence head."""
+"""The encoder with the masked-LM head and, in a BERT, the next-sentence head."""
 
 from typing import Any, NamedTuple
 
@@ -7,24 +7,26 @@ import tensorflow as tf
 
 from bertpre.config import BertConfig
 from bertpre.model.dropout import Key
-from bertpre.model.encoder import Encoder, Tokens
+from bertpre.model.encoder import Encoder, Tokens, embedding_norm
 from bertpre.model.layers import ACTIVATIONS, Module
 from bertpre.model.vocabulary_loss import Candidates, sampled_loss, vocabulary_loss
+from bertpre.pretrained.families import family_of
 
 
 class PretrainingLogits(NamedTuple):
     mlm: tf.Tensor  # [batch * predictions, vocabulary]
-    nsp: tf.Tensor  # [batch * pairs, 2]
+    nsp: tf.Tensor  # [batch * pairs, 2] zeros in a family without that head
 
 
 class PretrainingModel(Module):
     def __init__(self, config: BertConfig, dtype: Any = "float32") -> None:
         super().__init__(config, dtype)
-        self.encoder = Encoder(config, dtype)
-        self.mlm_dense = self.dense(config.hidden_size, config.hidden_size)
-        self.mlm_norm = self.norm()
+        self.encoder = Encoder(config, dtype, has_pooler=config.has_nsp_head)
+        self.mlm_dense = self.dense(config.hidden_size, config.embedding_width)
+        self.mlm_norm = embedding_norm(self)
         self.mlm_bias = self.table(config.vocab_size)
-        self.nsp = self.dense(config.hidden_size, 2, "heads")
+        if config.has_nsp_head:
+            self.nsp = self.dense(config.hidden_size, 2, "heads")
 
     def call(
         self,
@@ -45,13 +47,16 @@ class PretrainingModel(Module):
         cls_positions: tf.Tensor,
         key: Key,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """What `mlm_loss` takes, [batch * predictions, hidden], and the NSP logits."""
+        """What `mlm_loss` takes, [batch * predictions, embedding], and the NSP logits."""
         output_positions = tf.concat([mlm_positions, cls_positions], axis=1)
         states = self.encoder(tokens, output_positions=output_positions, key=key).hidden_states[-1]
         count, hidden = keras.ops.shape(mlm_positions)[1], self.config.hidden_size
         masked = tf.reshape(states[:, :count], [-1, hidden])  # [batch * predictions, hidden]
         first = tf.reshape(states[:, count:], [-1, hidden])  # [batch * pairs, hidden]
-        masked = self.mlm_norm(ACTIVATIONS[self.config.hidden_act](self.mlm_dense(masked)))
+        activation = family_of(self.config).mlm_activation or self.config.hidden_act
+        masked = self.mlm_norm(ACTIVATIONS[activation](self.mlm_dense(masked)))
+        if not self.config.has_nsp_head:
+            return masked, tf.zeros([keras.ops.shape(first)[0], 2])
         return masked, tf.cast(self.nsp(self.encoder.pool(first)), tf.float32)
 
     def mlm_loss(

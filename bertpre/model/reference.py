@@ -1,4 +1,4 @@
-"""BERT in plain NumPy, for one sequence.
+"""The encoder in plain NumPy, for one sequence.
 
 Exports are checked against it, and the report needs no TensorFlow with it.
 """
@@ -15,6 +15,7 @@ _ACTIVATIONS = {
     "gelu": lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
     "gelu_new": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
 }
 
 
@@ -35,9 +36,13 @@ def _norm(model: PretrainedModel, name: str, x: np.ndarray) -> np.ndarray:
 
 def encode(model: PretrainedModel, token_ids: np.ndarray, type_ids: np.ndarray) -> Encoded:
     weights, config, attentions = model.weights, model.config, []
-    lookups = {"tokens": token_ids, "positions": np.arange(len(token_ids)), "types": type_ids}
+    lookups = {"tokens": token_ids, "positions": np.arange(len(token_ids))}
+    if config.type_vocab_size:
+        lookups["types"] = np.minimum(type_ids, config.type_vocab_size - 1)
     rows = [weights[f"encoder.embeddings.{k}"][ids] for k, ids in lookups.items()]
     x = _norm(model, "encoder.embeddings.output_norm", np.array(rows, np.float64).sum(axis=0))
+    if config.embedding_width != config.hidden_size:
+        x = dense(model, "encoder.embeddings.projection", x)
     for index in range(config.num_hidden_layers):
         layer = f"encoder.layers.{index}"
         query, key, value = (
@@ -59,10 +64,11 @@ def encode(model: PretrainedModel, token_ids: np.ndarray, type_ids: np.ndarray) 
 def mlm_logits(model: PretrainedModel, states: np.ndarray) -> np.ndarray:
     """From [..., hidden] to [..., vocabulary]."""
     x = dense(model, "mlm_dense", states)
-    x = _norm(model, "mlm_norm", _ACTIVATIONS[model.config.hidden_act](x))
+    activation = model.family.mlm_activation or model.config.hidden_act
+    x = _norm(model, "mlm_norm", _ACTIVATIONS[activation](x))
     table = model.weights["encoder.embeddings.tokens"]
     return x.astype(table.dtype) @ table.T + model.weights["mlm_bias"]
 
 
 def pool(model: PretrainedModel, states: np.ndarray) -> np.ndarray:
-    return np.tanh(dense(model, "encoder.pooler", states[0]))
+    return _ACTIVATIONS[model.family.pooler_activation](dense(model, "encoder.pooler", states[0]))

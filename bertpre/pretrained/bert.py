@@ -1,6 +1,7 @@
 """Converts between our names for BERT's weights and Hugging Face's, which files use.
 
 Ours are the paths of the layers' attributes. A matrix is [outputs, inputs] under either name.
+A run's checkpoints have BERT's names whatever the family.
 """
 
 import re
@@ -26,6 +27,7 @@ _PREFIXES = {
     "encoder.embeddings.positions": "bert.embeddings.position_embeddings.weight",
     "encoder.embeddings.types": "bert.embeddings.token_type_embeddings.weight",
     "encoder.embeddings.output_norm": "bert.embeddings.LayerNorm",
+    "encoder.embeddings.projection": "bert.embeddings_project",  # ELECTRA's
     **{f"encoder.layers.#.{k}": f"bert.encoder.layer.#.{v}" for k, v in _OF_A_LAYER.items()},
     "encoder.pooler": "bert.pooler.dense",
     "mlm_dense": "cls.predictions.transform.dense",
@@ -37,7 +39,7 @@ _PREFIXES = {
 }
 
 
-def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
+def renamed(name: str, prefixes: Mapping[str, str]) -> str:
     for old, new in prefixes.items():
         if match := re.match(re.escape(old).replace(r"\#", r"(\d+)"), name):
             return new.replace("#", "".join(match.groups())) + name[match.end() :]
@@ -45,7 +47,7 @@ def _renamed(name: str, prefixes: Mapping[str, str]) -> str:
 
 
 def huggingface_name(name: str) -> str:
-    return _renamed(name, _PREFIXES)
+    return renamed(name, _PREFIXES)
 
 
 def to_huggingface(weights: Weights) -> dict[str, np.ndarray]:
@@ -54,11 +56,10 @@ def to_huggingface(weights: Weights) -> dict[str, np.ndarray]:
 
 def from_huggingface(stored: Mapping[str, np.ndarray]) -> Weights:
     ours = {theirs: name for name, theirs in _PREFIXES.items()}
-    return {_renamed(_usual(k), ours): v.astype(np.float32, copy=False) for k, v in stored.items()}
+    return {renamed(_usual(k), ours): v.astype(np.float32, copy=False) for k, v in stored.items()}
 
 
 def _usual(name: str) -> str:
-    """Older models call a norm's weights gamma and beta, and a bare encoder has no prefix."""
+    """Older models call a norm's weights gamma and beta."""
     name = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name))
-    name = name.replace("cls.predictions.decoder.bias", "cls.predictions.bias")
-    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.", "pooler.")) else name
+    return name.replace("cls.predictions.decoder.bias", "cls.predictions.bias")

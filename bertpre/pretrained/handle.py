@@ -7,6 +7,8 @@ from typing import Any, Self
 
 from bertpre.config import BertConfig
 from bertpre.pretrained.bert import Weights, from_huggingface
+from bertpre.pretrained.families import family_of
+from bertpre.pretrained.family import Family
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.folder import Run
 from bertpre.run.manifests import FinetuningManifest, TaskSpec
@@ -24,6 +26,14 @@ class PretrainedModel:
     objective: str = "mlm_nsp"
     task: TaskSpec | None = None  # if bertpre fine-tuned it
     config_json: dict[str, Any] = dataclasses.field(default_factory=dict)  # if it has one
+
+    def __post_init__(self) -> None:
+        if not self.config.has_nsp_head:
+            self.objective = "mlm"
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config)
 
     @functools.cached_property
     def weights(self) -> Weights:

@@ -12,10 +12,9 @@ import safetensors
 import safetensors.numpy
 
 from bertpre import storage
-from bertpre.config import BertConfig
-from bertpre.config.config import read_bert_config
 from bertpre.errors import UserError
-from bertpre.pretrained.bert import Weights, from_huggingface
+from bertpre.pretrained.families import family_of, read_model_config
+from bertpre.pretrained.family import Stored
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.folder import Run
 from bertpre.run.manifests import EXPORT_MANIFEST, ExportManifest
@@ -87,13 +86,14 @@ def _download(name: str) -> Path:
         config = fetch(CONFIG)
         if config is None:
             raise FileNotFoundError(f"no {CONFIG} was found")
-        read_bert_config(config, name)  # before the large files
+        read_model_config(config, name)  # before the large files
         if not fetch(WEIGHTS) and (index := fetch(_INDEX)):
             for shard in _shard_names(index):
                 fetch(shard)
         fetch(tokenizer_files.CONFIG)
         if not fetch(tokenizer_files.SPEC):
-            fetch(tokenizer_files.WORDS)
+            if not fetch(tokenizer_files.WORDS) and fetch(tokenizer_files.BPE_TOKENS):
+                fetch(tokenizer_files.BPE_MERGES)
             fetch(tokenizer_files.ADDED)
         if fetch(EXPORT_MANIFEST):
             fetch(tokenizer_files.SPIECE)
@@ -111,17 +111,19 @@ def _download(name: str) -> Path:
 
 def _shard_names(index: Path) -> list[str]:
     names = storage.read_json(index, "Restore it.").get("weight_map", {}).values()
+    if not names:
+        raise UserError(f"{index} lists no weights. Restore it.")
     return sorted({Path(name).name for name in names})
 
 
 def read_folder(folder: Path, name: str) -> PretrainedModel:
     if not (folder / CONFIG).exists():
         raise UserError(f"{name} has no {CONFIG}. Name a run, an exported folder or a Hub model.")
-    try:
-        config = BertConfig.of(read_bert_config(folder / CONFIG, name))
-    except TypeError:
-        raise UserError(f"{name}: its {CONFIG} lacks some of BERT's sizes.") from None
-    files = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else [WEIGHTS]
+    config = read_model_config(folder / CONFIG, name)
+    is_sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
+    files = _shard_names(folder / _INDEX) if is_sharded else [WEIGHTS]
+    if is_sharded and (lost := next((x for x in files if not (folder / x).exists()), None)):
+        raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")
     if not (folder / files[0]).exists():
         raise UserError(
             f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they "
@@ -135,25 +137,27 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
         )
     stated = tokenizer_files.read_tokenizer_config(folder).get("model_max_length") or 1e9
     manifest = ExportManifest.read(folder) or ExportManifest("huggingface")
+    config_json = storage.read_json(folder / CONFIG, "Restore it.")
+    paths = [folder / file for file in files]
     return PretrainedModel(
         name,
         config,
         tokenizer,
         int(min(stated, config.max_position_embeddings)),
-        lambda: _read_weights([folder / file for file in files]),
+        lambda: family_of(config).read_weights(_read_shards(paths), config_json),
         manifest.objective,
         manifest.task_head,
-        storage.read_json(folder / CONFIG, "Restore it."),
+        config_json,
     )
 
 
-def _read_weights(paths: list[Path]) -> Weights:
+def _read_shards(paths: list[Path]) -> Stored:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16; slow to import)
 
-    weights: Weights = {}
+    weights: Stored = {}
     for path in paths:
         try:
-            weights |= from_huggingface(safetensors.numpy.load_file(path))
+            weights |= safetensors.numpy.load_file(path)
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"{path} is damaged ({error}). Restore it.") from None
     return weights

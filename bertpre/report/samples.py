@@ -58,7 +58,7 @@ def _is_whole(ids: np.ndarray, at: int, tokenizer: Tokenizer) -> bool:
 
 def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
     """The first whole word from the middle on; failing that, part of one."""
-    pieces = [tokenizer.tokens[i] for i in ids]
+    pieces = [tokenizer.readable_tokens[i] for i in ids]
     places = [
         at
         for at in range(len(ids) // 2, len(ids) - 1)
@@ -91,15 +91,16 @@ def _fill(pretrained: PretrainedModel, ids: np.ndarray, at: int) -> Filled:
         f"{before} " if through[len(before) :].startswith(" ") else before,
         tokenizer.tokens[tokenizer.special.mask],
         whole[len(through) :],
-        tokenizer.tokens[ids[at]],
-        [(tokenizer.tokens[i], float(probabilities[i])) for i in best],
+        tokenizer.readable_tokens[ids[at]],
+        [(tokenizer.readable_tokens[i], float(probabilities[i])) for i in best],
     )
 
 
 def _attention(pretrained: PretrainedModel, ids: np.ndarray) -> list[AttentionMap]:
     """The first and the last head, of the first and the last layer."""
     tokenizer, layers = pretrained.tokenizer, _encode(pretrained, ids).attentions
-    pieces = [tokenizer.tokens[i] for i in (tokenizer.special.cls, *ids, tokenizer.special.sep)]
+    framed = (tokenizer.special.cls, *ids, tokenizer.special.sep)
+    pieces = [tokenizer.readable_tokens[i] for i in framed]
     return [
         AttentionMap(layer + 1, head + 1, pieces, layers[layer][head].tolist())
         for layer in sorted({0, len(layers) - 1})

@@ -8,6 +8,7 @@ import importlib
 from bertpre.config.sections import TASKS
 from bertpre.dataset.table import Table
 from bertpre.errors import UserError
+from bertpre.pretrained.families import architectures
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks.base import Task
@@ -34,7 +35,9 @@ def task_of(model: PretrainedModel) -> Task | None:
     usual = "regression" if len(labels) == 1 else "single_label_classification"
     for name in TASKS:
         kind = task_class(name)
-        is_its_class = kind.huggingface_class in (stated.get("architectures") or [])
-        if is_its_class and kind.problem_type == (stated.get("problem_type") or usual):
+        is_its_class = architectures(kind.huggingface_class) & {
+            *(stated.get("architectures") or [])
+        }
+        if is_its_class and kind.problem_type in (None, stated.get("problem_type") or usual):
             return kind(TaskSpec(name, labels))
     return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers.implementations import BertWordPieceTokenizer
+from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
 from bertpre import storage
 from bertpre.errors import UserError
@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SPIECE, SPEC, CONFIG, WORDS = "spiece.model", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
 RECORD, ADDED = "record.json", "added_tokens.json"
+BPE_TOKENS, BPE_MERGES = "vocab.json", "merges.txt"
+# In `SpecialIds`' order. A published tokenizer_config.json often leaves them to the class.
+_BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+_ROBERTA_SPECIALS = ("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 _HARD_CASES = [
     "ㅋㅋ 10² ① möchte ΟΔΟΣ 😀",
     " two  spaces\tand a tab ",
@@ -27,7 +31,9 @@ _HARD_CASES = [
 _MOST_DIFFERING = 0.02
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None = None) -> None:
+def write_tokenizer(
+    folder: Path, tokenizer: Tokenizer, max_length: int | None = None, has_segments: bool = True
+) -> None:
     config: dict[str, Any] = {
         # BertTokenizer would mean WordPiece, and without the names there are no segment ids.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -35,6 +41,10 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer, max_length: int | None =
         "clean_up_tokenization_spaces": False,
         **{f"{role}_token": tokenizer.tokens[i] for role, i in tokenizer.special._asdict().items()},
     }
+    if not has_segments:
+        config["model_input_names"].remove("token_type_ids")
+    if tokenizer.is_byte_level:  # or transformers would turn it off
+        config["add_prefix_space"] = tokenizer.adds_prefix_space
     if max_length:
         config["model_max_length"] = max_length
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
@@ -48,9 +58,24 @@ def read_tokenizer_config(folder: Path) -> dict[str, Any]:
     return storage.read_json(path, "Restore it.") if path.exists() else {}
 
 
-def _spec_of_words(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """From the files of transformers' slow BertTokenizer, which lists added tokens apart."""
-    engine = BertWordPieceTokenizer(str(folder / WORDS))
+def _byte_level_engine(folder: Path) -> Any:
+    """RoBERTa's, whose mask takes the space before it."""
+    try:
+        engine = ByteLevelBPETokenizer(str(folder / BPE_TOKENS), str(folder / BPE_MERGES))
+        sep, cls = ((token, engine.token_to_id(token)) for token in ("</s>", "<s>"))
+        engine.post_processor = tokenizers.processors.RobertaProcessing(sep, cls, True, False)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise UserError(
+            f"{folder}: {BPE_TOKENS} and {BPE_MERGES} are not RoBERTa's ({error}). Restore them."
+        ) from None
+    engine.add_special_tokens(
+        [tokenizers.AddedToken(x, lstrip=x == "<mask>") for x in _ROBERTA_SPECIALS]
+    )
+    return engine
+
+
+def _spec_with_added_tokens(engine: Any, folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """From the files of transformers' slow tokenizers, which list added tokens apart."""
     added = {x["content"]: int(i) for i, x in config.get("added_tokens_decoder", {}).items()}
     if (folder / ADDED).exists():
         added |= storage.read_json(folder / ADDED, "Restore it.")
@@ -59,10 +84,18 @@ def _spec_of_words(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
             engine.add_tokens([token])
         if engine.token_to_id(token) != added[token]:
             raise UserError(
-                f"{folder}: the added token {token!r} does not follow on from {WORDS}. Load the "
-                "tokenizer in transformers, and save it again."
+                f"{folder}: the added token {token!r} does not follow on from the vocabulary. "
+                "Load the tokenizer in transformers, and save it again."
             )
     return dict(json.loads(engine.to_str()))
+
+
+def _special_tokens(spec: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    added = {token["content"] for token in spec.get("added_tokens", [])}
+    usual = _ROBERTA_SPECIALS if "<s>" in added and "[CLS]" not in added else _BERT_SPECIALS
+    roles = zip(SpecialIds._fields, usual, strict=True)
+    names = [config.get(f"{role}_token") or name for role, name in roles]
+    return [name["content"] if isinstance(name, dict) else name for name in names]
 
 
 def read_tokenizer(folder: Path) -> Tokenizer:
@@ -72,9 +105,14 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     if (folder / SPEC).exists():
         spec = storage.read_json(folder / SPEC, "Restore it.")
     elif (folder / WORDS).exists():
-        spec = _spec_of_words(folder, config)
+        spec = _spec_with_added_tokens(BertWordPieceTokenizer(str(folder / WORDS)), folder, config)
+    elif (folder / BPE_TOKENS).exists():
+        spec = _spec_with_added_tokens(_byte_level_engine(folder), folder, config)
     else:
-        raise UserError(f"{folder} has no {SPEC} or {WORDS}. Save the tokenizer beside the model.")
+        raise UserError(
+            f"{folder} has no {SPEC}, {WORDS} or {BPE_TOKENS}. Load the tokenizer in transformers, "
+            "and save it beside the model."
+        )
     normalizer = spec.get("normalizer") or {}
     if normalizer.get("type") == "BertNormalizer":  # in transformers, the config has the last word
         for ours, theirs in [
@@ -83,17 +121,18 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             ("handle_chinese_chars", "tokenize_chinese_chars"),
         ]:
             normalizer[ours] = config.get(theirs, normalizer[ours])
-    names = [config.get(f"{role}_token") or f"[{role.upper()}]" for role in SpecialIds._fields]
+    splitter = spec.get("pre_tokenizer") or {}
+    if splitter.get("type") == "ByteLevel" and "add_prefix_space" in config:
+        splitter["add_prefix_space"] = bool(config["add_prefix_space"])
     try:
         if (folder / SPIECE).exists():
             lower_case = {"type": "Lowercase"} in normalizer.get("normalizers", [])
             faster = SentencePieceTokenizer((folder / SPIECE).read_bytes(), lower_case)
             if json.loads(faster.spec) == spec:
                 return faster
-        special = [name["content"] if isinstance(name, dict) else name for name in names]
-        return Tokenizer(json.dumps(spec, ensure_ascii=False), special)
+        return Tokenizer(json.dumps(spec, ensure_ascii=False), _special_tokens(spec, config))
     except Exception as error:  # tokenizers raises nothing narrower
-        raise UserError(f"{folder} has no usable BERT tokenizer ({error}).") from None
+        raise UserError(f"{folder} has no usable tokenizer ({error}). Restore its files.") from None
 
 
 def check_same_ids(tokenizer: Tokenizer, spec: str, texts: Sequence[str]) -> None:
@@ -110,7 +149,7 @@ def check_same_ids(tokenizer: Tokenizer, spec: str, texts: Sequence[str]) -> Non
         text
         for text in texts
         if sorted(engine.encode(text, add_special_tokens=False).ids)
-        != sorted(tokenizer.encode_corpus([f" {text}"]).ids.tolist())
+        != sorted(tokenizer.encode_texts([text]).ids.tolist())
     ]
     if not differing:
         return

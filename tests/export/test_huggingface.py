@@ -127,12 +127,12 @@ def test_a_step_can_be_exported_but_not_over_other_files(run, tmp_path):
     assert "is not an export" in refusal("export", output_dir=run, export_dir=tmp_path)
 
 
-def test_a_model_that_is_not_bert_or_is_pickled_is_refused(trained, tmp_path):
+def test_a_model_of_an_unknown_family_or_that_is_pickled_is_refused(trained, tmp_path):
     folder = shutil.copytree(trained / "export", tmp_path / "m")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     assert "Pickled weights" in refusal("fill_mask", "[MASK]", model=folder)
-    (folder / "config.json").write_text('{"model_type": "roberta"}')
-    assert f"{folder} has model_type='roberta'" in refusal("fill_mask", "[MASK]", model=folder)
+    (folder / "config.json").write_text('{"model_type": "mpnet"}')
+    assert f"{folder} has model_type='mpnet'" in refusal("fill_mask", "[MASK]", model=folder)
     assert "does not exist" in refusal("fill_mask", "[MASK]", model=tmp_path / "nowhere")
 
 
