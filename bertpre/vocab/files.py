@@ -62,7 +62,7 @@ def _byte_level_engine(folder: Path) -> Any:
     """RoBERTa's, whose mask takes the space before it."""
     try:
         engine = ByteLevelBPETokenizer(str(folder / BPE_TOKENS), str(folder / BPE_MERGES))
-        sep, cls = ((token, engine.token_to_id(token)) for token in ("</s>", "<s>"))
+        sep, cls = ((token, engine.get_vocab()[token]) for token in ("</s>", "<s>"))
         engine.post_processor = tokenizers.processors.RobertaProcessing(sep, cls, True, False)
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(

@@ -1,0 +1,254 @@
+"""Tiny random models of each family, beside transformers."""
+
+import json
+import shutil
+
+import huggingface_hub
+import keras
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.numpy
+import tensorflow as tf
+import tokenizers
+import torch
+import transformers
+
+import bertpre as api
+from bertpre.export.writing import write_export
+from bertpre.model import heads, loading
+from bertpre.model.encoder import Tokens
+from bertpre.pretrained.reading import open_model
+from bertpre.run.manifests import ExportManifest
+from bertpre.tasks import task_class, task_of
+from bertpre.vocab.extend import add_terms
+from tests.helpers import ENGLISH, KOREAN, ROOT, SAMPLE, records, refusal, succeeds
+
+FAMILIES = ["roberta", "xlm-roberta", "camembert", "distilbert", "electra"]
+FIRSTS = ["The ferry leaves.", " 서울은 수도", "ฝนตก " + "harbour " * 60]
+SECONDS = ["It is dark.", "", "The boats are in the harbour."]
+SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+AUTO = {
+    "MaskedLM": transformers.AutoModelForMaskedLM,
+    "PreTraining": transformers.AutoModelForPreTraining,
+    "SequenceClassification": transformers.AutoModelForSequenceClassification,
+    "TokenClassification": transformers.AutoModelForTokenClassification,
+    "QuestionAnswering": transformers.AutoModelForQuestionAnswering,
+    "Model": transformers.AutoModel,
+}
+
+
+def their_tokenizer(family):
+    words = sorted(set((ENGLISH + KOREAN).lower().split()))[::4] + sorted(set(ENGLISH + KOREAN))
+    words = [word for word in dict.fromkeys(words) if word.strip()]
+    if family == "roberta":
+        engine = tokenizers.ByteLevelBPETokenizer()
+        engine.train_from_iterator([ENGLISH, KOREAN], 600, 2, False, SPECIALS)
+        model = json.loads(engine.to_str())["model"]
+        return transformers.RobertaTokenizer(model["vocab"], list(map(tuple, model["merges"])))
+    if family in ("xlm-roberta", "camembert"):
+        pieces = [*SPECIALS, "▁", *words, *(f"▁{word}" for word in words)]
+        return transformers.XLMRobertaTokenizer(
+            [(piece, -1 - i / 999) for i, piece in enumerate(pieces)]
+        )
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words, *(f"##{x}" for x in words)]
+    kind = (
+        transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
+    )
+    return kind({piece: index for index, piece in enumerate(pieces)})
+
+
+def publish(folder, family, head, **saving):
+    """Saves a model whose weights are large enough for every part to matter."""
+    torch.manual_seed(0)
+    tokenizer = their_tokenizer(family)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"vocab_size": len(tokenizer), "max_position_embeddings": 40}
+    sizes |= {
+        "distilbert": {"hidden_dim": 24, "activation": "relu"},
+        "electra": {"intermediate_size": 24, "embedding_size": 8, "hidden_act": "relu"},
+        "bert": {"intermediate_size": 24},
+    }.get(family, {"intermediate_size": 24, "type_vocab_size": 1, "hidden_act": "relu"})
+    model = AUTO[head].from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.3 * torch.randn_like(parameter))
+    model.save_pretrained(folder, **saving)
+    tokenizer.model_max_length = 32
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+def encoded(tokenizer, columns=(FIRSTS, SECONDS)):
+    return tokenizer(*columns, padding=True, truncation=True, return_tensors="pt")
+
+
+def as_lists(inputs):
+    return {name: array.tolist() for name, array in inputs.items()}
+
+
+def exported(folder, format_name="huggingface"):
+    path = folder.with_name(format_name)
+    write_export(open_model(folder), path, ExportManifest(format_name), FIRSTS, ())
+    return path
+
+
+def reloaded(folder, head):
+    model, report = AUTO[head].from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    assert model.config.architectures == [type(model).__name__]
+    return model, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@torch.no_grad()
+def assert_same_after_export(folder, head, model, tokenizer):
+    again, tokenizer_again = reloaded(exported(folder), head)
+    inputs = encoded(tokenizer)
+    assert type(again) is type(model)
+    assert as_lists(encoded(tokenizer_again)) == as_lists(inputs)
+    found, expected = again(**inputs)[0], model(**inputs)[0]
+    real = inputs.attention_mask > 0 if expected.shape[1] == inputs.input_ids.shape[1] else ...
+    np.testing.assert_allclose(found[real], expected[real], atol=1e-5)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_sharded_masked_lm_matches_transformers_before_and_after_export(family, tmp_path):
+    folder = tmp_path / "m"
+    model, tokenizer = publish(folder, family, "MaskedLM", max_shard_size="8KB")
+    assert len(list(folder.glob("model-*.safetensors"))) > 1
+    ours = api.load(folder)
+    for columns in ([FIRSTS], [FIRSTS, SECONDS]):
+        assert as_lists(ours.tokenize(*columns)) == as_lists(encoded(tokenizer, columns))
+
+    pretrained, inputs = open_model(folder), encoded(tokenizer)
+    tokens = Tokens.padded(*ours.tokenize(FIRSTS, SECONDS).values())
+    positions, real = tokens.position_ids, inputs.attention_mask > 0
+    logits = loading.load_pretraining_model(pretrained)(tokens, positions, positions[:, :1]).mlm
+    expected = model(**inputs).logits[real].detach()
+    np.testing.assert_allclose(logits.numpy()[real.flatten()], expected, atol=1e-4)
+    unused_rows = 40 - pretrained.config.max_position_embeddings
+    assert pretrained.config.parameters + 16 * unused_rows == model.num_parameters()
+    assert_same_after_export(folder, "MaskedLM", model, tokenizer)
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "electra"])
+def test_a_published_classifier_predicts_and_exports_as_in_transformers(family, tmp_path):
+    folder = tmp_path / "m"
+    model, tokenizer = publish(folder, family, "SequenceClassification")
+    if family == "roberta":  # older ones hold a pooler that nothing reads
+        stored = safetensors.numpy.load_file(folder / "model.safetensors")
+        stored["roberta.pooler.dense.weight"] = np.zeros((16, 16), np.float32)
+        safetensors.numpy.save_file(stored, folder / "model.safetensors")
+    logits, ours = model(**encoded(tokenizer)).logits.detach(), api.load(folder)
+    found = [row["probability_LABEL_1"] for row in ours.predict(FIRSTS, SECONDS)]
+    assert found == pytest.approx(logits.softmax(-1)[:, 1].tolist(), abs=1e-4)
+    assert_same_after_export(folder, "SequenceClassification", model, tokenizer)
+    twin = keras.models.load_model(exported(folder, "keras") / "model.keras")
+    np.testing.assert_allclose(twin(ours.tokenize(FIRSTS, SECONDS))["logits"], logits, atol=1e-4)
+
+
+def test_onnx_and_saved_model_take_what_the_familys_tokenizer_gives(tmp_path):
+    model, tokenizer = publish(tmp_path / "m", "distilbert", "Model")
+    inputs = {name: x.numpy().astype(np.int32) for name, x in encoded(tokenizer).items()}
+    expected = model(**encoded(tokenizer)).last_hidden_state.detach()
+    session = onnxruntime.InferenceSession(exported(tmp_path / "m", "onnx") / "model.onnx")
+    (states,) = session.run(None, inputs)
+    np.testing.assert_allclose(states, expected, atol=1e-4)
+    saved = tf.saved_model.load(str(exported(tmp_path / "m", "saved_model")))
+    found = saved.serve(inputs["input_ids"], inputs["attention_mask"])
+    np.testing.assert_allclose(found["last_hidden_state"], expected, atol=1e-4)
+
+
+class HeadOnEveryToken(heads.Head):
+    def __init__(self, config, layer):
+        super().__init__(config)
+        self._layer = layer
+        if layer:
+            setattr(self, layer, self.dense(config.hidden_size, 2, "heads", name=layer))
+
+    def logits(self, features, drop):
+        return getattr(self, self._layer)(features.states) if self._layer else features.states
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra"])
+@pytest.mark.parametrize(
+    ("head", "layer"),
+    [("TokenClassification", "classifier"), ("QuestionAnswering", "qa_outputs"), ("Model", "")],
+)
+def test_other_heads_convert_both_ways(family, head, layer, tmp_path, monkeypatch):
+    kind = task_class("regression")
+    monkeypatch.setattr(kind, "huggingface_class", f"BertFor{head}" if layer else "BertModel")
+    monkeypatch.setattr(kind, "problem_type", None)
+    monkeypatch.setattr(kind, "make_head", lambda self, config: HeadOnEveryToken(config, layer))
+    model, tokenizer = publish(tmp_path / "m", family, head)
+    pretrained, inputs = open_model(tmp_path / "m"), encoded(tokenizer)
+    tokens = Tokens.padded(*(inputs[name].numpy() for name in pretrained.config.input_names))
+    found, output = task_of(pretrained).load_model(pretrained)(tokens), model(**inputs)
+    expected = torch.stack(output[:2], -1) if layer == "qa_outputs" else output[0]
+    real = inputs.attention_mask > 0
+    np.testing.assert_allclose(found.numpy()[real], expected[real].detach(), atol=1e-4)
+    assert_same_after_export(tmp_path / "m", head, model, tokenizer)
+
+
+def test_a_roberta_continues_by_masked_lm_alone_and_resumes_as_a_roberta(tmp_path):
+    publish(tmp_path / "m", "roberta", "MaskedLM")
+    run = tmp_path / "run"
+    flags = {"input_file": SAMPLE, "output_dir": run, "init_checkpoint": tmp_path / "m"}
+    assert "has no NSP head" in refusal("pretrain", objective="mlm_nsp", **flags)
+    sizes = {"num_train_steps": 1, "train_batch_size": 2, "max_seq_length": 48}
+    done = succeeds("pretrain", **flags, **sizes)
+    assert "masked LM alone" in done.err
+    assert "freshly" not in done.err
+    shutil.rmtree(tmp_path / "m")
+    succeeds("train", output_dir=run, num_train_steps=2)
+    assert records(run, "eval")[-1]["nsp_loss"] is None
+
+    succeeds("export", output_dir=run)
+    model, tokenizer = reloaded(run / "export", "MaskedLM")
+    assert (model.config.model_type, model.config.max_position_embeddings) == ("roberta", 50)
+    text = "The ferry <mask> at seven."
+    expected = transformers.pipeline("fill-mask", model=model, tokenizer=tokenizer)(text)
+    assert [x.id for x in api.load(run).fill_mask(text)[0]] == [x["token"] for x in expected]
+
+
+def test_an_electra_discriminator_is_fine_tuned_into_an_electra_classifier(tmp_path):
+    publish(tmp_path / "m", "electra", "PreTraining")
+    assert "has no generator_predictions" in refusal("fill_mask", "[MASK]", model=tmp_path / "m")
+    run, table = tmp_path / "run", ROOT / "examples" / "topics.csv"
+    succeeds("finetune", model=tmp_path / "m", train_file=table, output_dir=run, num_train_steps=2)
+    model, tokenizer = reloaded(run / "export", "SequenceClassification")
+    expected = model(**encoded(tokenizer, [FIRSTS])).logits.softmax(-1)[:, 0].tolist()
+    column = f"probability_{model.config.id2label[0]}"
+    assert [x[column] for x in api.load(run).predict(FIRSTS)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_byte_level_tokenizer_is_read_from_its_older_files_and_knows_words(tmp_path):
+    _, theirs = publish(tmp_path, "roberta", "Model")
+    theirs.backend_tokenizer.model.save(str(tmp_path))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (tmp_path / name).unlink()
+    pair = [FIRSTS[:2], SECONDS[:2]]
+    assert as_lists(api.load(tmp_path).tokenize(*pair)) == as_lists(encoded(theirs, pair))
+
+    tokenizer = open_model(tmp_path).tokenizer
+    ids = tokenizer.encode(" zqx 서울은 ฝน")
+    words = np.split(ids, np.flatnonzero(tokenizer.starts_word[ids])[1:])
+    assert [tokenizer.decode(word) for word in words] == [" zqx", " 서울은", " ", "ฝ", "น"]
+    assert add_terms(tokenizer, ["zqx"]).encode(" zqx") == [len(tokenizer)]
+
+
+def test_a_lost_shard_is_named(tmp_path):
+    publish(tmp_path, "distilbert", "Model", max_shard_size="8KB")
+    (lost := max(tmp_path.glob("model-*.safetensors"))).unlink()
+    assert f"lacks {lost.name}" in refusal("fill_mask", "[MASK]", model=tmp_path)
+
+
+def test_another_family_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "deberta-v2", "hidden_size": 8}')
+    fetched = []
+    monkeypatch.setattr(
+        huggingface_hub, "hf_hub_download", lambda _, file: fetched.append(file) or tmp_path / file
+    )
+    with pytest.raises(api.UserError, match=r"someone/model has model_type='deberta-v2'.*ELECTRA"):
+        open_model("someone/model")
+    assert fetched == ["config.json"]
