@@ -50,14 +50,12 @@ class Model:
     def tokenize(
         self, texts: Sequence[str], second_texts: Sequence[str] | None = None
     ) -> dict[str, np.ndarray]:
-        """Padded `input_ids`, `attention_mask` and `token_type_ids`, cut to the model's length."""
+        """Padded `input_ids`, `attention_mask` and, if the model has segments, `token_type_ids`,
+        cut to the model's length."""
         encoded = self._texts(texts, second_texts)
         batch = encoded.batch(np.arange(len(encoded)), encoded.lengths.max())
-        return {
-            "input_ids": batch.token_ids,
-            "attention_mask": batch.sequence_ids,
-            "token_type_ids": batch.type_ids,
-        }
+        arrays = (batch.token_ids, batch.sequence_ids, batch.type_ids)
+        return dict(zip(self._pretrained.config.input_names, arrays, strict=False))
 
     def fill_mask(self, text: str, top_k: int = 5) -> list[list[Guess]]:
         """For each `[MASK]` in the text, the likeliest tokens."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, overload
 
 from bertpre.config import recipes, resolved
-from bertpre.config.bert import PRESETS, BertConfig
+from bertpre.config.bert import FAMILY_FIELDS, PRESETS, BertConfig
 from bertpre.config.config import BUDGETS, Config, FinetuneConfig, read_bert_config
 from bertpre.config.hardware import Hardware, Workload
 from bertpre.config.resolved import Budget, Finetuning, Pretraining
@@ -51,6 +51,7 @@ class Facts(NamedTuple):
     resumes: bool = False  # so the stored run has filled in nearly everything
     data: Data | None = None  # before it is known, the recipe is provisional and is not stored
     hardware: Hardware = Hardware()
+    trained: BertConfig | None = None  # the model in the run's own checkpoints
 
 
 @overload
@@ -67,11 +68,15 @@ def _fill(values: Values, defaults: Mapping[str, Any]) -> None:
 
 def _pretraining(asked: Config, facts: Facts) -> Pretraining:
     values = asked.as_dict()
+    if base := (facts.start.config if facts.start else facts.trained):
+        values |= {name: getattr(base, name) for name in FAMILY_FIELDS}
     if facts.start:
         _fill_from_start(values, facts.start)
     elif values["bert_config_file"] and not facts.resumes:
         _fill(values, read_bert_config(Path(values["bert_config_file"])))
     _fill_sizes(values)
+    if values["type_vocab_size"] < 2 and not values["init_checkpoint"]:
+        raise UserError(f"--type_vocab_size={values['type_vocab_size']} must be at least 2.")
     _fill_objective(values)
     without_recipe = dict(values)
     data = facts.data or Data(values["vocab_size"], tokens=10**7)
@@ -95,7 +100,7 @@ def _pretraining(asked: Config, facts: Facts) -> Pretraining:
 
 def _fill_from_start(values: Values, start: Start) -> None:
     free = (*_DROPOUTS, "max_position_embeddings")
-    fixed = {k: v for k, v in dataclasses.asdict(start.config).items() if k not in free}
+    fixed = {k: v for k, v in start.config.stock_fields().items() if k not in free}
     for name in ["preset", "bert_config_file", *_OF_THE_TOKENIZER, *fixed]:
         if values[name] not in (Config.settings()[name].default, fixed.get(name)):
             raise UserError(

@@ -157,7 +157,7 @@ class ModelConfig(Section):
         "The longest sequence that the model can take. By default, max_seq_length.",
         at_least=8,
     )
-    type_vocab_size: int | None = setting(None, "The number of segments: 2.", at_least=2)
+    type_vocab_size: int | None = setting(None, "The number of segments: 2.", at_least=0)
     hidden_act: str | None = setting(
         None, "The activation. By default gelu, the exact form.", ["gelu", "gelu_new", "relu"]
     )

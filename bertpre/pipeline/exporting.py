@@ -100,7 +100,7 @@ def export_examples(plan: Plan[Pretraining], destination: str | None) -> Path:
                 counts = write_tfrecord(batches, folder / f"{name}.tfrecord", needs_label)
                 log.info("%s.tfrecord: %d examples; %d left out for want of a label", name, *counts)
         model = for_fine_tuning(dataclasses.replace(config.model, vocab_size=len(tokenizer)))
-        (folder / "bert_config.json").write_text(json.dumps(dataclasses.asdict(model), indent=2))
+        (folder / "bert_config.json").write_text(json.dumps(model.stock_fields(), indent=2))
         write_tokenizer(folder, tokenizer, examples.max_seq_length)
     log.info(
         "Give run_pretraining.py --max_seq_length=%d --max_predictions_per_seq=%d",

@@ -42,7 +42,9 @@ class Plan(Generic[R]):
         self.config: R = self.resolve(None, Hardware())
 
     def resolve(self, data: Data | None, hardware: Hardware) -> R:
-        return cast(R, resolve(self.asked, Facts(self.start, self.resumes, data, hardware)))
+        trained = manifest.model if (manifest := self.run.manifest) else None
+        facts = Facts(self.start, self.resumes, data, hardware, trained=trained)
+        return cast(R, resolve(self.asked, facts))
 
     def save(self) -> None:
         self.config.save(self.run.config)
@@ -59,6 +61,11 @@ def plan_pretraining(
         return Plan(run, asked, resumes)
     if asked.model.init_checkpoint:
         start = open_model(asked.model.init_checkpoint)
+        if not start.config.has_nsp_head:
+            if asked.given().get("objective", "mlm") != "mlm":
+                raise UserError(f"{start.name} has no NSP head. Leave out --objective, or use mlm.")
+            log.info("%s has no NSP head, so it continues with masked LM alone.", start.name)
+            asked = asked.with_derived({"objective": "mlm"})
         if start.objective != asked.examples.objective and "objective" not in asked.given():
             log.warning(
                 "%s was trained with --objective=%s, and this run has the default, %s.",

@@ -25,8 +25,12 @@ def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
         extended: Tokenizer = _with_pieces(tokenizer, new)
     else:
         engine = tokenizers.Tokenizer.from_str(tokenizer.spec)
+        lstrip = tokenizer.is_byte_level  # or the space before a term would be a token too
         engine.add_tokens(
-            [tokenizers.AddedToken(x, single_word=not _JOINS_ON.search(x)) for x in new]
+            [
+                tokenizers.AddedToken(x, single_word=not _JOINS_ON.search(x), lstrip=lstrip)
+                for x in new
+            ]
         )
         extended = Tokenizer(engine.to_str(), [tokenizer.tokens[i] for i in tokenizer.special])
     log.info("Added %d terms; %d were single tokens already.", len(new), len(distinct) - len(new))
