@@ -1,6 +1,7 @@
 """A trained model put to use: filling masks, embedding, predicting and evaluating."""
 
 import functools
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +11,23 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bertpre.config import CorpusConfig
+from bertpre.config import CorpusConfig, ReadingConfig
 from bertpre.dataset.batches import evaluation_batches
-from bertpre.dataset.examples import Texts
+from bertpre.dataset.labelled import Columns
 from bertpre.dataset.prepare import prepare_store
+from bertpre.dataset.sequences import Encoding
 from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
 from bertpre.export.keras_twin import keras_twin
 from bertpre.model import loading
 from bertpre.model.encoder import Tokens
+from bertpre.model.heads import Features, PoolingHead
+from bertpre.model.runner import Runner
 from bertpre.pretrained.handle import PretrainedModel
-from bertpre.tasks import Task, task_of
-from bertpre.tasks.finetuning import run_on
+from bertpre.tasks import Task, embedding_task, scoring, task_of
 from bertpre.tasks.pretraining import Evaluator
 
-_BATCH_SIZE = 32
+log = logging.getLogger(__name__)
 
 
 class Guess(NamedTuple):
@@ -38,6 +41,8 @@ class Model:
 
     def __init__(self, pretrained: PretrainedModel) -> None:
         self._pretrained = pretrained
+        self._length: int | None = None  # in place of the model's own
+        self._embedders: dict[tuple[str | None, int], Runner] = {}
 
     def encode(self, text: str) -> list[int]:
         """The ids that transformers gives, with `[CLS]` and `[SEP]`."""
@@ -52,8 +57,8 @@ class Model:
     ) -> dict[str, np.ndarray]:
         """Padded `input_ids`, `attention_mask` and, if the model has segments, `token_type_ids`,
         cut to the model's length."""
-        encoded = self._texts(texts, second_texts)
-        batch = encoded.batch(np.arange(len(encoded)), encoded.lengths.max())
+        sequences = self._encoding().cut(_columns(texts, second_texts))
+        batch = sequences.inputs(np.arange(len(sequences)), sequences.lengths.max())
         arrays = (batch.token_ids, batch.sequence_ids, batch.type_ids)
         return dict(zip(self._pretrained.config.input_names, arrays, strict=False))
 
@@ -78,55 +83,76 @@ class Model:
             for probabilities in tf.nn.softmax(logits).numpy()
         ]
 
-    def embed(self, texts: Sequence[str], pooling: str = "mean", layer: int = -1) -> np.ndarray:
-        """[texts, hidden] The state of `[CLS]` ("cls"), or the "mean" over a text's tokens.
+    def embed(
+        self, texts: Sequence[str], pooling: str | None = None, layer: int = -1
+    ) -> np.ndarray:
+        """[texts, hidden] The state of `[CLS]` ("cls"), the "mean" over a text's tokens, or the
+        vector that the "model" was trained to give.
 
-        Layer 0 is the embeddings, and -1 the last.
+        By default it is "model" after `--task=embedding`, and otherwise "mean". Layer 0 is the
+        embeddings, and -1 the last.
         """
-        layers = self._pretrained.config.num_hidden_layers
+        pretrained, layers = self._pretrained, self._pretrained.config.num_hidden_layers
         if not -layers - 1 <= layer <= layers:
             raise UserError(
                 f"--layer={layer} must be from 0 to {layers}, or negative from the end."
             )
-        if pooling not in ("mean", "cls"):
-            raise UserError(f"--pooling={pooling} must be mean or cls.")
+        if pooling not in (None, "mean", "cls", "model"):
+            raise UserError(f"--pooling={pooling} must be mean, cls or model.")
+        if pooling is None and pretrained.task and pretrained.sentence_options:
+            pooling = "model"
+        if (pooling, layer) not in self._embedders:
+            self._embedders[pooling, layer] = self._embedder(pooling, layer)
+        runner = self._embedders[pooling, layer]
+        return runner(runner.encoding.cut(_columns(texts)))
+
+    def _embedder(self, pooling: str | None, layer: int) -> Runner:
+        pretrained, length = self._pretrained, self._pretrained.max_length
+        options: dict[str, Any] = {"pooling": pooling or "mean", "normalize": False}
+        if pooling == "model":
+            options, length = embedding_task(pretrained).spec.options, pretrained.embedding_length
+        own = pretrained.sentence_options, pretrained.embedding_length
+        if not pooling and pretrained.sentence_options and (options, length) != own:
+            log.warning(
+                "%s states another pooling, normalization or length than this plain mean. "
+                "For its own vectors, give --pooling=model.", pretrained.name,
+            )  # fmt: skip
+        head = PoolingHead(pretrained.config, options["pooling"], options["normalize"], "float32")
+        encoder = self._encoder
 
         def pooled(tokens: Tokens) -> tf.Tensor:
-            states = self._encoder(tokens).hidden_states[layer]
-            real = tf.cast(tokens.sequence_ids, tf.float32)[..., None]  # [batch, length, 1]
-            mean = tf.reduce_sum(states * real, axis=1) / tf.reduce_sum(real, axis=1)
-            return mean if pooling == "mean" else states[:, 0]
+            states = encoder(tokens).hidden_states[layer]
+            return head.logits(Features(states, None, tokens.sequence_ids), lambda x: x)
 
-        return run_on(pooled)(self._texts(texts), np.arange(len(texts)), _BATCH_SIZE)
+        return Runner(pooled, self._encoding(length), name=pretrained.name)
 
     def predict(
         self, texts: Sequence[str], second_texts: Sequence[str] | None = None
     ) -> list[dict[str, Any]]:
-        """For a fine-tuned model: each text's `prediction`, and each `probability_LABEL`."""
+        """For a fine-tuned model: each text's `prediction`, and each `probability_LABEL`.
+
+        Tagging gives `entities`. For answers, give the questions and then their contexts.
+        """
         trained_on, given = len(self._task.spec.text_columns), 1 if second_texts is None else 2
         if trained_on and trained_on != given:
             what = "pairs: give" if trained_on == 2 else "single texts: leave out"
             raise UserError(f"{self._pretrained.name} was trained on {what} `second_texts`.")
-        logits = self._logits(self._texts(texts, second_texts), np.arange(len(texts)), _BATCH_SIZE)
-        if not np.isfinite(logits).all():
-            raise UserError(
-                f"{self._pretrained.name} gives numbers that are not finite, so its weights are "
-                "damaged. Restore them, or export the run again."
-            )
-        return self._task.decode(logits)
+        return self._task.decode(self._task.predict(self._runner, _columns(texts, second_texts)))
+
+    def _evaluate(self, path: Path, reading: ReadingConfig, label_column: str) -> dict[str, Any]:
+        task = self._task
+        data = task.read(path, reading, "input_file", label_column)
+        return scoring.evaluation(task, task.predict_labelled(self._runner, data), data)
 
     def keras_encoder(self) -> keras.Model:
         """A new, trainable Keras model from `tokenize`'s inputs to `last_hidden_state` and, if the
         model has a pooler, `pooler_output`. It has dropout when training."""
         return keras_twin(self._pretrained, with_head=False)
 
-    def _texts(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> Texts:
-        if isinstance(texts, str) or not len(texts):
-            raise UserError("Give a list of one or more texts.")
-        if seconds is not None and len(seconds) != len(texts):
-            raise UserError(f"There are {len(texts)} texts, but {len(seconds)} second texts.")
-        columns = [texts] if seconds is None else [texts, seconds]
-        return Texts(columns, self._pretrained.tokenizer, self._pretrained.max_length)
+    def _encoding(self, length: int | None = None) -> Encoding:
+        return Encoding(
+            self._pretrained.tokenizer, length or self._length or self._pretrained.max_length
+        )
 
     @functools.cached_property
     def _pretraining_model(self) -> Any:
@@ -134,8 +160,7 @@ class Model:
 
     @functools.cached_property
     def _encoder(self) -> Any:
-        with tf.init_scope():
-            return loading.load_encoder(self._pretrained)
+        return loading.load_encoder(self._pretrained)
 
     @functools.cached_property
     def _task(self) -> Task:
@@ -145,19 +170,47 @@ class Model:
         raise UserError(f"{name} has no task head. Train one with `bertpre finetune`.")
 
     @functools.cached_property
-    def _logits(self) -> Any:
-        return run_on(self._task.load_model(self._pretrained))
+    def _runner(self) -> Runner:
+        pretrained = self._pretrained
+        encoding = self._encoding(self._length or pretrained.embedding_length)
+        return Runner(self._task.load_model(pretrained), encoding, name=pretrained.name)
+
+
+def _columns(texts: Sequence[str], seconds: Sequence[str] | None = None) -> Columns:
+    if isinstance(texts, str) or not len(texts):
+        raise UserError("Give a list of one or more texts.")
+    if seconds is not None and len(seconds) != len(texts):
+        raise UserError(f"There are {len(texts)} texts, but {len(seconds)} second texts.")
+    return [texts] if seconds is None else [texts, seconds]
+
+
+def evaluate_labelled(
+    pretrained: PretrainedModel,
+    path: Path,
+    reading: ReadingConfig,
+    label_column: str,
+    length: int | None,
+) -> dict[str, Any]:
+    """The scores of results.json, for a fine-tuned model."""
+    _check_length(pretrained, length)
+    model = Model(pretrained)
+    model._length = length
+    return model._evaluate(path, reading, label_column)
+
+
+def _check_length(pretrained: PretrainedModel, length: int | None) -> None:
+    if length and length > pretrained.config.max_position_embeddings:
+        raise UserError(
+            f"--max_seq_length={length} is beyond the position table's "
+            f"{pretrained.config.max_position_embeddings} rows. Shorten it."
+        )
 
 
 def evaluate(
     pretrained: PretrainedModel, corpus: CorpusConfig, length: int | None, batch_size: int
 ) -> dict[str, Any]:
     """MLM and NSP metrics over all of a corpus, with 15% of tokens masked by a fixed seed."""
-    if length and length > pretrained.config.max_position_embeddings:
-        raise UserError(
-            f"--max_seq_length={length} is beyond the position table's "
-            f"{pretrained.config.max_position_embeddings} rows. Shorten it."
-        )
+    _check_length(pretrained, length)
     evaluator = Evaluator(loading.load_pretraining_model(pretrained))
     with tempfile.TemporaryDirectory() as scratch:
         prepare_store(corpus, pretrained.tokenizer, Path(scratch, "data"), {}, hold_out=False)

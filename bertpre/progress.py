@@ -1,8 +1,10 @@
 """The progress display: a bar on a terminal, a plain line now and then anywhere else."""
 
+import contextlib
 import logging
 import sys
 import time
+from collections.abc import Iterator
 from typing import Self
 
 from tqdm import tqdm
@@ -10,6 +12,19 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10.0
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """The warnings of the block, for a report that is read when they have scrolled away."""
+    found: list[str] = []
+    handler, logger = logging.Handler(logging.WARNING), logging.getLogger("bertpre")
+    handler.emit = lambda record: found.append(record.getMessage())  # type: ignore[method-assign]
+    logger.addHandler(handler)
+    try:
+        yield found
+    finally:
+        logger.removeHandler(handler)
 
 
 class Progress:

@@ -39,11 +39,13 @@ def sync(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_file(path: Path) -> Iterator[BinaryIO]:
+def new_file(path: Path, follows_link: bool = True) -> Iterator[BinaryIO]:
     """Yields a file that is synced and renamed to `path` if the block succeeds.
 
-    A link stays a link to the new content, and a file that is replaced keeps its mode.
+    A file that is replaced keeps its mode. With `follows_link`, a link stays a link to it.
     """
+    if path.is_symlink() and not follows_link:
+        path.unlink()
     old = path.stat() if path.exists() else None
     if old and not stat.S_ISREG(old.st_mode):  # a rename would replace the pipe or device itself
         with path.open("wb") as stream:
@@ -66,9 +68,9 @@ def new_file(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_file(path: Path, content: bytes | str) -> None:
-    """Writes, syncs, then renames."""
-    with new_file(path) as file:
+def write_file(path: Path, content: bytes | str, follows_link: bool = False) -> None:
+    """A run may be someone else's, so a link is followed only where the user named the file."""
+    with new_file(path, follows_link) as file:
         file.write(content.encode() if isinstance(content, str) else content)
 
 

@@ -57,3 +57,12 @@ def bert_tiny():
     except Exception as error:
         pytest.skip(f"The Hugging Face Hub cannot be reached: {error}")
     return name
+
+
+@pytest.fixture(scope="module")
+def uncompiled():
+    """For runs whose subject is not the step: a tiny one ends before XLA would have compiled it."""
+    function = tf.function
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tf, "function", lambda *a, **k: function(*a, **k | {"jit_compile": False}))
+        yield

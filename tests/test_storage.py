@@ -13,7 +13,7 @@ def test_a_replaced_file_keeps_its_link_and_its_mode(tmp_path, mode):
     real.write_text("old")
     real.chmod(mode)
     link.symlink_to(real)
-    storage.write_file(link, "new")
+    storage.write_file(link, "new", follows_link=True)
     assert link.is_symlink()
     assert (real.read_text(), stat.S_IMODE(real.stat().st_mode)) == ("new", mode)
 
@@ -38,3 +38,10 @@ def test_a_key_that_a_record_lacks_is_named_with_the_file(tmp_path):
     assert record == {"outer": {"kept": 1}}
     with pytest.raises(UserError, match=r"record\.json is damaged: it lacks the key 'lost'"):
         record["outer"]["lost"]
+
+
+def test_a_link_in_a_run_is_replaced_and_what_it_points_to_stays(tmp_path):
+    (tmp_path / "precious").write_text("mine")
+    (tmp_path / "report.html").symlink_to(tmp_path / "precious")
+    storage.write_file(tmp_path / "report.html", "new")
+    assert (tmp_path / "precious").read_text() == "mine"

@@ -12,8 +12,7 @@ import bertpre as api
 from bertpre.cli.commands import COMMANDS
 from bertpre.config import config
 from bertpre.dataset import store
-from bertpre.pipeline import finetuning
-from bertpre.run import checkpoints, manifests, metrics
+from bertpre.run import checkpoints, folder, manifests, metrics
 from bertpre.vocab import files
 from tests.helpers import ROOT, succeeds
 
@@ -33,7 +32,7 @@ def expected(stored):
 def test_each_format_version_has_a_stored_run():
     modules = (config, store, checkpoints, metrics, files)
     newest = max(module.FORMAT_VERSION for module in modules)
-    newest = max(newest, finetuning.RESULTS_VERSION, manifests.EXPORT_VERSION)
+    newest = max(newest, folder.RESULTS_VERSION, manifests.EXPORT_VERSION)
     assert all((STORED / f"v{version}").is_dir() for version in range(1, newest + 1))
 
 

@@ -33,6 +33,7 @@ from bertpre.pipeline.plan import (
 )
 from bertpre.pretrained.reading import open_model
 from bertpre.run.folder import Run
+from bertpre.tasks import task_of
 
 log = logging.getLogger(__name__)
 
@@ -158,6 +159,17 @@ def evaluate(arguments: Arguments) -> None:
     load_tensorflow(arguments("verbose"))
     from bertpre import inference
 
+    if (task := task_of(pretrained)) and (pretrained.task or "mlm_bias" not in pretrained.weights):
+        if len(paths := arguments("input_file")) > 1:
+            raise UserError(
+                f"A model for {task.spec.task} is scored on one --input_file at a time."
+            )
+        results = inference.evaluate_labelled(
+            pretrained, Path(paths[0]).expanduser(), _section(arguments, ReadingConfig),
+            arguments("label_column") or "", arguments("max_seq_length"),
+        )  # fmt: skip
+        print(json.dumps(results) if arguments("json") else printing.evaluation(results))
+        return
     corpus = _section(arguments, CorpusConfig)
     metrics = inference.evaluate(
         pretrained, corpus, arguments("max_seq_length"), arguments("eval_batch_size")
@@ -193,6 +205,8 @@ def _output_file(arguments: Arguments) -> Path:
 
 def embed(arguments: Arguments) -> None:
     path, reading = _output_file(arguments), _section(arguments, ReadingConfig)
+    if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet", ".npz"):
+        raise UserError(f"--output_file={path}: vectors are written for NumPy. End it in .npy.")
     table = read_table(arguments("input_file"), reading, "input_file", lines_are_rows=True)
     texts = [
         " ".join(parts) for parts in zip(*table.texts(choose_text_columns(table, [])), strict=True)
@@ -200,7 +214,7 @@ def embed(arguments: Arguments) -> None:
     vectors = _load(arguments).embed(texts, arguments("pooling"), arguments("layer"))
     content = io.BytesIO()
     np.save(content, vectors)
-    storage.write_file(path, content.getvalue())
+    storage.write_file(path, content.getvalue(), follows_link=True)
     print(f"{len(vectors):,} vectors of {vectors.shape[1]} numbers in {path}")
 
 
@@ -218,9 +232,9 @@ def finetune(arguments: Arguments) -> None:
 def predict(arguments: Arguments) -> None:
     path, pretrained = _output_file(arguments), open_model(arguments("model"))
     format_rows, reading = formatter_for(path), _section(arguments, ReadingConfig)
-    table = read_table(arguments("input_file"), reading, "input_file", lines_are_rows=True)
-    trained_on = pretrained.task.text_columns if pretrained.task else []
-    texts = table.texts(choose_text_columns(table, [], trained_on))
-    rows = beside(table.rows, _load(arguments, pretrained).predict(*texts))
-    storage.write_file(path, format_rows(rows).encode(errors="replace"))
+    if not (task := task_of(pretrained)):
+        raise UserError(f"{pretrained.name} has no task head. Train one with `bertpre finetune`.")
+    rows, texts = task.read_inputs(arguments("input_file"), reading)
+    rows = beside(rows, _load(arguments, pretrained).predict(*texts))
+    storage.write_file(path, format_rows(rows).encode(errors="replace"), follows_link=True)
     print(f"{len(rows):,} predictions in {path}")

@@ -29,7 +29,12 @@ class _Options(Section):
     input_file: str | None = setting(None, "A table, or a file with one text a line.")
     output_file: str | None = setting(None, "Where to write the result.")
     overwrite: bool = setting(False, "Replace --output_file if it exists.")
-    pooling: str = setting("mean", "The mean over tokens, or the state of [CLS].", ["mean", "cls"])
+    pooling: str | None = setting(
+        None,
+        "The mean over tokens, the state of [CLS], or the model's own pooling, normalization and "
+        "length. By default model after --task=embedding, and otherwise mean.",
+        ["mean", "cls", "model"],
+    )
     layer: int = setting(-1, "0 is the embeddings, 1 the first layer, and -1 the last.")
     verbose: bool = setting(False, "Show TensorFlow's own messages, and tracebacks.")
 
@@ -46,7 +51,7 @@ class _ReportOptions(Section):
 COMMON_FLAGS = """input_file output_dir preset max_minutes num_train_steps num_train_epochs
     init_checkpoint vocab_size do_lower_case text_column encoding language eval_file objective
     max_seq_length train_batch_size learning_rate device config dry_run
-    model train_file label_column task class_weights head json dump""".split()  # noqa: SIM905
+    model train_file label_column task unlabeled_file teacher json dump""".split()  # noqa: SIM905
 
 Groups = dict[str, list[Setting]]
 
@@ -149,12 +154,12 @@ COMMANDS = {
         | _whole(sections.CorpusConfig, without="num_workers"),
     ),
     "evaluate": Command(
-        "Measure a model's MLM loss and accuracies on a text.",
+        "Score a fine-tuned model on a labelled file, or a pretrained one on a text.",
         "--model=save_model/news --input_file=heldout.txt --json",
         {
             "Evaluation": [
                 *_MODEL,
-                *_some(sections.TaskConfig, "max_seq_length"),
+                *_some(sections.TaskConfig, "label_column max_seq_length"),
                 *_some(sections.TrainingConfig, "eval_batch_size"),
                 *_options("json"),
             ]
@@ -177,7 +182,7 @@ COMMANDS = {
         ("model", "input_file", "output_file"),
     ),
     "finetune": Command(
-        "Train a model on a labelled table.",
+        "Train a model to classify, score, tag, answer or search.",
         "--model=save_model/news --train_file=topics.csv --output_dir=save_model/topics",
         {"Run": _options("output_dir config")}
         | _whole(sections.TaskConfig, sections.ReadingConfig, *_LOOP, without="max_eval_rows"),

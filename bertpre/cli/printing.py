@@ -38,6 +38,21 @@ def table(metrics: Mapping[str, Any]) -> str:
     return "\n".join(f"{name:<22} {value}" for name, value in shown.items())
 
 
+def evaluation(results: Mapping[str, Any]) -> str:
+    """Of a fine-tuned model."""
+    lines = [f"{results['task']}, on {results['eval_rows']:,} rows, with 95% intervals"]
+    for name, (low, high) in results["intervals"].items():
+        lines.append(f"{name:<22} {results[name] or 0:.4f}  ({low:.4f} to {high:.4f})")
+    if "calibration_error" in results:
+        lines.append(table({"calibration_error": results["calibration_error"]}))
+    lines += ["", "The worst mistakes:"] if results["mistakes"] else []
+    for row in results["mistakes"][:10]:
+        sure = f" ({row['probability']:.0%})" if row.get("probability") else ""
+        lines.append(f"  {row['where']}: {row['text'][:100]!r}")
+        lines.append(f"    labelled {row['label']!r}; predicted {row['prediction']!r}{sure}")
+    return "\n".join(lines)
+
+
 def trained(result: Result) -> str:
     metrics = result.metrics
     if metrics.get("mlm_loss") is None:
@@ -54,7 +69,8 @@ def trained(result: Result) -> str:
 
 def verdict(run: Run) -> str:
     found = judge(read_history(run))
-    return f"{found.headline}. {found.advice}"
+    reason = f" {found.reason}" if "baseline" in run.current_results() else ""
+    return f"{found.headline}.{reason} {found.advice}"
 
 
 def _verdict_and_report(result: Result) -> str:
@@ -80,12 +96,15 @@ def pretrained(result: Result, examples: list["Filled"]) -> str:
 
 def finetuned(result: Result) -> str:
     model = shlex.quote(f"--model={result.output_dir}")
+    example = f"predict {model} --input_file=new.csv --output_file=labelled.csv"
+    if result.metrics["task"] == "embedding":
+        example = f"embed {model} --pooling=model --input_file=texts.txt --output_file=texts.npy"
     return (
         f"Held out, at the best step ({result.step:,}): {format_metrics(result.metrics)}\n"
         f"{_verdict_and_report(result)}\n"
         f"The metrics are in {result.output_dir / 'results.json'}, and the model in "
         f"{result.export_dir}. Next, try:\n"
-        f"  {_program()} predict {model} --input_file=new.csv --output_file=labelled.csv"
+        f"  {_program()} {example}"
     )
 
 

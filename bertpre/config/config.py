@@ -106,7 +106,7 @@ class Sections:
         return cls().replace(**config.non_defaults()) if is_ours else config
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_file(Path(path), self.to_toml())
+        write_file(Path(path), self.to_toml(), follows_link=True)
 
     def to_toml(self, derived: Iterable[str] = ()) -> str:
         """`derived` names the settings whose values were worked out, and not given."""

@@ -51,10 +51,26 @@ def continued(model: BertConfig, steps: float) -> Defaults:
     return _adamw(_rounded(1e-4 * 768 / model.hidden_size), min(2000, math.ceil(0.06 * steps)))
 
 
-def finetuning(model: BertConfig, steps: float) -> Defaults:
-    """The learning rate falls with the hidden size, to 3e-5 for base."""
-    learning_rate = min(5e-4, 3e-5 * (768 / model.hidden_size) ** 1.3)
+def finetuning(model: BertConfig, steps: float, task: str | None, is_embedder: bool) -> Defaults:
+    """The learning rate falls with the hidden size and the depth, to 3e-5 for base."""
+    by_depth = max(1.0, 12 / max(2, model.num_hidden_layers)) ** 0.7
+    learning_rate = min(1.5e-3, 3e-5 * (768 / model.hidden_size) ** 1.3 * by_depth)
+    if task == "embedding":  # a model that embeds well already is easily spoiled
+        learning_rate /= 6 if is_embedder else 2
     return _adamw(_rounded(learning_rate), math.ceil(0.06 * steps))
+
+
+def finetuning_batch_size(model: BertConfig, examples: int) -> int:
+    return 16 if examples < 2000 else 64 if examples >= 15_000 and model.hidden_size <= 256 else 32
+
+
+def finetuning_epochs(steps_in_epoch: int, task: str | None) -> int:
+    """Small files get more, and so do tags, which are many to an example."""
+    if task == "token_classification":
+        return min(20, max(3, math.ceil(1000 / steps_in_epoch)))
+    if task == "embedding":
+        return min(10, max(1, round(200 / steps_in_epoch)))
+    return min(20, max(2 if steps_in_epoch >= 250 else 3, math.ceil(400 / steps_in_epoch)))
 
 
 def adam_arguments(is_classic: bool) -> dict[str, float]:

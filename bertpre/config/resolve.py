@@ -23,6 +23,7 @@ _TOKENS_PER_PARAMETER = 20
 _FEWEST_STEPS = 500
 _MOST_DEFAULT_EPOCHS = 40
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+_WHEN = {True: "always", False: "never", None: "auto"}
 _OF_THE_TOKENIZER = ("vocab_file", "vocab_size", "vocab_type", "do_lower_case")
 
 
@@ -31,7 +32,11 @@ class Start(Protocol):
 
     name: str
     config: BertConfig
+    sentence_options: dict[str, Any]
     max_length: int
+
+    @property
+    def embedding_length(self) -> int: ...
 
 
 class Data(NamedTuple):
@@ -181,7 +186,9 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
 def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
     values, start = asked.as_dict(), facts.start
     assert start, "fine-tuning starts from a model, or from its own checkpoint"
-    _fill(values, {"max_seq_length": start.max_length, "train_batch_size": 32})
+    if not facts.resumes:
+        _fill_stages(values)
+    _fill(values, {"max_seq_length": start.embedding_length})
     if values["max_seq_length"] > start.config.max_position_embeddings:
         raise UserError(
             f"--max_seq_length={values['max_seq_length']} is beyond the "
@@ -193,15 +200,19 @@ def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
     dropouts = {name: values[name] for name in _DROPOUTS}
     model = dataclasses.replace(start.config, vocab_size=data.vocab_size, **dropouts)
 
+    has_length = values["num_train_steps"] or values["num_train_epochs"]  # which assume 32
+    batch_size = 32 if has_length else recipes.finetuning_batch_size(model, data.examples)
+    _fill(values, {"train_batch_size": batch_size})
     steps_in_epoch = math.ceil(data.examples / values["train_batch_size"])
-    if not any(values[name] for name in BUDGETS):  # small tables get more epochs
-        values["num_train_epochs"] = min(20, max(3, math.ceil(500 / steps_in_epoch)))
+    shares_minutes = values["self_training"] is not False and not facts.resumes
+    if not has_length and (shares_minutes or not values["max_minutes"]):
+        values["num_train_epochs"] = recipes.finetuning_epochs(steps_in_epoch, values["task"])
     budget = Budget.of(values)
     if math.isinf(min(budget.steps, budget.epochs)):  # many minutes call for no longer warm-up
         budget = budget._replace(epochs=3)
     usual_step = _workload(values, model, math.ceil(data.tokens / data.examples))
     steps = steps_within(budget, steps_in_epoch, usual_step, facts.hardware)
-    _fill(values, recipes.finetuning(model, steps))
+    _fill(values, recipes.finetuning(model, steps, values["task"], bool(start.sentence_options)))
 
     step = _workload(values, model, data.longest)
     return Finetuning(
@@ -210,8 +221,19 @@ def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
         *_optimization_and_training(values, step, facts.hardware),
         step,
         asked.reading,
-        _record(resolved.TaskSettings, values),
+        _record(resolved.TaskSettings, values | {"self_training": _WHEN[values["self_training"]]}),
     )
+
+
+def _fill_stages(values: Values) -> None:
+    _fill(values, {"windows": not values["max_seq_length"]})
+    if values["teacher"]:
+        if values["self_training"] is False:
+            raise UserError("--teacher labels text for self-training. Leave out --noself_training.")
+        values["self_training"] = True
+    has_length = values["num_train_steps"] or values["num_train_epochs"]
+    if has_length or values["head"] == "cnn" or not values["baseline"]:
+        _fill(values, {"self_training": False})
 
 
 def steps_within(

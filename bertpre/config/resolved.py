@@ -98,6 +98,12 @@ class TaskSettings(NamedTuple):
     task: str = ""
     loss: str = ""
     class_weights: str = ""
+    windows: bool = False
+    baseline: bool = False
+    calibrate: bool = False
+    self_training: str = "never"  # always, never, or auto: once the first model is scored
+    unlabeled_file: tuple[str, ...] = ()
+    teacher: str = ""
 
 
 @dataclasses.dataclass(frozen=True)

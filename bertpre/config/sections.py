@@ -8,8 +8,15 @@ from bertpre.config.bert import PRESETS
 from bertpre.config.setting import Section, setting
 from bertpre.errors import UserError
 
-# Each is a module of `bertpre.tasks`. Without --task, the first that suits the labels is taken.
-TASKS = ("multi_label", "regression", "classification")
+# Each is a module of `bertpre.tasks`. Without --task, the first that suits the file is taken.
+TASKS = (
+    "question_answering",
+    "token_classification",
+    "embedding",
+    "multi_label",
+    "regression",
+    "classification",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +26,18 @@ class ReadingConfig(Section):
     input_format: str = setting(
         "auto",
         "The files' format. Compression is recognised by itself.",
-        ["auto", "text", "wikiextractor", "jsonl", "json", "csv", "tsv", "parquet"],
+        [
+            "auto",
+            "text",
+            "wikiextractor",
+            "jsonl",
+            "json",
+            "csv",
+            "tsv",
+            "parquet",
+            "xlsx",
+            "fasttext",
+        ],
     )
     encoding: str | None = setting(None, "The files' encoding, such as utf-8 or cp949.")
     text_column: str | None = setting(
@@ -293,16 +311,18 @@ class TaskConfig(Section):
     """Task"""
 
     model: str | None = setting(None, "A run, an exported folder or a Hub name.")
-    train_file: str | None = setting(None, "The labelled table.", may_change=True)
+    train_file: str | None = setting(
+        None, "The labelled examples: a table, tagged text, questions or pairs.", may_change=True
+    )
     eval_file: str | None = setting(
         None,
-        "A held-out table. Without it, a tenth of the training rows is held out.",
+        "A held-out file. Without it, a tenth of the training rows is held out.",
         may_change=True,
     )
     label_column: str | None = setting(
         None, "The column of labels. Several columns of 0 and 1 make a multi-label task."
     )
-    task: str | None = setting(None, "By default, what the labels suggest.", TASKS)
+    task: str | None = setting(None, "By default, what the file and its labels suggest.", TASKS)
     loss: str | None = setting(
         None, "cross_entropy, binary_cross_entropy, mse or l1. By default, the task's usual."
     )
@@ -311,9 +331,40 @@ class TaskConfig(Section):
         "linear", "BERT's own head on [CLS], or a CNN over the token states.", ["linear", "cnn"]
     )
     max_seq_length: int | None = setting(
-        None, "Longer texts are cut, and counted. By default, the model's length.", at_least=8
+        None,
+        "Longer texts are cut, and counted. Without it, the model's length, and a longer text is "
+        "read in windows.",
+        at_least=8,
     )
     hidden_dropout_prob: float = setting(0.1, "Dropout on hidden states.", at_least=0, below=1)
     attention_probs_dropout_prob: float = setting(
         0.1, "Dropout on attention weights.", at_least=0, below=1
+    )
+    windows: bool | None = setting(
+        None,
+        "Read a long text in windows, and pool their scores. By default, unless "
+        "--max_seq_length is given.",
+        earlier=False,
+    )
+    baseline: bool = setting(
+        True, "Also train a simple model, such as TF-IDF, to compare with.", earlier=False
+    )
+    calibrate: bool = setting(
+        True, "Fit a temperature, and each label's threshold, on the held-out rows.", earlier=False
+    )
+    self_training: bool | None = setting(
+        None,
+        "Have the model and the baseline label more text, and train a fresh copy on it. By "
+        "default, where the baseline is close or ahead and no steps or epochs are given.",
+        earlier=False,
+    )
+    unlabeled_file: tuple[str, ...] = setting(
+        (),
+        "Text for self-training, in any corpus format. Without it, crops of the training rows.",
+        may_change=True,
+    )
+    teacher: str | None = setting(
+        None,
+        "A fine-tuned model with the same labels, to label that text instead.",
+        may_change=True,
     )

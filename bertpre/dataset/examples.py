@@ -1,87 +1,67 @@
-"""Texts and pairs as BERT's inputs, in batches of a few lengths."""
+"""The training examples of a labelled task, in batches of a few shapes."""
 
 import functools
-import logging
 import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.dataset.sequences import Sequences
 
-log = logging.getLogger(__name__)
-
+NO_TARGET = -100
+MOST_TRAINED_WINDOWS = 16
 _BATCHES_SORTED_TOGETHER = 50
 _WORTH_A_SHAPE = 0.12  # the fraction of tokens that one more compiled shape must save
 
 
 class TaskBatch(NamedTuple):
-    token_ids: np.ndarray  # [batch, length]
-    type_ids: np.ndarray  # [batch, length]
-    position_ids: np.ndarray  # [batch, length]
-    sequence_ids: np.ndarray  # [batch, length] 1, or 0 for padding
+    """An example has one sequence, or several: a long text's windows, or a query and its answer."""
+
+    token_ids: np.ndarray  # [batch, sequences, length]
+    type_ids: np.ndarray  # [batch, sequences, length]
+    position_ids: np.ndarray  # [batch, sequences, length]
+    sequence_ids: np.ndarray  # [batch, sequences, length] 1, or 0 for padding
     targets: np.ndarray  # [batch, ...] as the task has them
 
 
-class Texts:
-    def __init__(self, columns: Sequence[Sequence[str]], tokenizer: Tokenizer, limit: int) -> None:
-        """`columns` holds the texts, or the first and the second texts of pairs."""
-        self._special = tokenizer.special
-        between, second_type_id = tokenizer.pair_template
-        self._type_ids = (0, second_type_id)
-        self._endings = [between, (self._special.sep,)][-len(columns) :]  # what follows each text
-        framing = 1 + sum(map(len, self._endings))
-        encoded = [tokenizer.encode_texts(texts) for texts in columns]
-        self._ids = [ids for ids, _ in encoded]
-        full = np.stack([lengths for _, lengths in encoded])  # [columns, examples]
-        self._starts = full.cumsum(axis=1) - full
-        self._kept = _cut_longest_first(full, limit - framing)
-        self.lengths = self._kept.sum(axis=0) + framing
-        if cut := int((self._kept < full).any(axis=0).sum()):
-            log.warning("%s of %s texts are cut to %d tokens.", f"{cut:,}", f"{len(self):,}", limit)
+class Examples:
+    def __init__(
+        self,
+        sequences: Sequences,
+        targets: np.ndarray,
+        counts: np.ndarray | int = 1,
+        by_token: bool = False,
+    ) -> None:
+        """Each example takes the next `counts` sequences. Targets `by_token` line up with ids."""
+        self.sequences, self._targets, self._by_token = sequences, targets, by_token
+        counts = np.full(len(sequences) // counts, counts) if isinstance(counts, int) else counts
+        self._firsts, self._counts = counts.cumsum() - counts, counts.clip(max=MOST_TRAINED_WINDOWS)
+        self._longest, self._fewest = int(sequences.lengths.max()), int(self._counts.min())
+        # [examples] What a batch is sorted and shaped by: a length, past which come more sequences.
+        longest = np.maximum.reduceat(sequences.lengths, self._firsts)
+        self.sizes = longest + (self._counts - self._fewest) * self._longest
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return len(self.sizes)
 
-    def used_ids(self) -> np.ndarray:
-        return np.unique(np.concatenate([*self._ids, self._special, *self._endings]))
+    def shape(self, size: int) -> tuple[int, int]:
+        """The sequences and the length that hold any example of up to this size."""
+        return self._fewest + (size - 1) // self._longest, min(size, self._longest)
 
-    def batch(
-        self, indexes: np.ndarray, length: int, targets: np.ndarray | None = None
-    ) -> TaskBatch:
-        """An index of -1 gives an empty sequence."""
-        token_ids = np.full((len(indexes), length), self._special.pad, np.int32)
-        type_ids = np.zeros_like(token_ids)
-        for row, index in enumerate(indexes[indexes >= 0]):
-            token_ids[row, 0], at = self._special.cls, 1
-            for segment, ids in enumerate(self._ids):
-                start, size = self._starts[segment, index], self._kept[segment, index]
-                end = at + size + len(self._endings[segment])
-                token_ids[row, at : at + size] = ids[start : start + size]
-                token_ids[row, at + size : end] = self._endings[segment]
-                type_ids[row, at:end] = self._type_ids[segment]
-                at = end
-        positions = np.tile(np.arange(length, dtype=np.int32), (len(indexes), 1))
-        real = positions < np.where(indexes >= 0, self.lengths[indexes], 0)[:, None]
-        chosen = np.zeros((len(indexes), 0), np.float32) if targets is None else targets[indexes]
-        return TaskBatch(token_ids, type_ids, positions, real.astype(np.int32), chosen)
+    def tokens(self, size: int) -> int:
+        return math.prod(self.shape(size))
 
-    def by_length(self, indexes: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, TaskBatch]]:
-        """For inference: places in `indexes`, and their batch with the least padding."""
-        order = np.argsort(self.lengths[indexes], kind="stable")
-        for start in range(0, len(order), size):
-            places = order[start : start + size]
-            yield places, self.batch(indexes[places], self.lengths[indexes[places]].max())
-
-
-def _cut_longest_first(full: np.ndarray, room: int) -> np.ndarray:
-    """As tokenizers does it: the shorter text keeps up to half of the room."""
-    if len(full) == 1:
-        return np.minimum(full, room)
-    shorter = np.minimum(full.min(axis=0), room // 2)
-    longer = np.minimum(full.max(axis=0), room - shorter)
-    return np.where(full[0] > full[1], [longer, shorter], [shorter, longer])
+    def batch(self, indexes: np.ndarray, size: int) -> TaskBatch:
+        """An index of -1 gives an empty example."""
+        count, length = self.shape(size)
+        is_there = np.arange(count) < np.where(indexes >= 0, self._counts[indexes], 0)[:, None]
+        chosen = np.where(is_there, self._firsts[indexes][:, None] + np.arange(count), -1)
+        if self._by_token:
+            targets = self.sequences.padded(self._targets, chosen[:, 0], length, NO_TARGET)
+        else:
+            targets = self._targets[indexes]
+            targets[indexes < 0] = 0
+        return TaskBatch(*self.sequences.inputs(chosen, length), targets)
 
 
 class Buckets:

@@ -13,6 +13,12 @@ _OBJECTIVES = {
     "mlm_sop": f"{_MLM} and sentence-order prediction (1 means swapped)",
     "mlm": f"{_MLM} alone, so its pooler and next-sentence head are untrained",
 }
+_FOLDER = "path/to/this/folder"
+_FILL_MASK = """\
+from transformers import pipeline
+
+model = pipeline("fill-mask", model="{folder}")
+model("Your text with a {mask} in it")"""
 _CNN_USE = """\
 **This is not a stock {} classifier.** Its CNN head is unknown to transformers, where `AutoModel`
 loads the encoder alone. Predict with `bertpre predict --model=path/to/this/folder`, or export the
@@ -24,17 +30,11 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _usage(pipeline: str, arguments: str) -> str:
-    return (
-        "```python\nfrom transformers import pipeline\n\n"
-        f'model = pipeline("{pipeline}", model="path/to/this/folder")\nmodel({arguments})\n```'
-    )
-
-
-def _task_arguments(task: Task) -> str:
-    is_pair = len(task.spec.text_columns) == 2
-    text = '{"text": "The first text", "text_pair": "The second"}' if is_pair else '"Your text"'
-    return f"{text}, truncation=True{task.pipeline_options}"
+def _usage(task: Task | None, mask: str) -> str:
+    if task and not task.is_stock:
+        return _CNN_USE
+    code = task.usage(_FOLDER) if task else _FILL_MASK.format(folder=_FOLDER, mask=mask)
+    return f"```python\n{code}\n```"
 
 
 def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
@@ -43,12 +43,11 @@ def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     pipeline = task.pipeline if task else "fill-mask"
     if task:
         purpose = f"fine-tuned for {task.spec.task.replace('_', '-')}"
-        usage = _usage(pipeline, _task_arguments(task)) if task.is_stock else _CNN_USE.format(title)
     else:
         objective = _OBJECTIVES[pretrained.objective] if config.has_nsp_head else _MLM
         purpose = f"pretrained by {objective}"
-        mask = pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask]
-        usage = _usage(pipeline, f'"Your text with a {mask} in it"')
+    usage = _usage(task, pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask])
+    thresholds = task.spec.options.get("thresholds", []) if task else []
     rows = {
         "Layers, hidden size, heads": (
             f"{config.num_hidden_layers}, {config.hidden_size}, {config.num_attention_heads}"
@@ -57,6 +56,7 @@ def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
         "Vocabulary": f"{len(pretrained.tokenizer):,} tokens",
         "Longest input": f"{pretrained.max_length} tokens",
         "Labels": _plain(", ".join(task.labels)) if task else "",
+        "Their thresholds": ", ".join(f"{x:.3f}" for x in thresholds),
         "Started from": _plain(manifest.started_from),
         "Training": f"{manifest.step:,} steps, {manifest.tokens:,} tokens",
         "Held out": describe_metrics(manifest.heldout),

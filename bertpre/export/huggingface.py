@@ -13,6 +13,7 @@ from bertpre.export.card import model_card
 from bertpre.model import loading, reference
 from bertpre.model.encoder import Tokens
 from bertpre.model.heads import Features
+from bertpre.pretrained import sentence
 from bertpre.pretrained.family import PRETRAINING
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.pretrained.reading import CONFIG, WEIGHTS, read_folder
@@ -26,6 +27,10 @@ def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: Expor
     special = pretrained.tokenizer.special
     weights = pretrained.family.write_weights(pretrained.weights, _bert_class(pretrained), special)
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
+    if options := pretrained.sentence_options:
+        sentence.write_files(
+            folder, options, pretrained.config.hidden_size, pretrained.embedding_length
+        )
     (folder / "README.md").write_text(model_card(pretrained, manifest), encoding="utf-8")
     _check(read_folder(folder, str(folder)), pretrained)
 

@@ -91,5 +91,5 @@ def keras_twin(pretrained: PretrainedModel, with_head: bool) -> keras.Model:
     if with_head and (task := task_of(pretrained)):
         head = loaded(task.make_head(build.config), pretrained, "head")
         features = Features(states, outputs.get("pooler_output"), inputs["attention_mask"])
-        outputs = {"logits": head.logits(features, build.dropout)}
+        outputs = {task.output_name: head.logits(features, build.dropout)}
     return keras.Model(inputs, outputs, name=pretrained.config.family)

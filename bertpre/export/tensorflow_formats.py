@@ -32,7 +32,7 @@ def _forward(pretrained: PretrainedModel) -> tuple[Any, Forward]:
     ) -> Any:
         output = model(Tokens.padded(input_ids, attention_mask, token_type_ids), key=key)
         if task:
-            return {"logits": output}
+            return {task.output_name: output}
         states = output.hidden_states[-1]
         if "encoder.pooler.weight" not in pretrained.weights:
             return {"last_hidden_state": states}

@@ -66,6 +66,7 @@ def is_up_to_date(path: Path, wanted: ExportManifest) -> bool:
     if not (found := _manifest_if_whole(path)):
         return False
     is_same = (found.weights_sha256, found.run_step) == (wanted.weights_sha256, wanted.run_step)
+    is_same &= found.temperature == wanted.temperature
     model_files = {k: v for k, v in found.files.items() if k != "README.md"}
     return is_same and not storage.first_changed(path, model_files)
 

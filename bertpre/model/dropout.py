@@ -44,6 +44,13 @@ def split_key(key: Key, count: int) -> list[Key]:
     return [_hash(tf.constant(index, tf.uint32), key, key[:, ::-1]) for index in range(count)]
 
 
+def repeat_key(key: Key, count: Any) -> Key:
+    """For examples of `count` sequences each. The first of them keeps the example's key."""
+    if key is None or len(key.shape) == 1:
+        return key
+    return tf.reshape(key[:, None] + _count_to(count)[:, None] * _GOLDEN_RATIO, [-1, 2])
+
+
 def dropout(x: tf.Tensor, probability: float, key: Key, batch: Any = None) -> tf.Tensor:
     """`x` is [batch, ...] or [batch * length, ...]; given `batch`, [length * batch, hidden]."""
     if key is None or not probability:

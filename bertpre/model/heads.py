@@ -69,6 +69,49 @@ class CnnHead(Head):
         return self.cnn_classifier(drop(ops.max(responses, axis=1)))
 
 
+class TokenHead(Head):
+    def __init__(self, config: BertConfig, outputs: int, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        options = {"dtype": "float32", "name": "classifier"}
+        self.classifier = self.dense(config.hidden_size, outputs, "heads", **options)
+
+    def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
+        return self.classifier(drop(features.states))  # [batch, length, labels]
+
+
+class SpanHead(Head):
+    def __init__(self, config: BertConfig, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        options = {"dtype": "float32", "name": "qa_outputs"}
+        self.qa_outputs = self.dense(config.hidden_size, 2, "heads", **options)
+
+    def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
+        return self.qa_outputs(features.states)  # [batch, length, 2] for the start and the end
+
+
+class PoolingHead(Head):
+    """A text's vector. It has no weights."""
+
+    def __init__(self, config: BertConfig, pooling: str, normalize: bool, dtype: Any) -> None:
+        super().__init__(config, dtype)
+        self._pooling, self._normalize = pooling, normalize
+        self.reads_only_cls = pooling == "cls"
+
+    def logits(self, features: Features, drop: Callable[[Any], Any]) -> Any:
+        ops = keras.ops
+        states = ops.cast(features.states, "float32")
+        real = ops.cast(ops.expand_dims(features.mask, -1), "float32")  # [batch, length, 1]
+        if self._pooling == "mean":
+            vectors = ops.sum(states * real, axis=1) / ops.maximum(ops.sum(real, axis=1), 1.0)
+        elif self._pooling == "max":
+            vectors = ops.max(states + 1e4 * (real - 1), axis=1)
+        else:
+            vectors = states[:, 0]
+        if not self._normalize:
+            return vectors
+        return vectors * ops.rsqrt(ops.sum(vectors * vectors, axis=1, keepdims=True) + 1e-24)
+
+
 HEADS = {"linear": LinearHead, "cnn": CnnHead}
 
 

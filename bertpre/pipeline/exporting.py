@@ -50,13 +50,14 @@ def _export(
         state.seconds,
         heldout=state.evaluation if state.evaluation.get("step") == state.step else {},
         weights_sha256=checkpoint.weights_sha256,
-        run_step=run.checkpoints.steps()[-1],
+        run_step=run.chosen.checkpoints.steps()[-1],
+        temperature=run.outcome_of(checkpoint).temperature,
         started_from=Path(start).name if Path(start).is_absolute() else start,
     )
     if unless_there and writing.is_up_to_date(path, manifest):
         return path
     texts = _heldout_sentences(run, pretrained.tokenizer)
-    kept_weights = {x.weights_sha256 for x in run.checkpoints.records()}
+    kept_weights = {x.weights_sha256 for y in (run, run.student) for x in y.checkpoints.records()}
     writing.write_export(pretrained, path, manifest, texts, kept_weights)
     log.info("Exported step %s; its ids and outputs match the trained model's.", f"{state.step:,}")
     return path

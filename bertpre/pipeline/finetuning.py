@@ -1,187 +1,215 @@
-"""A fine-tuning run: tables in, the best model and results.json out."""
+"""A fine-tuning run: a first model, perhaps a student of it, then results.json and the export."""
 
 import dataclasses
 import functools
 import logging
 import math
-import shutil
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from bertpre import storage
 from bertpre.config.resolve import Data
 from bertpre.config.resolved import Finetuning
-from bertpre.dataset import table
-from bertpre.dataset.examples import Texts
+from bertpre.dataset.examples import Examples
 from bertpre.errors import UserError
 from bertpre.model.heads import TaskModel
 from bertpre.model.loading import continued_weights
-from bertpre.pipeline import exporting, training
+from bertpre.pipeline import exporting, labelled, self_training, training
+from bertpre.pipeline.judging import Judge
 from bertpre.pipeline.plan import Plan
+from bertpre.pretrained.bert import Weights, from_huggingface, to_huggingface
 from bertpre.pretrained.handle import PretrainedModel
-from bertpre.run.checkpoints import Checkpoint
+from bertpre.progress import collected_warnings
 from bertpre.run.folder import Result, Run
-from bertpre.run.manifests import FinetuningManifest, TaskSpec
-from bertpre.tasks import Task, guess_task, task_class
-from bertpre.tasks.finetuning import FinetuningTask, Split
+from bertpre.run.manifests import FinetuningManifest, Outcome
+from bertpre.run.metrics import read_records
+from bertpre.tasks.finetuning import FinetuningTask
+from bertpre.tasks.scoring import plain_scores
+from bertpre.tasks.table import TableTask
 from bertpre.training.devices import Devices
 from bertpre.vocab.files import save_vocabulary, vocabulary_hash
-from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-RESULTS_VERSION = 1
-_HELDOUT_FRACTION, _FEW_HELDOUT_ROWS, _MOST_HELDOUT_ROWS = 0.1, 30, 5000
-
-
-class _Labelled(NamedTuple):
-    task: Task
-    label_columns: list[str]
-    train: Split
-    heldout: Split
-    class_weights: np.ndarray
+_START = "model.safetensors"
 
 
 def finetune(plan: Plan[Finetuning]) -> Result:
-    run, start = plan.run, plan.start
-    assert start  # the base model or, for a run that resumes, its own checkpoint
+    run = plan.run
     with training.on_devices(plan) as devices:
-        checkpoint = training.checkpoint_to_resume(run, devices)
-        paths = _table_paths(plan)
-        data = _read(plan.config, paths, start.tokenizer)
-        hashes = {flag: storage.sha256_of(path) for flag, path in paths.items()}
-        if isinstance(before := run.manifest, FinetuningManifest) and before.tables != hashes:
-            raise UserError(
-                f"--train_file or --eval_file has changed since {run} was trained on it. "
-                "Undo that, or use a new --output_dir."
-            )
-        config = _resolve(plan, data, len(start.tokenizer), devices)
-        if devices.is_chief:
-            _keep_copies(run, paths, hashes)
-        rows = len(data.train.indexes)
-        steps_in_epoch = math.ceil(rows / config.training.train_batch_size)
-        if not training.is_finished(checkpoint, config.training, steps_in_epoch):
-            _train(run, config, devices, data, hashes, start, checkpoint)
-        elif devices.is_chief:
-            training.complete_folder(run, config)
-
-        best, spec = run.checkpoint(), data.task.spec
-        results = best.state.evaluation | {"task": spec.task, "labels": spec.labels}
-        results |= {"train_rows": rows, "eval_rows": len(data.heldout.indexes)}
+        with collected_warnings() as warnings:
+            stages = _Stages(plan, devices)
+        has_trained = stages.train()
         if not devices.is_chief:
-            return Result(run.path, None, best.state.step, results)
-        storage.write_record(run.results, RESULTS_VERSION, results)
-        return Result(run.path, exporting.export_when_done(run, best), best.state.step, results)
+            best = run.own_checkpoint().state
+            return Result(run.path, None, best.step, best.evaluation)
+        if has_trained or not (results := run.current_results()):
+            results = stages.finish(warnings)
+        else:
+            training.say_finished(run.own_checkpoint("last").state)
+        training.complete_folder(run, stages.config)
+        best_checkpoint = run.checkpoint()
+        export = exporting.export_when_done(run, best_checkpoint)
+        return Result(run.path, export, best_checkpoint.state.step, results)
 
 
-def _table_paths(plan: Plan[Finetuning]) -> dict[str, Path]:
-    """By flag. The run's own copy stands in for a table that has moved or gone."""
-    named = {"train_file": plan.config.task.train_file, "eval_file": plan.config.task.eval_file}
-    paths = {flag: Path(name).expanduser() for flag, name in named.items() if name}
-    for flag, path in paths.items():
-        copy = next((plan.run.tables / flag).glob("*"), None)
-        if copy and plan.resumes and not path.exists():
-            log.info("%s is gone, so the run's own copy is read: %s", path, copy)
-            paths[flag] = copy
-    return paths
+class _Stages:
+    """Every worker trains. The chief alone decides, labels and scores, and the others wait."""
 
+    def __init__(self, plan: Plan[Finetuning], devices: Devices) -> None:
+        assert plan.start  # the base model or, for a run that resumes, its own checkpoint
+        self._run, self._devices, self._start = plan.run, devices, plan.start
+        self._data = data = labelled.read_data(plan, plan.start, keeps_copies=devices.is_chief)
+        self._examples = data.task.examples(data.train.take(data.first_rows), data.encoding)
+        self._hardware = devices.hardware()
+        self.config = plan.resolve(self._size(), self._hardware)
+        asked, earlier = self.config.task, Outcome.read(plan.run.outcome_file)
+        self._may_self_train = labelled.may_self_train(self.config, data.task, data.heldout)
+        self._may_self_train &= not earlier or earlier.self_trains
+        if asked.teacher and not plan.resumes and isinstance(data.task, TableTask):
+            self_training.open_teacher(asked.teacher, data.task)  # better refused now than later
+        if asked.unlabeled_file and not self._may_self_train:
+            log.warning(
+                "This run has one stage, so --unlabeled_file is not read. See --self_training."
+            )
+        devices.keep(self.config.training.replicas)
 
-def _keep_copies(run: Run, paths: dict[str, Path], hashes: dict[str, str]) -> None:
-    for flag, path in paths.items():
-        if not any(storage.sha256_of(x) == hashes[flag] for x in (run.tables / flag).glob("*")):
-            with storage.new_folder(run.tables / flag) as folder:
-                shutil.copyfile(path, folder / path.name)
+    def _size(self) -> Data:
+        """What the files showed is stored with the settings, so a resumed run need not guess."""
+        task, sizes = self._data.task, self._examples.sizes
+        shown = {"task": task.spec.task, "loss": task.loss_name}
+        if isinstance(task, TableTask):
+            shown["label_column"] = ",".join(task.spec.label_columns)
+            shown["text_column"] = ",".join(task.spec.text_columns)
+        usual, longest = (self._examples.tokens(math.ceil(x)) for x in (sizes.mean(), sizes.max()))
+        return Data(len(self._start.tokenizer), len(sizes) * usual, len(sizes), longest, shown)
 
+    @functools.cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.config, self._data)
 
-def _read(config: Finetuning, paths: dict[str, Path], tokenizer: Tokenizer) -> _Labelled:
-    asked = config.task
-    tables = [table.read_table(str(path), config.reading, flag) for flag, path in paths.items()]
-    label_columns = table.choose_label_columns(tables[0], asked.label_column)
-    text_columns = table.choose_text_columns(tables[0], label_columns)
-    name = asked.task or guess_task(tables[0], label_columns)
-    labels = task_class(name).find_labels(tables[0], label_columns, is_guessed=not asked.task)
-    task = task_class(name)(TaskSpec(name, labels, asked.head, text_columns), asked.loss)
-
-    targets = [task.read_targets(one, one.find(label_columns, "label_column")) for one in tables]
-    texts = [one.texts(text_columns) for one in tables]
-    splits = [
-        Split(Texts(columns, tokenizer, asked.max_seq_length), found, np.arange(len(found)))
-        for columns, found in zip(texts, targets, strict=True)
-    ]
-    train, heldout = splits if len(splits) == 2 else _hold_out(splits[0], texts[0], task)
-    log.info(
-        "Task: %s of %s%s, from %s. %s rows to train on, %s held out.",
-        name, ", ".join(label_columns), f" ({len(labels)} labels)" if len(labels) > 1 else "",
-        " and ".join(text_columns), f"{len(train.indexes):,}", f"{len(heldout.indexes):,}",
-    )  # fmt: skip
-    if (held := len(heldout.indexes)) < _FEW_HELDOUT_ROWS:
-        log.warning("With %d rows held out, the scores and the verdict are rough.", held)
-    task.fit(trained_on := train.targets[train.indexes])
-    weights = task.class_weights(asked.class_weights, trained_on)
-    return _Labelled(task, label_columns, train, heldout, weights)
-
-
-def _hold_out(whole: Split, texts: list[list[str]], task: Task) -> list[Split]:
-    """The same for every seed. Copies of a text stay together, and each label is trained on."""
-    first_copy: dict[tuple[str, ...], int] = {}
-    rows = enumerate(zip(*texts, strict=True))
-    groups = np.array([first_copy.setdefault(row, index) for index, row in rows])
-    order = np.random.default_rng(0).permutation(np.unique(groups))
-    order = order[~np.isin(order, groups[task.never_held_out(whole.targets)])]
-    count = min(_MOST_HELDOUT_ROWS, math.ceil(_HELDOUT_FRACTION * len(first_copy)))
-    held = np.isin(groups, order[:count])
-    if held.all() or not held.any():
-        raise UserError(
-            "--train_file has too few different texts to hold any out. Name an --eval_file."
+    def train(self) -> bool:
+        """All the stages that are not finished. Returns whether there were any."""
+        run, config, has_trained = self._run, self.config, False
+        if self._may_self_train:
+            budget = config.training.budget
+            budget = budget._replace(minutes=budget.minutes * self_training.FIRST_STAGE_FRACTION)
+            first = dataclasses.replace(config, training=config.training._replace(budget=budget))
+            has_trained = self._train(
+                run, first, self._examples, self._first_weights, "First model"
+            )
+            self._may_self_train = bool(
+                self._devices.from_chief(self._devices.is_chief and self._decide())
+            )
+        if not self._may_self_train:  # so the first model has all of the time
+            return self._train(run, config, self._examples, self._first_weights) or has_trained
+        if self._devices.is_chief:
+            usual = self._examples.tokens(math.ceil(self._examples.sizes.mean()))
+            self_training.write_lesson(run, config, self._data, self._judge, self._hardware, usual)
+        self._devices.wait_for_all()
+        lesson = self_training.read_lesson(run.student.labels)
+        examples = self_training.student_examples(lesson, self._data)
+        config = self_training.student_config(config, lesson, examples, self._hardware)
+        return (
+            self._train(run.student, config, examples, self._kept_weights, "Student") or has_trained
         )
-    return [whole._replace(indexes=np.flatnonzero(side)) for side in (~held, held)]
 
+    def _decide(self) -> bool:
+        run = self._run
+        if outcome := run.outcome:
+            return outcome.self_trains
+        self_trains = self.config.task.self_training == "always" or self_training.is_worthwhile(
+            self._judge, self._data, run.own_checkpoint()
+        )
+        Outcome(run.own_checkpoint("last").weights_sha256, self_trains).write(run.outcome_file)
+        if not self_trains:
+            storage.remove_folder(run.start)
+        return self_trains
 
-def _resolve(
-    plan: Plan[Finetuning], data: _Labelled, vocab_size: int, devices: Devices
-) -> Finetuning:
-    """What the tables showed is stored with the settings, so a resumed run need not guess."""
-    task, lengths, rows = data.task, data.train.texts.lengths, len(data.train.indexes)
-    shown = {"task": task.spec.task, "loss": task.loss_name}
-    shown["label_column"] = ",".join(data.label_columns)
-    shown["text_column"] = ",".join(task.spec.text_columns)
-    size = Data(vocab_size, rows * math.ceil(lengths.mean()), rows, int(lengths.max()), shown)
-    return plan.resolve(size, devices.hardware())
+    def _first_weights(self, model: TaskModel) -> Weights:
+        start: PretrainedModel = self._start
+        weights = continued_weights(model, start, start.tokenizer, self.config.training.random_seed)
+        if self._may_self_train and self._devices.is_chief:
+            with storage.new_folder(self._run.start) as folder:
+                safetensors.numpy.save_file(to_huggingface(weights), folder / _START)
+        return weights
 
+    def _kept_weights(self, model: TaskModel) -> Weights:
+        try:
+            return from_huggingface(safetensors.numpy.load_file(self._run.start / _START))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(
+                f"{self._run.start / _START}, which the student starts from, cannot be read "
+                f"({error}). Restore it, or use a new --output_dir."
+            ) from None
 
-def _train(
-    run: Run,
-    config: Finetuning,
-    devices: Devices,
-    data: _Labelled,
-    hashes: dict[str, str],
-    start: PretrainedModel,
-    checkpoint: Checkpoint | None,
-) -> None:
-    if devices.is_chief and not checkpoint:
-        save_vocabulary(run.vocab, start.tokenizer, {"model": config.task.model})
-    devices.wait_for_all()
-    manifest = FinetuningManifest(
-        settings=config.settings.as_dict(),
-        model=config.model,
-        max_length=config.task.max_seq_length,
-        vocabulary=vocabulary_hash(run.vocab),
-        tables=hashes,
-        task_head=data.task.spec,
-        used_rows_only=True,
-        target_scale=data.task.target_scale,
-    )
-    if checkpoint and isinstance(checkpoint.manifest, FinetuningManifest):
-        manifest = dataclasses.replace(checkpoint.manifest, settings=manifest.settings)
-    every_id = np.arange(config.model.vocab_size)
-    ids = data.train.texts.used_ids() if manifest.used_rows_only else every_id
-    devices.keep(config.training.replicas)
-    with devices.strategy.scope():
-        head = data.task.make_head(config.model, devices.policy)
-        model, splits = TaskModel(config.model, head, devices.policy), (data.train, data.heldout)
-        task = FinetuningTask(model, data.task, splits, data.class_weights, ids, config.training)
-    seed = config.training.random_seed
-    initial = functools.partial(continued_weights, model, start, start.tokenizer, seed)
-    training.train(task, config, devices, run, manifest, checkpoint or initial)
+    def _train(
+        self,
+        run: Run,
+        config: Finetuning,
+        examples: Examples,
+        initial_weights: Callable[[TaskModel], Weights],
+        label: str = "Training",
+    ) -> bool:
+        """One stage, unless it is finished."""
+        data, devices = self._data, self._devices
+        checkpoint = training.checkpoint_to_resume(run, devices)
+        steps_in_epoch = math.ceil(len(examples) / config.training.train_batch_size)
+        if training.is_finished(checkpoint, config, steps_in_epoch):
+            return False
+        if devices.is_chief and not checkpoint and run is self._run:
+            save_vocabulary(run.vocab, self._start.tokenizer, {"model": config.task.model})
+        devices.wait_for_all()
+        manifest = FinetuningManifest(
+            settings=config.settings.as_dict(),
+            model=config.model,
+            max_length=config.task.max_seq_length,
+            vocabulary=vocabulary_hash(run.vocab),
+            tables=data.hashes,
+            task_head=data.task.spec,
+            used_rows_only=True,
+            target_scale=data.task.target_scale,
+        )
+        if checkpoint and isinstance(checkpoint.manifest, FinetuningManifest):
+            manifest = dataclasses.replace(checkpoint.manifest, settings=manifest.settings)
+        every_id = np.arange(config.model.vocab_size)
+        ids = examples.sequences.used_ids() if manifest.used_rows_only else every_id
+        with devices.strategy.scope():
+            head = data.task.make_head(config.model, devices.policy)
+            model = TaskModel(config.model, head, devices.policy)
+            task = FinetuningTask(
+                model, data.task, examples, data.heldout, data.encoding, data.class_weights, ids,
+                config.training,
+            )  # fmt: skip
+        start = checkpoint or functools.partial(initial_weights, model)
+        training.train(task, config, devices, run, manifest, start, label=label)
+        return True
+
+    def finish(self, warnings: list[str]) -> dict[str, Any]:
+        """Chooses the model, calibrates and scores it, and writes results.json."""
+        run, data, best = self._run, self._data, self._run.own_checkpoint()
+        outcome = Outcome(run.own_checkpoint("last").weights_sha256, self._may_self_train)
+        more: dict[str, Any] = {"warnings": warnings}
+        if self._may_self_train:
+            student, name = run.student.own_checkpoint(), data.task.score_name(data.is_weighted)
+            first_score, student_score = (x.state.evaluation[name] for x in (best, student))
+            is_better = (student_score > first_score) == data.task.higher_is_better
+            outcome = dataclasses.replace(outcome, is_student=is_better)
+            lesson = self_training.read_lesson(run.student.labels).record
+            more["self_training"] = {
+                "exported": "student" if is_better else "first",
+                "first": plain_scores(best.state.evaluation),
+                "teacher": lesson["teacher"],
+                "student": plain_scores(student.state.evaluation),
+                "texts": lesson["texts"],
+            }
+            best = student if is_better else best
+        if data.task.couples_examples:  # such a task has no new head, so step 0 is a model too
+            first = next((x for x in read_records(run.metrics) if x["split"] == "eval"), {})
+            more["starting_model"] = {data.headline: first.get(data.headline)}
+        results, outcome = self._judge.results(best, outcome)
+        run.write_results(results | more, outcome)
+        return results | more

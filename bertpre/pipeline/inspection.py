@@ -83,7 +83,7 @@ def inspect_run(plan: Plan[Pretraining]) -> dict[str, Any]:
     labelled = batch.nsp_weights > 0
     rows = range(min(_EXAMPLES_SHOWN, len(batch.token_ids)))
     return dict(facts) | {
-        "warnings": store_warnings(store, tokenizer),
+        "warnings": store_warnings(store, tokenizer, config.examples.objective),
         "vocab_size": len(tokenizer),
         "train_tokens": tokens,
         "heldout_tokens": len(store.heldout.tokens),

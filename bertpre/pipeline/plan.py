@@ -14,7 +14,7 @@ from bertpre.config.config import Sections, read_bert_config
 from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
 from bertpre.config.resolve import Data, Facts, resolve
 from bertpre.config.resolved import Finetuning, Pretraining
-from bertpre.corpus.files import absolute_patterns, find_files
+from bertpre.corpus.files import absolute_patterns, check_output_dir, find_files
 from bertpre.errors import UserError
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.pretrained.reading import open_model
@@ -64,6 +64,7 @@ def plan_pretraining(
     for flag in ("input_file", "eval_file"):
         if reads_text and (named := getattr(asked.corpus, flag)):
             find_files(named, flag)
+            check_output_dir(run.path, named, flag)
     if resumes:
         return Plan(run, asked, resumes)
     if asked.model.init_checkpoint:
@@ -73,6 +74,11 @@ def plan_pretraining(
                 raise UserError(f"{start.name} has no NSP head. Leave out --objective, or use mlm.")
             log.info("%s has no NSP head, so it continues with masked LM alone.", start.name)
             asked = asked.with_derived({"objective": "mlm"})
+        if start.sentence_options:
+            log.warning(
+                "%s is an embedding model, and masked LM damages its vectors. To adapt it to your "
+                "text, use `bertpre finetune --task=embedding`.", start.name,
+            )  # fmt: skip
         if start.objective != asked.examples.objective and "objective" not in asked.given():
             log.warning(
                 "%s was trained with --objective=%s, and this run has the default, %s.",
@@ -95,6 +101,8 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[Finetuning]:
     asked, resumes = _over_stored(FinetuneConfig, run, given, trains=True)
     if not asked.finetuning.model or not asked.finetuning.train_file:
         raise UserError("Name the model with --model, and the labelled table with --train_file.")
+    if given.get("unlabeled_file") and not resumes:
+        find_files(asked.finetuning.unlabeled_file, "unlabeled_file")
     if newest := run.checkpoints.newest_record():
         return Plan(run, asked, resumes, PretrainedModel.from_checkpoint(run, newest))
     return Plan(run, asked, resumes, open_model(asked.finetuning.model).read_now())
@@ -199,9 +207,11 @@ def _shown(value: Any) -> str:
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """So that config.toml repeats the run from any folder."""
     for name, value in given.items():
-        if name in ("input_file", "eval_file") and isinstance(value, tuple):
+        if name in ("input_file", "eval_file", "unlabeled_file") and isinstance(value, tuple):
             given[name] = absolute_patterns(value)
-        elif value and (name in _PATHS or (name in _MODELS and Path(value).expanduser().exists())):
+        elif value and (
+            name in _PATHS or (name in (*_MODELS, "teacher") and Path(value).expanduser().exists())
+        ):
             given[name] = os.path.abspath(os.path.expanduser(value))
     return given
 

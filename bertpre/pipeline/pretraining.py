@@ -66,12 +66,13 @@ def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> St
     config = plan.resolve(Data(len(tokenizer), len(store.train.tokens)), devices.hardware())
     batches = Batches(store.train, tokenizer, config.examples, config.training.random_seed)
     steps_in_epoch = batches.epochs.rows_in_epoch / config.training.train_batch_size
-    if training.is_finished(checkpoint, config.training, steps_in_epoch):
+    if checkpoint and training.is_finished(checkpoint, config, steps_in_epoch):
+        training.say_finished(checkpoint.state)
         if devices.is_chief:
             training.complete_folder(run, config)
         return run.checkpoint("last").state
 
-    data.announce_store(store, tokenizer)
+    data.announce_store(store, tokenizer, config.examples.objective)
     task = _make_task(config, devices, store, tokenizer, batches)
     max_length = before.max_length if before else config.examples.max_seq_length
     task.is_new = not (before or plan.start)

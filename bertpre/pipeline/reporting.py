@@ -33,11 +33,12 @@ def samples_of(run: Run) -> Samples:
     return sample(model_of(run), heldout.spread_sentences(_CANDIDATE_SENTENCES))
 
 
-def _corpus_of(run: Run) -> page.Corpus:
+def _corpus_of(run: Run, objective: str) -> page.Corpus:
     if not run.data.exists():
         return page.Corpus([], [])
     store = open_store(run.data, check=())
-    return page.Corpus(describe_store(store), store_warnings(store, read_tokenizer(run.vocab)))
+    warnings = store_warnings(store, read_tokenizer(run.vocab), objective)
+    return page.Corpus(describe_store(store), warnings)
 
 
 def _write(path: Path, html: str) -> None:
@@ -67,7 +68,9 @@ class _Reporter:
             return
         history = read_history(self._run)
         self._is_long = len(history.train) + len(history.heldout) > _MANY_RECORDS
-        self._corpus = self._corpus or _corpus_of(self._run)
+        self._corpus = self._corpus or _corpus_of(
+            self._run, history.config.as_dict().get("objective", "")
+        )
         if draws:
             charts = [draw(chart) for chart in curves.charts_of(history)]
             self._pictures = charts, samples_of(self._run)
@@ -95,8 +98,9 @@ def kept_up_to_date(run: Run, is_chief: bool) -> Iterator[Callable[[], None]]:
 
 
 def write_if_stale(run: Run) -> None:
-    written, logged = (x.stat().st_mtime if x.exists() else 0 for x in (run.report, run.metrics))
-    if written < logged:
+    paths = (run.report, run.metrics, run.outcome_file)
+    written, *changed = (x.stat().st_mtime if x.exists() else 0 for x in paths)
+    if written < max(changed):
         report([run])
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from bertpre.config.resolved import Budget, Resolved, Training
+from bertpre.config.resolved import Budget, Resolved
 from bertpre.pipeline import reporting, sizing
 from bertpre.pipeline.plan import Plan
 from bertpre.pretrained.bert import Weights
-from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.checkpoints import Checkpoint, State
 from bertpre.run.folder import Run
 from bertpre.run.manifests import Manifest
 from bertpre.training.callbacks import make_callbacks
@@ -60,21 +60,23 @@ def checkpoint_to_resume(run: Run, devices: Devices) -> Checkpoint | None:
     return found
 
 
-def is_finished(checkpoint: Checkpoint | None, config: Training, steps_in_epoch: float) -> bool:
-    """Says so, too. A run that stopped early resumes if its budget or callbacks change."""
+def is_finished(checkpoint: Checkpoint | None, config: Resolved, steps_in_epoch: float) -> bool:
+    """A run that stopped early resumes if its budget or callbacks change."""
     if checkpoint is None:
         return False
     state, before = checkpoint.state, checkpoint.manifest.settings
-    is_same = config.budget == Budget.of(before) and list(config.callbacks) == before["callbacks"]
-    stays_stopped = state.stopped_early and is_same
-    if config.budget.spent(state.step, state.seconds, steps_in_epoch) < 1 and not stays_stopped:
-        return False
+    is_same = Budget.of(config.settings.as_dict()) == Budget.of(before)
+    if state.stopped_early and is_same and list(config.training.callbacks) == before["callbacks"]:
+        return True
+    return config.training.budget.spent(state.step, state.seconds, steps_in_epoch) >= 1
+
+
+def say_finished(state: State) -> None:
     log.info(
         "This run is finished, at step %s after %.1f minutes. To train further, give a larger "
         "--num_train_steps, --num_train_epochs or --max_minutes.",
         f"{state.step:,}", state.seconds / 60,
     )  # fmt: skip
-    return True
 
 
 def train(
@@ -85,6 +87,7 @@ def train(
     manifest: Manifest,
     start: Checkpoint | Callable[[], Weights],
     transform: GradientTransform = unchanged,
+    label: str = "Training",
 ) -> None:
     """From a checkpoint, or from the initial weights that a function gives."""
     if devices.is_chief:
@@ -103,7 +106,7 @@ def train(
     del made
     _announce(config, task.steps_in_epoch, devices)
     with reporting.kept_up_to_date(run, devices.is_chief) as refresh_report:
-        trainer.train(refresh_report)
+        trainer.train(refresh_report, label)
 
 
 def _announce(config: Resolved, steps_in_epoch: float, devices: Devices) -> None:

@@ -26,10 +26,21 @@ class PretrainedModel:
     objective: str = "mlm_nsp"
     task: TaskSpec | None = None  # if bertpre fine-tuned it
     config_json: dict[str, Any] = dataclasses.field(default_factory=dict)  # if it has one
+    sentence_options: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # as `sentence` reads
+    sentence_length: int | None = None
 
     def __post_init__(self) -> None:
         if not self.config.has_nsp_head:
             self.objective = "mlm"
+        if self.task and "pooling" in self.task.options:
+            self.sentence_options = {k: self.task.options[k] for k in ("pooling", "normalize")}
+
+    @property
+    def embedding_length(self) -> int:
+        """The longest text that its vectors are meant for."""
+        return min(self.sentence_length or self.max_length, self.config.max_position_embeddings)
 
     @property
     def family(self) -> Family:
@@ -47,23 +58,29 @@ class PretrainedModel:
     @classmethod
     def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> Self:
         run.check_vocabulary(checkpoint)
-        manifest = checkpoint.manifest
+        manifest, outcome = checkpoint.manifest, run.outcome_of(checkpoint)
+        task = manifest.task_head if isinstance(manifest, FinetuningManifest) else None
+        if task and outcome.thresholds:
+            task = dataclasses.replace(
+                task, options=task.options | {"thresholds": outcome.thresholds}
+            )
         return cls(
             str(run),
             manifest.model,
             read_tokenizer(run.vocab),
             manifest.max_length,
-            lambda: _in_the_labels_units(checkpoint),
+            lambda: _in_the_labels_units(checkpoint, outcome.temperature),
             manifest.settings.get("objective", "mlm_nsp"),
-            manifest.task_head if isinstance(manifest, FinetuningManifest) else None,
+            task,
         )
 
 
-def _in_the_labels_units(checkpoint: Checkpoint) -> Weights:
-    """A head that was trained on standardized targets has their scale put into its last layer."""
+def _in_the_labels_units(checkpoint: Checkpoint, temperature: float) -> Weights:
+    """The scale of standardized targets, and the temperature, go into the head's last layer."""
     weights = from_huggingface(checkpoint.weights())
     if isinstance(checkpoint.manifest, FinetuningManifest):
         mean, deviation = checkpoint.manifest.target_scale
+        deviation /= temperature
         for name in [name for name in weights if "classifier" in name]:
             weights[name] = weights[name] * deviation + (mean if name.endswith("bias") else 0.0)
     return weights

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from bertpre import storage
 from bertpre.errors import UserError
+from bertpre.pretrained import sentence
 from bertpre.pretrained.families import family_of, read_model_config
 from bertpre.pretrained.family import Stored
 from bertpre.pretrained.handle import PretrainedModel
@@ -95,6 +96,9 @@ def _download(name: str) -> Path:
             if not fetch(tokenizer_files.WORDS) and fetch(tokenizer_files.BPE_TOKENS):
                 fetch(tokenizer_files.BPE_MERGES)
             fetch(tokenizer_files.ADDED)
+        if fetch(sentence.MODULES):
+            fetch(sentence.POOLING)
+            fetch(sentence.LENGTH)
         if fetch(EXPORT_MANIFEST):
             fetch(tokenizer_files.SPIECE)
     except UserError:
@@ -148,6 +152,8 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
         manifest.objective,
         manifest.task_head,
         config_json,
+        sentence.read_options(folder),
+        sentence.read_length(folder),
     )
 
 

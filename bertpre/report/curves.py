@@ -20,6 +20,10 @@ _NAMES = {
     "loss": "Loss",
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
+    "entity_f1": "Entity F1",
+    "f1": "F1",
+    "ndcg_at_10": "nDCG@10",
+    "spearman": "Spearman correlation",
     "pearson": "Pearson correlation",
     "learning_rate": "Learning rate",
     "gradient_norm": "Gradient norm",
@@ -60,8 +64,10 @@ def _baseline(run: History, name: str) -> list[Line]:
         "nsp_accuracy": ("chance", 0.5),
         run.score_name: (run.baseline_name, run.baseline),
     }
+    if name == run.score_name and (baseline := run.results.get("baseline")):
+        levels[name] = baseline["name"], baseline.get(name)
     label, level = levels.get(name, ("", None))
-    return [] if level is None else [Line(label, _BASELINE_COLOUR, "level", [], [level])]
+    return [] if not level else [Line(label, _BASELINE_COLOUR, "level", [], [level])]
 
 
 def _chart(name: str, x: str, lines: list[Line], baseline: list[Line]) -> list[Chart]:
@@ -82,6 +88,9 @@ def charts_of(run: History) -> list[Chart]:
             Line("training", _TRAINING_COLOUR, "line", *_points(run.train, "step", name)),
             Line("held out", _COLOURS[0], "dots", *_points(run.heldout, "step", name)),
         ]
+        if run.student and name == run.score_name:
+            points = _points(run.student.heldout, "step", name)
+            lines.append(Line("student, held out", _COLOURS[1], "dots", *points))
         charts += _chart(name, "step", lines, _baseline(run, name))
     for name in _OF_THE_STEP:
         line = Line("", _COLOURS[0], "line", *_points(run.train, "step", name))

@@ -1,6 +1,7 @@
 """What a run has logged so far, read from its folder."""
 
 import dataclasses
+from typing import Any
 
 from bertpre.config import Config, FinetuneConfig
 from bertpre.config.resolved import Budget
@@ -8,7 +9,7 @@ from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
 from bertpre.run.checkpoints import State
 from bertpre.run.folder import Run
-from bertpre.run.manifests import FinetuningManifest
+from bertpre.run.manifests import FinetuningManifest, TaskSpec
 from bertpre.run.metrics import Record, read_records
 from bertpre.tasks import Task, task_class
 
@@ -22,6 +23,9 @@ class History:
     best_step: int = 0
     stopped_early: bool = False
     tested_on: object = None  # equal for runs whose held-out metrics can be compared
+    spec: TaskSpec | None = None  # of a fine-tuning run, from its first checkpoint on
+    results: dict[str, Any] = dataclasses.field(default_factory=dict)  # once it is finished
+    student: "History | None" = None
 
     @property
     def is_finetuning(self) -> bool:
@@ -40,19 +44,24 @@ class History:
         return max(chosen, key=lambda record: record.get(self.score_name) or 0, default={})
 
     @property
+    def final(self) -> Record:
+        """The held-out metrics of the model that is, or would now be, exported."""
+        return self.results or self.best
+
+    @property
     def done(self) -> float:
         """The fraction of the budget that is spent."""
         step, seconds, epoch = (self.latest[name] for name in ("step", "seconds", "epoch"))
-        if self.stopped_early or not step:
-            return float(self.stopped_early)
+        if self.stopped_early or self.results or not step:
+            return float(self.stopped_early or bool(self.results))
         steps_in_epoch = step / epoch - 1e-9  # less, against rounding
         return min(1.0, Budget.of(self.config.as_dict()).spent(step, seconds, steps_in_epoch))
 
     @property
-    def task(self) -> type[Task] | None:
+    def task(self) -> Task | None:
         """None in pretraining."""
         name = self.config.as_dict().get("task")
-        return task_class(name) if name else None
+        return task_class(name)(self.spec or TaskSpec(name, [])) if name else None
 
     @property
     def score_name(self) -> str:
@@ -62,7 +71,7 @@ class History:
 
     @property
     def baseline_name(self) -> str:
-        return self.task.baseline_name if self.task else "unigram baseline"
+        return self.task.constant_name if self.task else "unigram baseline"
 
     @property
     def baseline(self) -> float | None:
@@ -70,7 +79,9 @@ class History:
         if not self.heldout:
             return None
         last = self.heldout[-1]
-        return self.task.baseline(last, self.score_name) if self.task else last["frequency_loss"]
+        return (
+            self.task.constant_score(last, self.score_name) if self.task else last["frequency_loss"]
+        )
 
 
 def _masked_tokens(run: Run, config: Config, evaluation: Record) -> object:
@@ -91,10 +102,15 @@ def read_history(run: Run) -> History:
     train, heldout = ([x for x in records if x["split"] == split] for split in ("train", "eval"))
     config = kind.load(run.config)
     tested_on: object = None
+    spec = None
     if newest and isinstance(newest.manifest, FinetuningManifest):
-        tables = newest.manifest.tables
+        tables, spec = newest.manifest.tables, newest.manifest.task_head
         tested_on = tables.get("eval_file", tables["train_file"])
     elif heldout and isinstance(config, Config):
         tested_on = _masked_tokens(run, config, heldout[-1])
     name, state = run.path.resolve().name, newest.state if newest else State()
-    return History(name, config, train, heldout, state.best_step, state.stopped_early, tested_on)
+    student = read_history(run.student) if run.student.checkpoints.steps() else None
+    return History(
+        name, config, train, heldout, state.best_step, state.stopped_early, tested_on, spec,
+        run.current_results() if spec else {}, student,
+    )  # fmt: skip

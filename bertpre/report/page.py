@@ -38,13 +38,13 @@ class Classes(NamedTuple):
 
 
 def _classes(run: History) -> Classes | None:
-    if "per_class" not in run.best:
+    if not run.final.get("per_class"):
         return None
-    metrics, matrix = list(run.best["per_class"].items()), run.best["confusion_matrix"]
+    metrics, matrix = list(run.final["per_class"].items()), run.final.get("confusion_matrix")
     by_support = sorted(range(len(metrics)), key=lambda i: -metrics[i][1]["support"])
     kept = sorted(by_support[:_MOST_CLASSES])
-    is_square = not isinstance(matrix[0][0], list)
-    confusion = [[matrix[i][j] for j in kept] if is_square else matrix[i] for i in kept]
+    is_square = not matrix or not isinstance(matrix[0][0], list)
+    confusion = [[matrix[i][j] for j in kept] if is_square else matrix[i] for i in kept if matrix]
     return Classes(dict(metrics[i] for i in kept), confusion, is_square, len(metrics) - len(kept))
 
 
@@ -78,6 +78,19 @@ def _setting(value: Any) -> str:
     return ", ".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
 
 
+def _answer(value: Any) -> str:
+    return ", ".join(value) or "none" if isinstance(value, list) else str(value)
+
+
+def _marked(sample: dict[str, Any]) -> list[tuple[str, str]]:
+    """A tagged text in parts, each with its type or with none."""
+    parts, done, text = [], 0, sample["text"]
+    for entity in sample["entities"]:
+        parts += [(text[done : entity["start"]], ""), (entity["text"], entity["type"])]
+        done = entity["end"]
+    return [*parts, (text[done:], "")]
+
+
 def _duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
@@ -102,6 +115,8 @@ def _templates() -> jinja2.Environment:
         "describe_metrics": describe_metrics,
         "language": _language,
         "setting": _setting,
+        "answer": _answer,
+        "marked": _marked,
         "with_code": _with_code,
     }
     return environment

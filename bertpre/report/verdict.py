@@ -4,6 +4,7 @@ import statistics
 from typing import NamedTuple
 
 from bertpre.config import BUDGETS
+from bertpre.report import standing
 from bertpre.report.history import History
 from bertpre.run.metrics import Record, format_metrics
 from bertpre.tasks import Task
@@ -46,6 +47,8 @@ _HEADLINES = {
     "level": "Levelled off",
     "overfitting": "Overfitting",
     "diverged": "Diverged",
+    "behind": "Behind the baseline",
+    "worse": "Worse than the starting model",
 }
 
 
@@ -60,7 +63,7 @@ def judge(run: History) -> Verdict:
         reason = "The model has not been evaluated since it began to train."
         return Verdict("early", reason, _LET_IT_RUN)
     if run.task:
-        return _of_finetuning(run, run.task, heldout)
+        return _with_results(run, _of_finetuning(run, run.task, heldout))
     return _of_a_rising_loss(run, heldout) or _of_pretraining(run, heldout)
 
 
@@ -165,7 +168,7 @@ def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
     )
 
 
-def _of_finetuning(run: History, task: type[Task], heldout: list[Record]) -> Verdict:
+def _of_finetuning(run: History, task: Task, heldout: list[Record]) -> Verdict:
     def score(record: Record) -> float:
         return float(record[run.score_name] or 0)
 
@@ -173,17 +176,21 @@ def _of_finetuning(run: History, task: type[Task], heldout: list[Record]) -> Ver
         return format_metrics({run.score_name: value})
 
     first, last, best = heldout[0], heldout[-1], run.best
-    baseline = task.baseline(heldout[-1], run.score_name)
+    baseline = task.constant_score(heldout[-1], run.score_name)
     lowest = min(heldout, key=lambda record: record["loss"])
     then, now = (_training_loss(run, "loss", x["step"]) for x in (lowest, last))
-    reached = (
-        f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}; the "
-        f"{run.baseline_name} has {shown(baseline)}."
+    reached = f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}" + (
+        f"; the {run.baseline_name} has {shown(baseline)}." if baseline else "."
     )
     too_high = max(_LARGE_LOSS_RISE * min(then, first["loss"]), _UNLEARNED_FRACTION * first["loss"])
     if now > too_high and last["loss"] > _LARGE_LOSS_RISE * lowest["loss"]:
         reason = f"The held-out loss has risen from {lowest['loss']:.2f} to {last['loss']:.2f}."
         return Verdict("diverged", f"{reason} The training loss has risen too.", _LOWER_RATE)
+    if run.results.get("self_training", {}).get("exported") == "student":
+        sides = shown(score(run.results)), shown(score(best))
+        reason = "Held out, the student has {}, and the first model {}.".format(*sides)
+        if task.gain(score(run.results), baseline) >= _BEYOND_CHANCE:
+            return Verdict("level", reason, "It is ready for `bertpre predict`.")
     if task.gain(score(best), baseline) < _BEYOND_CHANCE or score(best) <= 0:
         check = "Let it run. If it stays here, check" if run.done < 1 else "Check"
         return Verdict(
@@ -214,9 +221,33 @@ def _of_finetuning(run: History, task: type[Task], heldout: list[Record]) -> Ver
     return Verdict("learning", reason, finished if run.done >= 1 else _LET_IT_RUN)
 
 
+def _with_results(run: History, verdict: Verdict) -> Verdict:
+    """A finished run stands against the model that it started from, and against its baseline."""
+    name, results = run.score_name, run.results
+    before = results.get("starting_model", {}).get(name)
+    if before is not None and verdict.state != "diverged":
+        sides = [format_metrics({name: x}) for x in (results[name], before)]
+        reason = "Held out, it has {}; the starting model has {}.".format(*sides)
+        if results[name] < before:
+            advice = "Keep the starting model, or start again with a third of the --learning_rate."
+            verdict = Verdict("worse", reason, advice)
+        else:
+            verdict = Verdict(
+                verdict.state, reason, "It is ready for `bertpre embed --pooling=model`."
+            )
+    if not (found := standing.against_baseline(run)):
+        return verdict
+    reason = f"{verdict.reason} {found.reason}"
+    if found.side == "ahead" or verdict.state in ("diverged", "guessing", "worse"):
+        return verdict._replace(reason=reason)
+    return Verdict("behind" if found.side == "behind" else verdict.state, reason, found.advice)
+
+
 def remarks(run: History) -> list[str]:
     """What is worth knowing beside the verdict."""
-    found = []
+    found = list(run.results.get("warnings", []))
+    if without := run.results.get("overlap", {}).get("without"):
+        found.append(f"Without the held-out rows that are trained on: {format_metrics(without)}.")
     if skipped := (run.train[-1]["skipped_steps"] if run.train else 0):
         found.append(f"Steps skipped because their gradients were not finite: {skipped:,}.")
     last = run.heldout[-1] if run.heldout else {}

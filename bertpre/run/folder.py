@@ -12,9 +12,11 @@ from bertpre.config import Config, FinetuneConfig
 from bertpre.config.config import read_toml
 from bertpre.errors import UserError
 from bertpre.run.checkpoints import Checkpoint, Checkpoints
-from bertpre.run.manifests import ExportManifest, FinetuningManifest, Manifest
+from bertpre.run.manifests import ExportManifest, FinetuningManifest, Manifest, Outcome
 from bertpre.run.metrics import read_records
 from bertpre.vocab.files import vocabulary_hash
+
+RESULTS_VERSION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,9 @@ class Run:
         self.export = self.path / "export"
         self.report = self.path / "report.html"
         self.results = self.path / "results.json"
+        self.outcome_file = self.path / "outcome.json"
+        self.start = self.path / "start"  # the weights that a student begins from
+        self.labels = self.path / "labels"  # a student's texts, with its teacher's logits
 
     def __str__(self) -> str:
         return str(self.path)
@@ -66,12 +71,37 @@ class Run:
             return None
         return FinetuneConfig if "finetuning" in read_toml(self.config) else Config
 
+    @property
+    def student(self) -> "Run":
+        """The second stage of self-training."""
+        student = Run(self.path / "student")
+        student.vocab = self.vocab
+        return student
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None unless it holds for the first stage as that is now."""
+        outcome, newest = Outcome.read(self.outcome_file), next(self.checkpoints.records(), None)
+        return (
+            outcome
+            if outcome and newest and outcome.first_sha256 == newest.weights_sha256
+            else None
+        )
+
+    @property
+    def chosen(self) -> "Run":
+        """The stage that holds the model."""
+        return self.student if (outcome := self.outcome) and outcome.is_student else self
+
     def checkpoint(self, which: str | None = None) -> Checkpoint:
-        """`which` is "last", "best" or a step.
+        """`which` is "last", "best" or a step, of the chosen stage.
 
         By default it is the run's model: the best step of a run that fine-tunes or has stopped
         early, and the last step of any other.
         """
+        return self.chosen.own_checkpoint(which)
+
+    def own_checkpoint(self, which: str | None = None) -> Checkpoint:
         last = self.checkpoints.latest()
         if last is None:
             raise UserError(f"{self} has no checkpoint yet. Train it first.")
@@ -88,16 +118,41 @@ class Run:
 
     def has_current_export(self) -> bool:
         """Whether export/ stands for the model: the run has not been trained since."""
-        export, steps = ExportManifest.read(self.export), self.checkpoints.steps()
-        if export is None or not steps:
+        export, stage = ExportManifest.read(self.export), self.chosen
+        if export is None or not (steps := stage.checkpoints.steps()):
             return export is not None
-        hashes = {x.state.step: x.weights_sha256 for x in self.checkpoints.records()}
+        hashes = {x.state.step: x.weights_sha256 for x in stage.checkpoints.records()}
         if hashes.get(export.step, export.weights_sha256) != export.weights_sha256:
             return False
         if steps[-1] >= export.run_step:
             return steps[-1] == export.run_step
         # Its last checkpoints were deleted; or else it was trained anew, and logged fewer steps.
-        return any(record["step"] >= export.run_step for record in read_records(self.metrics))
+        return any(record["step"] >= export.run_step for record in read_records(stage.metrics))
+
+    def write_results(self, results: dict[str, Any], outcome: Outcome) -> None:
+        """The outcome goes last, since it is what says that the results are current."""
+        storage.write_record(self.results, RESULTS_VERSION, results)
+        outcome.write(self.outcome_file)
+
+    def current_results(self) -> dict[str, Any]:
+        """results.json, unless the run has been trained since."""
+        if not self.results.exists():
+            return {}
+        if self.outcome_file.exists():
+            is_current = bool((outcome := self.outcome) and outcome.weights_sha256)
+        else:  # the first release wrote no outcome
+            newest = next(self.checkpoints.records(), None)
+            is_current = (
+                bool(newest and not newest.manifest.precision) and self.has_current_export()
+            )
+        fix = "Delete it, and run `bertpre finetune` again."
+        return storage.read_record(self.results, RESULTS_VERSION, fix) if is_current else {}
+
+    def outcome_of(self, checkpoint: Checkpoint) -> Outcome:
+        """With the calibration of these weights, if they have one."""
+        outcome = self.outcome
+        is_its = outcome and outcome.weights_sha256 == checkpoint.weights_sha256
+        return outcome if outcome and is_its else Outcome("", False)
 
     def check_vocabulary(self, checkpoint: Checkpoint) -> None:
         if checkpoint.manifest.vocabulary != vocabulary_hash(self.vocab):
@@ -109,7 +164,11 @@ class Run:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         ours = [self.config, self.vocab, self.data, self.checkpoints.folder, self.metrics]
-        in_the_way = [x.name for x in [*ours, self.export, self.results] if x.exists()]
+        in_the_way = [
+            x.name
+            for x in [*ours, self.export, self.results, self.student.path, self.start]
+            if x.exists()
+        ]
         if in_the_way and not self.exists:
             raise UserError(
                 f"--output_dir={self} is not a run, but holds {', '.join(in_the_way)}, which a run "

@@ -8,7 +8,8 @@ from bertpre import storage
 from bertpre.config import BertConfig
 from bertpre.errors import UserError
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
+OUTCOME_VERSION = 1
 EXPORT_MANIFEST = "bertpre.json"
 
 
@@ -20,6 +21,33 @@ class TaskSpec:
     labels: list[str]
     head: str = "linear"
     text_columns: list[str] = dataclasses.field(default_factory=list)
+    label_columns: list[str] = dataclasses.field(default_factory=list)
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # the task's own, as JSON
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a fine-tuning run decided after its first stage."""
+
+    first_sha256: str  # of that stage's last weights; if it trains on, this no longer holds
+    self_trains: bool
+    is_student: bool = False  # which stage's best step is the model
+    weights_sha256: str = ""  # of that step, once the run is finished
+    temperature: float = 1.0
+    thresholds: list[float] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        if not path.exists():
+            return None
+        fix = "Delete it, and run `bertpre finetune` again."
+        try:
+            return cls(**storage.read_record(path, OUTCOME_VERSION, fix))
+        except TypeError:
+            raise UserError(f"{path} lacks some of its keys. {fix}") from None
+
+    def write(self, path: Path) -> None:
+        storage.write_record(path, OUTCOME_VERSION, dataclasses.asdict(self))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,6 +101,7 @@ class ExportManifest:
     weights_sha256: str = ""  # of the checkpoint's weights
     run_step: int = 0  # how far the run had come when it was exported
     started_from: str = ""
+    temperature: float = 1.0  # that is folded into its head
     files: dict[str, str] = dataclasses.field(default_factory=dict)  # the hash of each
 
     @classmethod

@@ -16,7 +16,7 @@ from bertpre.errors import UserError
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 _ALWAYS_THERE = {"split", "step", "tokens", "seconds", "epoch"}
-_OF_THE_TRAINER = {"seconds", "epoch", "learning_rate", "gradient_norm"}
+_OF_THE_TRAINER = {"seconds", "epoch", "learning_rate", "gradient_norm", "temperature"}
 _FORMS = {
     "mlm_loss": "MLM loss {:.3f}",
     "frequency_loss": "(unigram baseline {:.3f})",
@@ -26,9 +26,16 @@ _FORMS = {
     "loss": "loss {:.4f}",
     "accuracy": "accuracy {:.1%}",
     "macro_f1": "macro-F1 {:.1%}",
+    "entity_f1": "entity F1 {:.1%}",
+    "precision": "precision {:.1%}",
+    "recall": "recall {:.1%}",
+    "exact_match": "exact match {:.1%}",
+    "f1": "F1 {:.1%}",
+    "ndcg_at_10": "nDCG@10 {:.3f}",
     "pearson": "Pearson {:.3f}",
     "spearman": "Spearman {:.3f}",
     "mse": "MSE {:.4g}",
+    "calibration_error": "calibration error {:.1%}",
     "tokens_per_second": "| {:,.0f} tokens/s",
 }
 

@@ -4,14 +4,20 @@ Those modules load TensorFlow only when they are asked for a head or a loss.
 """
 
 import importlib
+from pathlib import Path
+from typing import cast
 
+from bertpre.config import ReadingConfig
+from bertpre.config.resolved import TaskSettings
 from bertpre.config.sections import TASKS
-from bertpre.dataset.table import Table
+from bertpre.dataset.labelled import Labelled
+from bertpre.dataset.table import Table, choose_label_columns, read_table
 from bertpre.errors import UserError
 from bertpre.pretrained.families import architectures
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks.base import Task
+from bertpre.tasks.table import TableTask
 
 
 def task_class(name: str) -> type[Task]:
@@ -21,23 +27,47 @@ def task_class(name: str) -> type[Task]:
 
 
 def guess_task(table: Table, label_columns: list[str]) -> str:
-    return next(name for name in TASKS if task_class(name).suits(table, label_columns))
+    kinds = ((name, task_class(name)) for name in TASKS)
+    return next(k for k, v in kinds if issubclass(v, TableTask) and v.suits(table, label_columns))
+
+
+def read_training_file(
+    path: Path, reading: ReadingConfig, asked: TaskSettings, start: PretrainedModel
+) -> tuple[Task, Labelled]:
+    """Without --task, the file's form decides, and for a plain table its labels do."""
+    claimed = (name for name in TASKS if task_class(name).claims(path, reading))
+    if name := asked.task or next(claimed, ""):
+        return task_class(name).from_file(path, reading, asked._replace(task=name), start)
+    table = read_table(str(path), reading, "train_file")
+    name = guess_task(table, choose_label_columns(table, asked.label_column))
+    return cast(type[TableTask], task_class(name)).from_table(table, asked, name)
 
 
 def task_of(model: PretrainedModel) -> Task | None:
-    """What a fine-tuned model predicts, whether bertpre trained it or transformers."""
+    """What a fine-tuned model predicts, whether bertpre trained it or another library."""
     if model.task:
         return task_class(model.task.task)(model.task)
     stated = model.config_json
-    names = stated.get("id2label") or {}
-    count = len(names) or len(model.weights.get("head.classifier.bias", ()))
-    labels = [names.get(str(i), f"LABEL_{i}") for i in range(count)]
-    usual = "regression" if len(labels) == 1 else "single_label_classification"
+    classes = set(stated.get("architectures") or [])
     for name in TASKS:
         kind = task_class(name)
-        is_its_class = architectures(kind.huggingface_class) & {
-            *(stated.get("architectures") or [])
-        }
-        if is_its_class and kind.problem_type in (None, stated.get("problem_type") or usual):
-            return kind(TaskSpec(name, labels))
-    return None
+        if kind.couples_examples or not architectures(kind.huggingface_class) & classes:
+            continue
+        names = stated.get("id2label") or {}
+        count = len(names) or len(model.weights.get("head.classifier.bias", ()))
+        usual = "regression" if count == 1 else "single_label_classification"
+        if kind.problem_type in (None, stated.get("problem_type") or usual):
+            labels = [names.get(str(i), f"LABEL_{i}") for i in range(count)]
+            return kind(TaskSpec(name, labels, text_columns=list(kind.input_columns)))
+    return (
+        embedding_task(model) if model.sentence_options.get("pooling", "other") != "other" else None
+    )
+
+
+def embedding_task(model: PretrainedModel) -> Task:
+    """With the pooling that the model was trained with."""
+    if model.sentence_options.get("pooling", "other") == "other":
+        raise UserError(
+            f"{model.name} states no pooling that bertpre has. Use --pooling=mean or cls."
+        )
+    return task_class("embedding")(TaskSpec("embedding", [], options=dict(model.sentence_options)))

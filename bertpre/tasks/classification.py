@@ -1,23 +1,33 @@
 """One label for each text. A target is the label's index: [examples, 1]."""
 
-import logging
 from typing import Any, ClassVar
 
 import numpy as np
 
 from bertpre.dataset.table import Table
 from bertpre.errors import UserError, suggest
-from bertpre.tasks.base import Metrics, Task
-from bertpre.tasks.labels import as_name, as_number, bad_label, distinct_names, in_order, names_in
-
-log = logging.getLogger(__name__)
+from bertpre.tasks.base import Metrics, ratio
+from bertpre.tasks.calibration import calibration_error
+from bertpre.tasks.labels import (
+    announce_classes,
+    as_name,
+    as_number,
+    bad_label,
+    distinct_names,
+    in_order,
+    names_in,
+)
+from bertpre.tasks.table import TableTask
 
 _MISSING = {"NA", "N/A", "#N/A", "n/a", "NaN", "nan", "NULL", "null"}
+_MOST_SVM_LABELS = 100  # it fits one classifier for each
 
 
-class Classification(Task):
+class Classification(TableTask):
     losses: ClassVar[tuple[str, ...]] = ("cross_entropy", "binary_cross_entropy")
     problem_type = "single_label_classification"
+    constant_name = "majority-class baseline"
+    link = "softmax"
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
@@ -33,6 +43,7 @@ class Classification(Task):
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
         if len(columns) > 1:
             raise UserError("--task=classification takes one --label_column.")
+        announce_classes(table, [[as_name(value)] for value in table.column(columns[0])])
         return cls._checked(distinct_names(table, columns[0]), table, columns[0], is_guessed)
 
     @staticmethod
@@ -45,8 +56,6 @@ class Classification(Task):
             raise UserError(
                 f"{table.source.path}: the column {column!r} has fewer than two labels."
             )
-        if len({label.casefold() for label in labels}) < len(labels):
-            log.warning("Some labels differ only in case, and count as different: %s", labels[:20])
         return labels
 
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
@@ -56,6 +65,8 @@ class Classification(Task):
     def _indexes(self, names: list[list[str]], table: Table) -> list[list[int]]:
         """Of each row's labels."""
         index_of = {label: index for index, label in enumerate(self.labels)}
+        if not self.spec.text_columns:  # a published model's labels may go by their numbers
+            index_of = {str(index): index for index in index_of.values()} | index_of
         for row, name in ((i, x) for i, of_row in enumerate(names) for x in of_row):
             if name not in index_of:
                 nearest = suggest(name, self.labels).removesuffix("See --helpfull.")
@@ -94,7 +105,24 @@ class Classification(Task):
         """[batch, labels] 1 for each true label."""
         import tensorflow as tf
 
-        return tf.one_hot(targets[:, 0], len(self.labels))
+        is_soft = targets.shape[1] > 1
+        return targets if is_soft else tf.one_hot(targets[:, 0], len(self.labels))
+
+    def soft_targets(self, logits: np.ndarray) -> np.ndarray:
+        from scipy.special import softmax
+
+        return softmax(logits, axis=1).astype(np.float32)
+
+    def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
+        return (targets == np.arange(len(self.labels))).astype(np.float32)
+
+    def linear_model(self) -> Any:
+        from sklearn.naive_bayes import ComplementNB
+        from sklearn.svm import LinearSVC
+
+        if len(self.labels) > _MOST_SVM_LABELS:
+            return ComplementNB(alpha=0.1)
+        return LinearSVC(C=0.2 * len(self.labels) ** 0.5, tol=0.1, dual=True, random_state=0)
 
     def loss(self, logits: Any, targets: Any, class_weights: np.ndarray) -> Any:
         import tensorflow as tf
@@ -109,7 +137,9 @@ class Classification(Task):
         """Cross-entropy is a weighted mean, as in PyTorch."""
         import tensorflow as tf
 
-        return tf.gather(class_weights, targets[:, 0]) if self.loss_name == "cross_entropy" else 1.0
+        if self.loss_name != "cross_entropy":
+            return 1.0
+        return tf.reduce_sum(class_weights * self._indicators(targets), axis=1)
 
     def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
         from sklearn.metrics import confusion_matrix
@@ -136,22 +166,47 @@ class Classification(Task):
             "per_class": dict(zip(self.labels, per_class, strict=True)),
         }
 
-    @classmethod
-    def score_name(cls, is_weighted: bool) -> str:
+    def _correctness(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        """Sparse [examples, labels]: what is true, and what is predicted."""
+        from scipy import sparse
+
+        one_hot = sparse.eye_array(len(self.labels), format="csr")
+        return one_hot[targets[:, 0]], one_hot[logits.argmax(axis=1)]
+
+    def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
+        from scipy import sparse
+
+        true, found = self._correctness(predictions, targets)
+        is_right = abs(true - found).sum(axis=1)[:, None] == 0
+        return sparse.hstack([is_right, true * found, true + found], format="csr", dtype=float)
+
+    def summarize(self, sums: np.ndarray, count: int) -> dict[str, np.ndarray]:
+        right, given = np.split(sums[:, 1:], 2, axis=1)
+        macro_f1 = ratio(ratio(2 * right, given).sum(axis=1), (given > 0).sum(axis=1))
+        return {"accuracy": sums[:, 0] / count, "macro_f1": macro_f1}
+
+    def calibration_error(self, logits: np.ndarray, targets: np.ndarray) -> float | None:
+        confidences = self.soft_targets(logits).max(axis=1)
+        return calibration_error(confidences, logits.argmax(axis=1) == targets[:, 0])
+
+    def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return logits.max(axis=1) - np.take_along_axis(logits, targets, axis=1)[:, 0]
+
+    def label_of(self, target: np.ndarray) -> Any:
+        return self.labels[target[0]]
+
+    def score_name(self, is_weighted: bool) -> str:
         """Whoever weighs classes cares for the rare ones."""
         return "macro_f1" if is_weighted else "accuracy"
 
-    @classmethod
-    def baseline(cls, metrics: Metrics, name: str) -> float:
+    def constant_score(self, metrics: Metrics, name: str) -> float:
         counts = [x["support"] for x in metrics["per_class"].values() if x["support"]]
         majority = max(counts) / sum(counts)
         return majority if name == "accuracy" else 2 * majority / (1 + majority) / len(counts)
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
-        from scipy.special import softmax
-
         best = [self.labels[index] for index in logits.argmax(axis=1)]
-        return self._rows(best, softmax(logits, axis=1))
+        return self._rows(best, self.soft_targets(logits))
 
     def _rows(self, predictions: list[Any], probabilities: np.ndarray) -> list[dict[str, Any]]:
         names = [f"probability_{label}" for label in self.labels]

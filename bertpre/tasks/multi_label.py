@@ -10,6 +10,7 @@ import numpy as np
 from bertpre.dataset.table import Table
 from bertpre.errors import UserError
 from bertpre.tasks.base import Metrics
+from bertpre.tasks.calibration import calibration_error
 from bertpre.tasks.classification import Classification
 from bertpre.tasks.labels import (
     WRITTEN_LIST,
@@ -27,6 +28,7 @@ class MultiLabel(Classification):
     losses = ("binary_cross_entropy",)
     problem_type = "multi_label_classification"
     pipeline_options = ", top_k=None"
+    link = "sigmoid"
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
@@ -78,28 +80,62 @@ class MultiLabel(Classification):
     def _indicators(self, targets: Any) -> Any:
         return targets
 
+    def soft_targets(self, logits: np.ndarray) -> np.ndarray:
+        from scipy.special import expit
+
+        return expit(logits).astype(np.float32)
+
+    def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
+        return targets.astype(np.float32)
+
+    def linear_model(self) -> Any:
+        from sklearn.multiclass import OneVsRestClassifier
+        from sklearn.svm import LinearSVC
+
+        svm = LinearSVC(C=0.5, class_weight="balanced", tol=0.1, dual=True, random_state=0)
+        return OneVsRestClassifier(svm)
+
+    def _margins(self, logits: np.ndarray) -> np.ndarray:
+        """Above 0 for each label that is given."""
+        thresholds = np.array(self.spec.options.get("thresholds") or 0.5)
+        return logits - np.log(thresholds / (1 - thresholds))
+
     def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
         from sklearn.metrics import multilabel_confusion_matrix
 
-        matrices = multilabel_confusion_matrix(targets > 0, logits > 0)  # [labels, truth, said]
-        return self._scores(targets > 0, logits > 0) | {"confusion_matrix": matrices.tolist()}
+        true, found = targets > 0, self._margins(logits) > 0
+        matrices = multilabel_confusion_matrix(true, found)  # [labels, truth, said]
+        return self._scores(true, found) | {"confusion_matrix": matrices.tolist()}
 
-    @classmethod
-    def score_name(cls, is_weighted: bool) -> str:
+    def _correctness(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        from scipy.sparse import csr_array
+
+        return csr_array(targets > 0, dtype=float), csr_array(
+            self._margins(logits) > 0, dtype=float
+        )
+
+    def calibration_error(self, logits: np.ndarray, targets: np.ndarray) -> float | None:
+        return calibration_error(self.soft_targets(logits), targets > 0)
+
+    def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return (self._margins(logits) * np.where(targets > 0, -1, 1)).max(axis=1)
+
+    def label_of(self, target: np.ndarray) -> Any:
+        return [self.labels[index] for index in np.flatnonzero(target > 0)]
+
+    def score_name(self, is_weighted: bool) -> str:
         return "macro_f1"
 
-    @classmethod
-    def baseline(cls, metrics: Metrics, name: str) -> float:
+    def constant_score(self, metrics: Metrics, name: str) -> float:
         """Of always giving every label that occurs."""
-        examples = np.sum(metrics["confusion_matrix"][0])
+        examples = np.sum(metrics.get("confusion_matrix", [np.inf])[0])
         counts = np.array([x["support"] for x in metrics["per_class"].values() if x["support"]])
         return float(np.mean(2 * counts / (examples + counts))) if len(counts) else 0.0
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
-        from scipy.special import expit
-
-        chosen = [[self.labels[index] for index in np.flatnonzero(row > 0)] for row in logits]
-        return self._rows(chosen, expit(logits))
+        return self._rows(
+            list(map(self.label_of, self._margins(logits))), self.soft_targets(logits)
+        )
 
 
 def _flags(values: list[Any]) -> list[list[bool]] | None:

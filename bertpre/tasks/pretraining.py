@@ -73,7 +73,7 @@ class Evaluator:
 class PretrainingTask:
     metrics: Sequence[str] = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
     score_name = "mlm_loss"
-    higher_is_better = False
+    higher_is_better = couples_examples = False
 
     def __init__(
         self,

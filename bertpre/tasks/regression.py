@@ -5,18 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from bertpre.dataset.labelled import Labelled
+from bertpre.dataset.sequences import Encoding
 from bertpre.dataset.table import Table
 from bertpre.errors import UserError
-from bertpre.tasks.base import Metrics, Task
+from bertpre.tasks.base import Metrics
 from bertpre.tasks.labels import as_name, as_number, bad_label, distinct_names, names_in
+from bertpre.tasks.scoring import correlation, correlation_statistics, ranks
+from bertpre.tasks.table import TableTask
 
 _MOST_NUMBERED_CLASSES = 20
 
 
-class Regression(Task):
+class Regression(TableTask):
     losses = ("mse", "l1")
     higher_is_better = False
-    baseline_name = "constant baseline"
+    link = "identity"
     problem_type = "regression"
 
     @classmethod
@@ -52,8 +56,21 @@ class Regression(Task):
             raise bad_label(table, row, names[row], "is not a number.")
         return np.array(numbers)[:, None]
 
-    def fit(self, targets: np.ndarray) -> None:
-        self.target_scale = float(targets.mean()), float(targets.std()) or 1.0
+    def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
+        self.target_scale = float(train.targets.mean()), float(train.targets.std()) or 1.0
+
+    def soft_targets(self, logits: np.ndarray) -> np.ndarray:
+        return logits.astype(np.float32)
+
+    def linear_model(self) -> Any:
+        from sklearn.linear_model import Ridge
+
+        return Ridge(alpha=3.0)
+
+    def _values(self, logits: np.ndarray) -> np.ndarray:
+        """[examples] in the labels' units."""
+        mean, deviation = self.target_scale
+        return (logits[:, 0] * deviation + mean).astype(float)
 
     def training_targets(self, targets: np.ndarray) -> np.ndarray:
         mean, deviation = self.target_scale
@@ -68,8 +85,7 @@ class Regression(Task):
     def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
         from scipy.stats import pearsonr, spearmanr
 
-        mean, deviation = self.target_scale
-        found, true = (logits[:, 0] * deviation + mean).astype(float), targets[:, 0]
+        found, true = self._values(logits), targets[:, 0]
         both_vary = found.std() and true.std()
         return {
             "pearson": float(pearsonr(found, true).statistic) if both_vary else None,
@@ -77,21 +93,34 @@ class Regression(Task):
             "mse": float(np.mean((found - true) ** 2)),
         }
 
-    @classmethod
-    def score_name(cls, is_weighted: bool) -> str:
+    def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
+        found, true = self._values(predictions), targets[:, 0]
+        of_ranks = correlation_statistics(ranks(found), ranks(true))
+        return np.c_[correlation_statistics(found, true), of_ranks, (found - true) ** 2]
+
+    def summarize(self, sums: np.ndarray, count: int) -> dict[str, np.ndarray]:
+        pearson, spearman = (correlation(x / count) for x in np.split(sums[:, :-1], 2, axis=1))
+        return {"pearson": pearson, "spearman": spearman, "mse": sums[:, -1] / count}
+
+    def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """An answer within a standard deviation of the labels is not called wrong."""
+        return np.abs(self._values(logits) - targets[:, 0]) - targets.std()
+
+    def label_of(self, target: np.ndarray) -> Any:
+        return float(target[0])
+
+    def score_name(self, is_weighted: bool) -> str:
         return "mse"
 
-    @classmethod
-    def headline(cls, is_weighted: bool) -> str:
+    def headline(self, is_weighted: bool) -> str:
         return "pearson"  # which needs no knowledge of the units
 
-    @classmethod
-    def gain(cls, score: float, baseline: float) -> float:
+    def gain(self, score: float, constant: float) -> float:
         """The fraction of the variance that is explained."""
         return max(score, 0) ** 2
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
-        return [{"prediction": float(f"{value:.7g}")} for value in logits[:, 0]]
+        return [{"prediction": float(f"{value:.7g}")} for value in self._values(logits)]
 
 
 def _may_be_lists(names: set[str]) -> bool:

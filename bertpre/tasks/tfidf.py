@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-Columns = Sequence[Sequence[str]]
+from bertpre.dataset.labelled import Columns
 
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_TARGETS = 100_000, 40_000_000, 4_000_000
 _MOST_COEFFICIENTS = 30_000_000

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import keras
 import numpy as np
@@ -27,6 +27,7 @@ class TrainingTask(Protocol):
     loss_weights: Mapping[str, float]  # which of them make the training loss
     score_name: str  # the held-out metric that tells which checkpoint is best
     higher_is_better: bool
+    couples_examples: bool  # then it is a `CoupledTask` too
 
     def parameters(self) -> dict[str, Parameter]:
         """Those to train, by the name of the weight that each is, or is part of."""
@@ -46,6 +47,14 @@ class TrainingTask(Protocol):
 
     def evaluate(self) -> dict[str, Any]:
         """The held-out metrics."""
+
+
+class CoupledTask(Protocol):
+    """Its loss compares the examples of a batch, so a micro-batch cannot have it alone."""
+
+    def outputs(self, batch: Any, key: Key) -> tf.Tensor: ...
+
+    def losses(self, outputs: tf.Tensor, batch: Any) -> tf.Tensor: ...
 
 
 class TrainStep:
@@ -77,6 +86,9 @@ class TrainStep:
         self.micro_batches = min(micro_batches, own)
         self.micro_batch_size = math.ceil(own / self.micro_batches)
         self.gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
+        self._outputs = tf.function(self._forward, jit_compile=True, autograph=False)
+        is_split = self.micro_batches * self._devices.replicas > 1
+        self._takes_two_passes = self._task.couples_examples and is_split
         # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all.
         self.compiled = tf.function(self._step, autograph=False, reduce_retracing=True)
 
@@ -117,9 +129,10 @@ class TrainStep:
     def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor) -> Any:
         replica, count = tf.distribute.get_replica_context(), self.micro_batches
         counts = replica.all_reduce("sum", self._task.counts(batch))
-        leading = [count, self.micro_batch_size]
-        split = [tf.reshape(x, [*leading, *keras.ops.shape(x)[1:]]) for x in batch]
         first = tf.cast(replica.replica_id_in_sync_group, tf.int32) * count
+        if self._takes_two_passes:
+            batch, own_loss = self._with_output_gradients(batch, step, first)
+        split = self._split(batch)
 
         def of_micro_batch(index: Any) -> Any:
             micro_batch = batch._make(x[index] for x in split)
@@ -141,19 +154,48 @@ class TrainStep:
                 (tf.constant(0, tf.int32), start),
                 parallel_iterations=1,
             )
+        if self._takes_two_passes:
+            results = results[0], {"loss": own_loss}
         return *replica.all_reduce("sum", results), counts
+
+    def _split(self, batch: Any) -> list[tf.Tensor]:
+        leading = [self.micro_batches, self.micro_batch_size]
+        return [tf.reshape(x, [*leading, *keras.ops.shape(x)[1:]]) for x in batch]
+
+    def _with_output_gradients(self, batch: Any, step: tf.Tensor, first: tf.Tensor) -> Any:
+        """The batch with the loss's gradient for its targets (Gao et al. 2021), and its loss."""
+        replica, split, found = tf.distribute.get_replica_context(), self._split(batch), list[Any]()
+        for index in range(self.micro_batches):
+            with tf.control_dependencies(found[-1:]):  # one at a time, for the memory's sake
+                number = tf.cast(first + index, tf.int64)
+                found.append(self._outputs(batch._make(x[index] for x in split), step, number))
+        outputs, whole = replica.all_gather((tf.concat(found, axis=0), batch), axis=0)
+        with tf.GradientTape() as tape:
+            tape.watch(outputs)
+            losses = cast(CoupledTask, self._task).losses(outputs, whole)
+        own = tf.range(self.micro_batches * self.micro_batch_size) + first * self.micro_batch_size
+        gradients = tf.gather(tape.gradient(losses, outputs), own)
+        return batch._replace(targets=gradients), tf.reduce_sum(tf.gather(losses, own))
+
+    def _key(self, step: tf.Tensor, number: tf.Tensor) -> Key:
+        if not self._dropout_by_sequence:
+            return tf.stack([number * 2**31 + self._seed, step])
+        return sequence_keys(
+            self._seed, step, number * self.micro_batch_size, self.micro_batch_size
+        )
+
+    def _forward(self, batch: Any, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+        return cast(CoupledTask, self._task).outputs(batch, self._key(step, number))
 
     def _gradients(
         self, batch: Any, counts: Tensors, scale: tf.Tensor, step: tf.Tensor, number: tf.Tensor
     ) -> tuple[Tensors, Tensors]:
         """Of micro-batch `number`. Each loss is a mean over the whole batch's `counts`."""
-        if self._dropout_by_sequence:
-            size = self.micro_batch_size
-            key = sequence_keys(self._seed, step, number * size, size)
-        else:
-            key = tf.stack([number * 2**31 + self._seed, step])
         with tf.GradientTape() as tape:
-            sums = self._task.sums(batch, key, step)
+            if self._takes_two_passes:
+                sums = {"loss": tf.reduce_sum(self._forward(batch, step, number) * batch.targets)}
+            else:
+                sums = self._task.sums(batch, self._key(step, number), step)
             loss = scale * sum(
                 weight * sums[name] / tf.maximum(counts[name], 1e-9)
                 for name, weight in self._task.loss_weights.items()

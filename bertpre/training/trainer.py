@@ -77,7 +77,7 @@ class Trainer:
         for updater in self.step.updaters:
             updater.set_state(optimizer_state)
 
-    def train(self, after_evaluation: Callable[[], None]) -> None:
+    def train(self, after_evaluation: Callable[[], None], label: str = "Training") -> None:
         """To the end of the budget. A signal raises Stopped, after a checkpoint.
 
         `after_evaluation` follows each evaluation but the last, once it is logged and saved.
@@ -92,7 +92,7 @@ class Trainer:
             if state.step == 0:
                 self._evaluate()
                 after_evaluation()
-            with Progress("Training", self._spent()) as progress:
+            with Progress(label, self._spent()) as progress:
                 self._loop(clock, progress, after_evaluation)
             self._notify("on_train_end")
 

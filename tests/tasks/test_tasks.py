@@ -52,9 +52,9 @@ def test_class_metrics_and_weights_are_those_worked_out_by_hand():
     assert found["per_class"]["b"] == {"precision": 0.5, "recall": 1, "f1": 2 / 3, "support": 1}
     assert found["per_class"]["d"] == {"precision": 0, "recall": 0, "f1": 0, "support": 0}
     assert found["confusion_matrix"] == [[2, 1, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]]
-    assert classification.baseline(found, "accuracy") == 3 / 5
+    assert classification.constant_score(found, "accuracy") == 3 / 5
     always = metrics.f1_score(true, [0] * 5, average="macro")
-    assert classification.baseline(found, "macro_f1") == pytest.approx(always)
+    assert classification.constant_score(found, "macro_f1") == pytest.approx(always)
     weights = task("classification").class_weights
     np.testing.assert_allclose(weights("balanced", true), [5 / 9, 5 / 3, 5 / 3], rtol=1e-6)
     assert weights("c=3, a=0.5", true).tolist() == [0.5, 1, 3]
@@ -65,7 +65,7 @@ def test_multi_label_and_regression_metrics_are_those_worked_out_by_hand():
     found = multi_label.metrics(np.array([[1, -1], [1, -1], [1, -1]]), true)
     assert (found["accuracy"], found["macro_f1"]) == pytest.approx((1 / 3, (0.8 + 0) / 2))
     assert found["confusion_matrix"] == [[[0, 1], [0, 2]], [[2, 0], [1, 0]]]
-    assert multi_label.baseline(found, "macro_f1") == pytest.approx((0.8 + 0.5) / 2)
+    assert multi_label.constant_score(found, "macro_f1") == pytest.approx((0.8 + 0.5) / 2)
     assert multi_label.class_weights("balanced", true).tolist() == [0.5, 2]
 
     values, cubes = np.array([[1.0], [2], [3]]), np.array([[1.0], [8], [27]])

@@ -1,0 +1,50 @@
+"""Runs a model over many sequences, in batches that hold little padding."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from bertpre.dataset.sequences import Encoding, Sequences
+from bertpre.errors import UserError
+from bertpre.model.encoder import Tokens
+
+_BATCH_TOKENS = 4096
+
+
+class Runner:
+    def __init__(
+        self,
+        forward: Callable[[Tokens], tf.Tensor],
+        encoding: Encoding,
+        batch_size: int = _BATCH_TOKENS,
+        name: str = "",
+    ) -> None:
+        """Given the model's `name`, it refuses outputs that are not finite."""
+        self.encoding, self._batch_size, self._name = encoding, batch_size, name
+        spec = Tokens(*[tf.TensorSpec([None, None], tf.int32)] * 4)  # one graph for every length
+        self._function = tf.function(forward, input_signature=[spec], autograph=False)
+
+    def _batches(self, sequences: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        order, done = np.argsort(-sequences.lengths, kind="stable"), 0
+        while done < len(order):
+            length = int(sequences.lengths[order[done]])
+            indexes = order[done : done + min(self._batch_size, max(4, _BATCH_TOKENS // length))]
+            outputs = self._function(Tokens(*sequences.inputs(indexes, length))).numpy()
+            if self._name and not np.isfinite(outputs).all():
+                raise UserError(
+                    f"{self._name} gives numbers that are not finite, so its weights are damaged. "
+                    "Restore them, or export the run again."
+                )
+            yield indexes, outputs
+            done += len(indexes)
+
+    def __call__(self, sequences: Sequences) -> np.ndarray:
+        """[sequences, ...] in order."""
+        indexes, outputs = map(np.concatenate, zip(*self._batches(sequences), strict=True))
+        return outputs[np.argsort(indexes)]
+
+    def by_token(self, sequences: Sequences) -> list[np.ndarray]:
+        """[length, ...] for each sequence, without padding."""
+        found = {i: x for batch in self._batches(sequences) for i, x in zip(*batch, strict=True)}
+        return [found[i][:length] for i, length in enumerate(sequences.lengths)]

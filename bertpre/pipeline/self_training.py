@@ -1,0 +1,210 @@
+"""Self-training: a teacher labels more text, and a fresh copy of the pretrained model learns it."""
+
+import dataclasses
+import json
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bertpre import storage
+from bertpre.config.hardware import Hardware
+from bertpre.config.resolved import Budget, Finetuning
+from bertpre.dataset.examples import Examples
+from bertpre.dataset.labelled import Columns, Labelled
+from bertpre.dataset.sequences import Encoding
+from bertpre.dataset.unlabelled import texts_to_label
+from bertpre.errors import UserError
+from bertpre.model.runner import Runner
+from bertpre.pipeline.judging import Judge
+from bertpre.pipeline.labelled import TaskData
+from bertpre.pretrained.reading import open_model
+from bertpre.progress import Progress
+from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.folder import Run
+from bertpre.tasks import task_of
+from bertpre.tasks.calibration import best_weights
+from bertpre.tasks.table import TableTask
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+FIRST_STAGE_FRACTION = 0.4  # of --max_minutes
+_CLOSE = 0.03  # the lead in the score, past which the baseline has little to teach
+_MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
+_MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
+_FIX = "Delete the student folder, and run the same command."
+
+Teacher = Callable[[Columns], np.ndarray]
+
+
+class Lesson(NamedTuple):
+    texts: Columns
+    logits: np.ndarray  # [texts, labels]
+    record: dict[str, Any]
+
+
+def is_worthwhile(judge: Judge, data: TaskData, first: Checkpoint) -> bool:
+    rows = data.validation
+    ours = judge.score(judge.predict(first, rows), rows)
+    theirs = judge.score(judge.baseline(data.first_rows)(rows), rows)
+    is_close = ours < theirs + _CLOSE
+    log.info(
+        "On %s rows of the training file, held out, the model's %s is %.3f and TF-IDF's %.3f: %s.",
+        f"{len(rows):,}", data.headline, ours, theirs,
+        "the two now teach a student" if is_close else "there is no self-training",
+    )  # fmt: skip
+    return is_close
+
+
+def open_teacher(name: str, task: TableTask) -> Teacher:
+    """Its logits in our labels' order, and for regression in our units."""
+    pretrained = open_model(name)
+    theirs = task_of(pretrained)
+    if not isinstance(theirs, TableTask) or theirs.spec.task != task.spec.task:
+        raise UserError(
+            f"--teacher={name} is not fine-tuned for {task.spec.task}. Name one that is."
+        )
+    if len(theirs.spec.text_columns) not in (0, len(task.spec.text_columns)):
+        raise UserError(f"--teacher={name} reads {' and '.join(theirs.spec.text_columns)}.")
+    names, ours = ([x.casefold() for x in one.labels] for one in (theirs, task))
+    are_numbered = len(ours) == 1 or ours == [str(i) for i in range(len(ours))]
+    if are_numbered and set(names) != set(ours) and len(names) == len(ours):
+        log.info("The teacher's labels are taken in their order: %s.", ", ".join(theirs.labels))
+        names = ours
+    if sorted(names) != sorted(ours):
+        raise UserError(
+            f"--teacher={name} has the labels {', '.join(theirs.labels[:20])}, and the table has "
+            f"{', '.join(task.labels[:20])}. Rename the table's labels, or name another teacher."
+        )
+    order = list(range(len(ours))) if names == ours else [names.index(x) for x in ours]
+    encoding = Encoding(pretrained.tokenizer, pretrained.max_length)
+    runner = Runner(theirs.load_model(pretrained), encoding, name=name)
+    mean, deviation = task.target_scale
+    return lambda texts: (theirs.predict(runner, texts)[:, order] - mean) / deviation
+
+
+def _ensemble(
+    config: Finetuning, judge: Judge, data: TaskData, first: Checkpoint
+) -> tuple[Teacher, dict[str, Any]]:
+    task = data.task
+    assert isinstance(task, TableTask)
+    members: list[Teacher] = [lambda texts: task.predict(judge.runner(first), texts)]
+    if config.task.baseline:
+        baseline = judge.baseline(data.first_rows)
+        members.append(lambda texts: baseline(Labelled(texts, np.zeros(0), [])))
+    found = [member(data.validation.texts) for member in members]
+    weights = best_weights(found, task.as_soft_targets(data.validation.targets), task.link)
+    weights = weights if weights.any() else np.ones_like(weights)
+
+    def teacher(texts: Columns) -> np.ndarray:
+        return np.stack([member(texts) for member in members], axis=-1) @ weights
+
+    return teacher, {"weights": weights.tolist()}
+
+
+def _minutes_left(config: Finetuning, first_seconds: float) -> float:
+    return max(0.0, config.training.budget.minutes - first_seconds / 60)
+
+
+def _texts_wanted(config: Finetuning, data: TaskData, hardware: Hardware, length: int) -> int:
+    """What the time allows, by the model's arithmetic, so that it is the same on a busy machine."""
+    minutes = config.training.budget.minutes * (1 - FIRST_STAGE_FRACTION)
+    step = config.step._replace(length=length)
+    steps = hardware.steps_per_minute(step) * min(minutes, _MINUTES_WITHOUT_BUDGET)
+    affordable = max(len(data.train), steps * step.batch_size / _EPOCHS - len(data.train))
+    most = min(_MOST_TEXTS, _TEXTS_PER_ROW * len(data.train), _MOST_LOGITS // len(data.task.labels))
+    return int(min(most, affordable))
+
+
+def write_lesson(
+    run: Run, config: Finetuning, data: TaskData, judge: Judge, hardware: Hardware, length: int
+) -> None:
+    """Unless the student's folder has one from this first stage. `length` is a usual row's."""
+    student, last, task = run.student, run.own_checkpoint("last"), data.task
+    assert isinstance(task, TableTask)
+    if student.labels.exists() and _record(student.labels)["first_sha256"] == last.weights_sha256:
+        return
+    if student.checkpoints.steps():
+        log.warning(
+            "The first model has changed. Its student is kept as %s.",
+            storage.set_aside(student.path),
+        )
+    started, asked = time.perf_counter(), config.task
+    if asked.teacher:
+        teacher, record = open_teacher(asked.teacher, task), dict[str, Any](model=asked.teacher)
+    else:
+        teacher, record = _ensemble(config, judge, data, run.own_checkpoint())
+    record[data.headline] = score = judge.score(teacher(data.heldout.texts), data.heldout)
+    log.info("Held out, the teacher's %s is %.3f.", data.headline, score)
+    count = _texts_wanted(config, data, hardware, length)
+    seed = config.training.random_seed
+    texts = texts_to_label(data.train, data.heldout, asked.unlabeled_file, count, seed)
+    logits = [np.zeros((0, len(task.labels)))]
+    deadline = started + 20 * _minutes_left(config, last.state.seconds)  # a third of the time left
+    with Progress("Labelling") as progress:
+        for start in range(0, len(texts[0]), _AT_ONCE):
+            logits.append(teacher([column[start : start + _AT_ONCE] for column in texts]))
+            progress.update((start + _AT_ONCE) / len(texts[0]))
+            if time.perf_counter() > deadline:
+                break
+    found = np.concatenate(logits, dtype=np.float32)
+    with storage.new_folder(student.labels) as folder:
+        np.save(folder / "logits.npy", found)
+        (folder / "texts.json").write_text(json.dumps([x[: len(found)] for x in texts]))
+        fields = {"first_sha256": last.weights_sha256, "teacher": record, "texts": len(found)}
+        fields |= {"seconds": last.state.seconds + time.perf_counter() - started}
+        storage.write_record(
+            folder / "record.json", FORMAT_VERSION, fields | {"files": storage.hash_files(folder)}
+        )
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    return storage.read_record(folder / "record.json", FORMAT_VERSION, _FIX)
+
+
+def read_lesson(folder: Path) -> Lesson:
+    record = _record(folder)
+    if changed := storage.first_changed(folder, record["files"]):
+        raise UserError(f"{changed} is missing, truncated or altered. {_FIX}")
+    texts = json.loads((folder / "texts.json").read_text())
+    return Lesson(texts, np.load(folder / "logits.npy"), record)
+
+
+def student_examples(lesson: Lesson, data: TaskData) -> Examples:
+    """The teacher's soft labels, and the real ones."""
+    task = data.task
+    assert isinstance(task, TableTask)
+    texts = [[*a, *b] for a, b in zip(lesson.texts, data.train.texts, strict=True)]
+    targets = [task.soft_targets(lesson.logits), task.as_soft_targets(data.train.targets)]
+    return task.examples_of(texts, np.concatenate(targets), data.encoding)
+
+
+def student_config(
+    config: Finetuning, lesson: Lesson, examples: Examples, hardware: Hardware
+) -> Finetuning:
+    """Soft labels on many texts need no dropout, and few epochs."""
+    steps_in_epoch = math.ceil(len(examples) / config.training.train_batch_size)
+    epochs = min(_MOST_EPOCHS, max(_EPOCHS, _FEWEST_STEPS / steps_in_epoch))
+    budget = Budget(math.inf, epochs, max(0.01, _minutes_left(config, lesson.record["seconds"])))
+    warmup = math.ceil(0.04 * epochs * steps_in_epoch)
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    minutes = None if math.isinf(budget.minutes) else budget.minutes
+    changed = {"num_train_steps": None, "num_train_epochs": epochs, "max_minutes": minutes}
+    step = config.step._replace(length=examples.tokens(int(examples.sizes.max())))
+    micro_batches = config.settings.devices.gradient_accumulation_steps or hardware.micro_batches(
+        step
+    )
+    return dataclasses.replace(
+        config,
+        settings=config.settings.with_derived(changed | dropout | {"num_warmup_steps": warmup}),
+        model=dataclasses.replace(
+            config.model, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+        ),
+        optimization=config.optimization._replace(num_warmup_steps=warmup),
+        training=config.training._replace(budget=budget, gradient_accumulation_steps=micro_batches),
+    )
