@@ -15,7 +15,7 @@ class Labelled(NamedTuple):
 def read_labelled(path: str) -> Labelled:
     """For single texts with one label each."""
     rows = table.read_table(path, ReadingConfig(), "train_file")
-    label_columns = table.choose_label_columns(rows, None)
+    label_columns = table.choose_label_columns(rows, "")
     (texts,) = rows.texts(table.choose_text_columns(rows, label_columns))
     return Labelled(texts, [str(label) for label in rows.column(label_columns[0])])
 

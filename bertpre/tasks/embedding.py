@@ -189,7 +189,7 @@ def _search_loss(vectors: Any, numbers: Any, real: Any) -> Any:
     """Each first text must pick its own second one from all of the batch's."""
     import tensorflow as tf
 
-    candidates = tf.reshape(tf.transpose(vectors[:, 1:], [1, 0, 2]), [-1, vectors.shape[2]])
+    candidates = tf.reshape(tf.transpose(vectors[:, 1:], [1, 0, 2]), [-1, tf.shape(vectors)[2]])
     theirs = tf.reshape(tf.transpose(numbers[:, 1:]), [-1])  # [candidates] the positives first
     logits = _SCALE * tf.matmul(vectors[:, 0], candidates, transpose_b=True)  # [batch, candidates]
     own = tf.eye(tf.shape(logits)[0], tf.shape(logits)[1], dtype=tf.bool)

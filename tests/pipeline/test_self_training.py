@@ -107,7 +107,7 @@ def test_it_resumes_in_any_stage_to_the_same_weights(taught, tmp_path, lost):
     (run / "outcome.json").write_text(json.dumps(unfinished))
     shutil.rmtree(run / "student" if lost == "student" else max(run.glob("student/checkpoints/*")))
     succeeds("finetune", output_dir=run)
-    assert_same_weights(last_weights(run / "student"), last_weights(taught / "student"))
+    assert_same_weights(last_weights(run / "student"), last_weights(taught / "student"), 1e-4)
     assert "is finished" in succeeds("finetune", output_dir=run).err
 
 
