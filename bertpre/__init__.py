@@ -47,7 +47,13 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bertpre' has no attribute {name!r}")
+    if _HOMES[name] in ("api", "inference"):  # these load TensorFlow
+        importlib.import_module("bertpre.cli.notebook").set_up()
     return getattr(importlib.import_module(f"bertpre.{_HOMES[name]}"), name)

@@ -1,23 +1,59 @@
 """The functions of the Python API. Progress goes to the `bertpre` logger, at INFO."""
 
+import gc
 import os
+from typing import Any
 
 from bertpre.config import Config, FinetuneConfig
 from bertpre.inference import Model
 from bertpre.pipeline import finetuning, pretraining
+from bertpre.pipeline.in_memory import settings_with_data
 from bertpre.pipeline.plan import plan_finetuning, plan_pretraining
 from bertpre.pretrained.reading import open_model
+from bertpre.report.history import read_history
+from bertpre.report.summary import summary
 from bertpre.run.folder import Result, Run
 
 
-def pretrain(config: Config, output_dir: str | os.PathLike[str]) -> Result:
-    """Does what `bertpre pretrain` does, with a flag for each setting that was given."""
-    return pretraining.pretrain(plan_pretraining(Run(output_dir), config.given()))
+class _DisplayedResult(Result):
+    """As the last line of a notebook's cell, it shows the run's verdict and curves."""
+
+    def _repr_html_(self) -> str | None:
+        run = Run(self.output_dir)
+        return summary(read_history(run), run.report) if run.kind else None
 
 
-def fine_tune(config: FinetuneConfig, output_dir: str | os.PathLike[str]) -> Result:
-    """Does what `bertpre finetune` does."""
-    return finetuning.finetune(plan_finetuning(Run(output_dir), config.given()))
+def _finished(result: Result) -> Result:
+    gc.collect()  # the run's graphs are cycles, which hold its weights and optimizer state
+    return _DisplayedResult(**vars(result))
+
+
+def pretrain(config: Config, output_dir: str | os.PathLike[str], *, texts: Any = None) -> Result:
+    """Does what `bertpre pretrain` does, with a flag for each setting that was given.
+
+    `texts` stands for `input_file`: an iterable of documents, or a frame with one in each row.
+    """
+    run = Run(output_dir)
+    given = settings_with_data(run, config, {"texts": texts})
+    return _finished(pretraining.pretrain(plan_pretraining(run, given)))
+
+
+def fine_tune(
+    config: FinetuneConfig,
+    output_dir: str | os.PathLike[str],
+    *,
+    train: Any = None,
+    eval: Any = None,
+    unlabeled: Any = None,
+) -> Result:
+    """Does what `bertpre finetune` does.
+
+    `train` and `eval` stand for `train_file` and `eval_file`: each is a frame, or an iterable of
+    dicts, with the columns that the file would have. `unlabeled` is texts, for self-training.
+    """
+    run = Run(output_dir)
+    given = settings_with_data(run, config, {"train": train, "eval": eval, "unlabeled": unlabeled})
+    return _finished(finetuning.finetune(plan_finetuning(run, given)))
 
 
 def load(name: str | os.PathLike[str]) -> Model:

@@ -19,6 +19,10 @@ class Stopped(Exception):
         super().__init__(message)
         self.signal_number = signal_number
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of a traceback."""
+        return [str(self).replace("Run the same command", "Run the cell again")]
+
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence that offers the known name nearest to a mistyped one."""

@@ -1,9 +1,10 @@
 """A trained model put to use: filling masks, embedding, predicting and evaluating."""
 
+import contextlib
 import functools
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +13,10 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config import CorpusConfig, ReadingConfig
+from bertpre.config.sections import TrainingConfig
+from bertpre.config.setting import settings_of
+from bertpre.corpus.memory import write_json_lines
 from bertpre.dataset.batches import evaluation_batches
-from bertpre.dataset.labelled import Columns
 from bertpre.dataset.prepare import prepare_store
 from bertpre.dataset.sequences import Encoding
 from bertpre.dataset.store import open_store
@@ -24,10 +27,15 @@ from bertpre.model.encoder import Tokens
 from bertpre.model.heads import Features, PoolingHead
 from bertpre.model.runner import Runner
 from bertpre.pretrained.handle import PretrainedModel
-from bertpre.tasks import Task, embedding_task, scoring, task_of
+from bertpre.progress import Progress
+from bertpre.tasks import Task, embedding_task, inputs, scoring, task_of
+from bertpre.tasks.base import Row
 from bertpre.tasks.pretraining import Evaluator
 
 log = logging.getLogger(__name__)
+
+_PRETRAINING_BATCH_SIZE = settings_of(TrainingConfig)["eval_batch_size"].default
+_ROWS_DECODED_AT_ONCE = 256  # as dicts, the outputs take a hundred times their memory
 
 
 class Guess(NamedTuple):
@@ -37,7 +45,12 @@ class Guess(NamedTuple):
 
 
 class Model:
-    """A model and its tokenizer. Get one from `bertpre.load`."""
+    """A model and its tokenizer. Get one from `bertpre.load`.
+
+    `texts` is one text, an iterable of texts or of dicts, a pandas or Polars DataFrame, an Arrow
+    table or a Hugging Face dataset. Of a table, the columns that the model was trained on are read,
+    unless `text_column` names others.
+    """
 
     def __init__(self, pretrained: PretrainedModel) -> None:
         self._pretrained = pretrained
@@ -52,12 +65,12 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         return self._pretrained.tokenizer.decode(ids)
 
-    def tokenize(
-        self, texts: Sequence[str], second_texts: Sequence[str] | None = None
-    ) -> dict[str, np.ndarray]:
+    def tokenize(self, texts: Any, second_texts: Any = None) -> dict[str, np.ndarray]:
         """Padded `input_ids`, `attention_mask` and, if the model has segments, `token_type_ids`,
         cut to the model's length."""
-        sequences = self._encoding().cut(_columns(texts, second_texts))
+        found = inputs.from_memory(texts, second_texts, usual_columns=self._text_columns)
+        by_column = zip(*(part.texts for part in found.parts), strict=True)
+        sequences = self._encoding().cut([[x for part in y for x in part] for y in by_column])
         batch = sequences.inputs(np.arange(len(sequences)), sequences.lengths.max())
         arrays = (batch.token_ids, batch.sequence_ids, batch.type_ids)
         return dict(zip(self._pretrained.config.input_names, arrays, strict=False))
@@ -84,14 +97,25 @@ class Model:
         ]
 
     def embed(
-        self, texts: Sequence[str], pooling: str | None = None, layer: int = -1
+        self,
+        texts: Any,
+        pooling: str | None = None,
+        layer: int = -1,
+        *,
+        text_column: str | None = None,
     ) -> np.ndarray:
         """[texts, hidden] The state of `[CLS]` ("cls"), the "mean" over a text's tokens, or the
         vector that the "model" was trained to give.
 
         By default it is "model" after `--task=embedding`, and otherwise "mean". Layer 0 is the
-        embeddings, and -1 the last.
+        embeddings, and -1 the last. Two columns of a table are joined into one text.
         """
+        found = inputs.from_memory(texts, None, text_column, usual_columns=self._text_columns)
+        return np.concatenate(list(self._embed_parts(found, pooling, layer)))
+
+    def _embed_parts(
+        self, found: inputs.Inputs, pooling: str | None, layer: int
+    ) -> Iterator[np.ndarray]:
         pretrained, layers = self._pretrained, self._pretrained.config.num_hidden_layers
         if not -layers - 1 <= layer <= layers:
             raise UserError(
@@ -104,7 +128,8 @@ class Model:
         if (pooling, layer) not in self._embedders:
             self._embedders[pooling, layer] = self._embedder(pooling, layer)
         runner = self._embedders[pooling, layer]
-        return runner(runner.encoding.cut(_columns(texts)))
+        for part in _with_progress(found, runner, "Embedding"):
+            yield runner(runner.encoding.cut([list(map(" ".join, zip(*part.texts, strict=True)))]))
 
     def _embedder(self, pooling: str | None, layer: int) -> Runner:
         pretrained, length = self._pretrained, self._pretrained.max_length
@@ -127,17 +152,47 @@ class Model:
         return Runner(pooled, self._encoding(length), name=pretrained.name)
 
     def predict(
-        self, texts: Sequence[str], second_texts: Sequence[str] | None = None
+        self, texts: Any, second_texts: Any = None, *, text_column: str | None = None
     ) -> list[dict[str, Any]]:
         """For a fine-tuned model: each text's `prediction`, and each `probability_LABEL`.
 
         Tagging gives `entities`. For answers, give the questions and then their contexts.
         """
-        trained_on, given = len(self._task.spec.text_columns), 1 if second_texts is None else 2
-        if trained_on and trained_on != given:
-            what = "pairs: give" if trained_on == 2 else "single texts: leave out"
-            raise UserError(f"{self._pretrained.name} was trained on {what} `second_texts`.")
-        return self._task.decode(self._task.predict(self._runner, _columns(texts, second_texts)))
+        found = inputs.from_memory(texts, second_texts, text_column, self._task)
+        return [row for _, added in self._predict_parts(found) for row in added]
+
+    def _predict_parts(self, found: inputs.Inputs) -> Iterator[tuple[list[Row], list[Row]]]:
+        """Some rows of the input at a time, with their predictions."""
+        task, trained_on = self._task, len(self._task.spec.text_columns)
+        for part in _with_progress(found, self._runner, "Predicting"):
+            if trained_on and trained_on != len(part.texts):
+                what = "pairs: give" if trained_on == 2 else "single texts: leave out"
+                raise UserError(f"{self._pretrained.name} was trained on {what} `second_texts`.")
+            predictions = task.predict(self._runner, part.texts)
+            for start in range(0, len(predictions), _ROWS_DECODED_AT_ONCE):
+                some = slice(start, start + _ROWS_DECODED_AT_ONCE)
+                yield part.rows[some], task.decode(predictions[some])
+
+    def evaluate(
+        self, data: Any, *, text_column: str | None = None, label_column: str | None = None
+    ) -> dict[str, Any]:
+        """What `bertpre evaluate --json` prints: a fine-tuned model's scores on a labelled table,
+        or a pretrained model's on texts."""
+        with _as_file([data] if isinstance(data, str) else data) as path:
+            if not scored_task(self._pretrained):
+                corpus = CorpusConfig(input_file=(str(path),), text_column=text_column)
+                metrics = evaluate(self._pretrained, corpus, None, _PRETRAINING_BATCH_SIZE)
+                return {name: value for name, value in metrics.items() if name != "corpus"}
+            scores = self._evaluate(
+                path, ReadingConfig(text_column=text_column), label_column or ""
+            )
+        for mistake in scores["mistakes"]:
+            mistake["where"] = _in_memory(mistake["where"], path)
+        return scores
+
+    @property
+    def _text_columns(self) -> list[str]:
+        return self._pretrained.task.text_columns if self._pretrained.task else []
 
     def _evaluate(self, path: Path, reading: ReadingConfig, label_column: str) -> dict[str, Any]:
         task = self._task
@@ -176,12 +231,41 @@ class Model:
         return Runner(self._task.load_model(pretrained), encoding, name=pretrained.name)
 
 
-def _columns(texts: Sequence[str], seconds: Sequence[str] | None = None) -> Columns:
-    if isinstance(texts, str) or not len(texts):
-        raise UserError("Give a list of one or more texts.")
-    if seconds is not None and len(seconds) != len(texts):
-        raise UserError(f"There are {len(texts)} texts, but {len(seconds)} second texts.")
-    return [texts] if seconds is None else [texts, seconds]
+def _with_progress(found: inputs.Inputs, runner: Runner, label: str) -> Iterator[inputs.Part]:
+    """A large model takes minutes over one part, so the bar moves with the runner's batches."""
+    done = size = 0
+
+    def show(fraction: float) -> None:
+        rows = done + int(fraction * size)
+        progress.update(rows / found.rows if found.rows else 0.0, f"{rows:,} rows")
+
+    with Progress(label) as progress, runner.reporting(show):
+        for part in found.parts:
+            size = len(part.texts[0])
+            yield part
+            done += size
+
+
+@contextlib.contextmanager
+def _as_file(data: Any) -> Iterator[Path]:
+    """So that data in memory gets the readers, and the checks, of every task's files."""
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "data.jsonl")).open("wb") as file:
+            write_json_lines(data, "data", file)
+        try:
+            yield path
+        except UserError as error:
+            raise UserError(_in_memory(str(error), path)) from None
+
+
+def _in_memory(message: str, path: Path) -> str:
+    return message.replace(f"{path}, line", "`data`, row").replace(str(path), "`data`")
+
+
+def scored_task(pretrained: PretrainedModel) -> Task | None:
+    """None for a model that is scored by masked LM."""
+    is_tuned = pretrained.task or "mlm_bias" not in pretrained.weights
+    return task_of(pretrained) if is_tuned else None
 
 
 def evaluate_labelled(

@@ -1,16 +1,12 @@
 """What each command does. Those that need TensorFlow load it after the cheap checks."""
 
-import io
 import json
 import logging
 import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from bertpre import storage
-from bertpre.cli import printing
+from bertpre.cli import printing, streams
 from bertpre.cli.flags import Arguments
 from bertpre.cli.process import load_tensorflow
 from bertpre.config import Config, CorpusConfig, FinetuneConfig, ReadingConfig
@@ -20,9 +16,8 @@ from bertpre.config.resolved import Pretraining
 from bertpre.config.setting import settings_of
 from bertpre.corpus.files import find_files, split_at_commas
 from bertpre.corpus.summary import describe
-from bertpre.dataset.table import choose_text_columns, read_table
 from bertpre.errors import UserError
-from bertpre.export.table import beside, formatter_for
+from bertpre.export import table
 from bertpre.pipeline import data, inspection, sizing, vocabulary
 from bertpre.pipeline.plan import (
     Plan,
@@ -33,9 +28,11 @@ from bertpre.pipeline.plan import (
 )
 from bertpre.pretrained.reading import open_model
 from bertpre.run.folder import Run
-from bertpre.tasks import task_of
+from bertpre.tasks import inputs, task_of
 
 log = logging.getLogger(__name__)
+
+_NOT_NUMPY = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".parquet", ".xlsx", ".npz")
 
 
 def _asked(arguments: Arguments, kind: type[Sections]) -> dict[str, Any]:
@@ -108,6 +105,8 @@ def export(arguments: Arguments) -> None:
     run, asked = Run(arguments("output_dir")), _asked(arguments, Config)
     if asked and arguments("format") != "tfrecord":
         raise UserError(f"--{next(iter(asked))} applies only to --format=tfrecord.")
+    if arguments("quantize") and arguments("format") != "onnx":
+        raise UserError("--quantize applies only to --format=onnx.")
     load_tensorflow(arguments("verbose"))
     from bertpre.pipeline import exporting
 
@@ -116,7 +115,7 @@ def export(arguments: Arguments) -> None:
         print(exporting.export_examples(plan, arguments("export_dir")))
     else:
         which, destination = arguments("checkpoint"), arguments("export_dir")
-        print(exporting.export(run, arguments("format"), which, destination))
+        print(exporting.export(run, arguments("format"), which, destination, arguments("quantize")))
 
 
 def report(arguments: Arguments) -> None:
@@ -159,7 +158,7 @@ def evaluate(arguments: Arguments) -> None:
     load_tensorflow(arguments("verbose"))
     from bertpre import inference
 
-    if (task := task_of(pretrained)) and (pretrained.task or "mlm_bias" not in pretrained.weights):
+    if task := inference.scored_task(pretrained):
         if len(paths := arguments("input_file")) > 1:
             raise UserError(
                 f"A model for {task.spec.task} is scored on one --input_file at a time."
@@ -195,27 +194,18 @@ def fill_mask(arguments: Arguments) -> None:
     print(printing.guesses_as_json(filled) if arguments("json") else printing.guesses(filled))
 
 
-def _output_file(arguments: Arguments) -> Path:
-    path = Path(arguments("output_file")).expanduser()
-    if path.is_dir() or (path.exists() and not arguments("overwrite")):
-        raise UserError(f"--output_file={path} exists. Choose another name, or add --overwrite.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
-
-
 def embed(arguments: Arguments) -> None:
-    path, reading = _output_file(arguments), _section(arguments, ReadingConfig)
-    if path.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".txt", ".parquet", ".npz"):
+    path = streams.output_path(arguments("output_file"), arguments("overwrite"))
+    if path and path.suffix.lower() in _NOT_NUMPY:
         raise UserError(f"--output_file={path}: vectors are written for NumPy. End it in .npy.")
-    table = read_table(arguments("input_file"), reading, "input_file", lines_are_rows=True)
-    texts = [
-        " ".join(parts) for parts in zip(*table.texts(choose_text_columns(table, [])), strict=True)
-    ]
-    vectors = _load(arguments).embed(texts, arguments("pooling"), arguments("layer"))
-    content = io.BytesIO()
-    np.save(content, vectors)
-    storage.write_file(path, content.getvalue(), follows_link=True)
-    print(f"{len(vectors):,} vectors of {vectors.shape[1]} numbers in {path}")
+    with streams.input_file(arguments("input_file")) as name:
+        found = inputs.from_file(name, _section(arguments, ReadingConfig), None)
+        parts = _load(arguments)._embed_parts(found, arguments("pooling"), arguments("layer"))
+        with streams.output_file(path) as file:
+            if not path:
+                return table.write_json_arrays(file, parts)
+            size = table.write_npy(file, found.rows, parts)
+    print(f"{found.rows:,} vectors of {size} numbers in {path}")
 
 
 def finetune(arguments: Arguments) -> None:
@@ -230,11 +220,17 @@ def finetune(arguments: Arguments) -> None:
 
 
 def predict(arguments: Arguments) -> None:
-    path, pretrained = _output_file(arguments), open_model(arguments("model"))
-    format_rows, reading = formatter_for(path), _section(arguments, ReadingConfig)
+    path = streams.output_path(arguments("output_file"), arguments("overwrite"))
+    suffix, pretrained = (
+        table.table_suffix(path) if path else ".jsonl",
+        open_model(arguments("model")),
+    )
     if not (task := task_of(pretrained)):
         raise UserError(f"{pretrained.name} has no task head. Train one with `bertpre finetune`.")
-    rows, texts = task.read_inputs(arguments("input_file"), reading)
-    rows = beside(rows, _load(arguments, pretrained).predict(*texts))
-    storage.write_file(path, format_rows(rows).encode(errors="replace"), follows_link=True)
-    print(f"{len(rows):,} predictions in {path}")
+    with streams.input_file(arguments("input_file")) as name:
+        found = inputs.from_file(name, _section(arguments, ReadingConfig), task)
+        parts = _load(arguments, pretrained)._predict_parts(found)
+        with streams.output_file(path) as file:
+            table.write_predictions(file, suffix, list(found.columns), parts)
+    if path:
+        print(f"{found.rows:,} predictions in {path}")

@@ -25,9 +25,16 @@ class _Options(Section):
         None, "best, last or a step. By default last; after fine-tuning or early stopping, best."
     )
     export_dir: str | None = setting(None, "By default RUN/export, or RUN/export_FORMAT.")
+    quantize: bool = setting(
+        False, "For onnx: write int8 weights, and report their size, speed and held-out score."
+    )
     top_k: int = setting(5, "How many tokens to show for each mask.", at_least=1)
-    input_file: str | None = setting(None, "A table, or a file with one text a line.")
-    output_file: str | None = setting(None, "Where to write the result.")
+    input_file: str | None = setting(
+        None, "A table, or a file with one text a line; - is standard input."
+    )
+    output_file: str | None = setting(
+        None, "Where to write the result; - is standard output, as JSON Lines."
+    )
     overwrite: bool = setting(False, "Replace --output_file if it exists.")
     pooling: str | None = setting(
         None,
@@ -133,7 +140,7 @@ COMMANDS = {
         "Write a run's model, or its examples, for other tools.",
         "--output_dir=save_model/news --format=keras --checkpoint=best",
         {
-            "Export": _options("output_dir format checkpoint export_dir"),
+            "Export": _options("output_dir format checkpoint export_dir quantize"),
             "Examples, for --format=tfrecord": [
                 *_whole(sections.ExamplesConfig, without="pack")["Examples"],
                 *_SEED,

@@ -1,10 +1,11 @@
 """The entry point: picks the command, and turns errors into messages and exit codes."""
 
+import contextlib
 import gc
-import os
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from bertpre import __version__
 from bertpre.cli import flags
@@ -12,6 +13,7 @@ from bertpre.cli.commands import COMMANDS
 from bertpre.errors import Stopped, TrainingError, UserError, suggest
 
 _HELP = {"--help", "-h", "-help", "--helpshort", "--helpfull"}
+_TRAINING = {"pretrain", "train", "finetune"}
 
 
 def _dispatch(argv: Sequence[str]) -> None:
@@ -40,22 +42,39 @@ def main(argv: Sequence[str]) -> int:
     if not argv:
         print(flags.general_help(), file=sys.stderr)
         return 2
+    code = _exit_code(argv)
+    try:
+        sys.stdout.flush()
+    except OSError:  # or Python would try again as it exits, and change the code
+        _process().discard(sys.stdout)
+    return code
+
+
+def _process() -> ModuleType:
+    from bertpre.cli import process  # slow, and --help does not need it
+
+    return process
+
+
+def _exit_code(argv: Sequence[str]) -> int:
     try:
         _dispatch(argv)
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):  # the work is done, whoever reads of it
+            sys.stdout.flush()
     except Stopped as stopped:
-        print(stopped, file=sys.stderr)
+        _process().say(str(stopped))
         return 128 + stopped.signal_number
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from what was saved.", file=sys.stderr)
+        _process().say("Interrupted. The same command resumes from what was saved.")
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # as in `bertpre inspect --dump | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
+        # `inspect --dump | head` has done its job, but a run whose callback prints has not.
+        return 1 if argv[0] in _TRAINING else 0
     except (UserError, TrainingError, OSError) as error:
         if "--verbose" in argv and not isinstance(error, UserError):
             raise
         fix = ". Fix that, and run the same command again." if isinstance(error, OSError) else ""
-        print(f"error: {error}{fix}", file=sys.stderr)
+        _process().say(f"error: {error}{fix}")
         return 2 if isinstance(error, UserError | PermissionError) else 1
     return 0
 

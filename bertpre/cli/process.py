@@ -1,4 +1,4 @@
-"""Settings of the whole process, which the command line may make but a library may not."""
+"""Settings of the whole process, for the command line and a notebook, but not for a script."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -23,7 +24,21 @@ _MOST_COMPILED_STEPS, _ROOM_FOR_CACHE = 100, 1 << 30
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        say(prefix + record.getMessage())
+
+
+def say(message: str) -> None:
+    """On standard error. The work goes on if its reader has gone, as in `2>&1 | head`."""
+    try:
+        tqdm.write(message, file=sys.stderr)
+    except BrokenPipeError:
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """From now on, what is written to the stream goes nowhere."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def show_notices() -> None:
@@ -45,6 +60,12 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_ARENA_MAX, 1)  # other arenas map each large block afresh
+
+
+def return_freed_memory() -> None:
+    """What `keep_freed_memory` has kept goes back to the system."""
+    with contextlib.suppress(OSError, AttributeError):  # not glibc
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def keep_compiled_steps() -> None:
@@ -93,6 +114,15 @@ def _out_of_reach(*modules: str) -> Iterator[None]:
             del sys.modules[name]
 
 
+def import_tensorflow_quietly() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with _native_stderr_hidden():  # what it prints while loading obeys no setting
+        import tensorflow as tf
+
+        tf.config.list_physical_devices()
+
+
 def load_tensorflow(verbose: bool) -> None:
     if "tensorflow" in sys.modules:
         return
@@ -104,13 +134,8 @@ def load_tensorflow(verbose: bool) -> None:
     gc.set_threshold(100_000)  # importing and tracing make millions of objects that all stay
     if verbose:
         return
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     warnings.simplefilter("ignore")
-    # What it prints while loading obeys no setting.
-    with _native_stderr_hidden(), _out_of_reach("matplotlib.pyplot", "sklearn"):
-        import tensorflow as tf
-
-        tf.config.list_physical_devices()
+    with _out_of_reach("matplotlib.pyplot", "sklearn"):
+        import_tensorflow_quietly()
     for name in ("tensorflow", "absl", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.CRITICAL)

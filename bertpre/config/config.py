@@ -42,6 +42,23 @@ def read_toml(path: Path) -> dict[str, Any]:
 class Sections:
     """A frozen dataclass of sections. Setting names are unique, so they need no section's name."""
 
+    def __init__(self, *sections: Any, **settings: Any) -> None:
+        """Takes settings by their flags' names, and whole sections by theirs or in order."""
+        kinds = self.sections()
+        if len(sections) > len(kinds):
+            raise UserError(f"Give {type(self).__name__} its settings by name.")
+        whole = dict(zip(kinds, sections, strict=False))
+        for name, kind in kinds.items():
+            section = settings.pop(name) if name in settings else whole.get(name, kind())
+            if not isinstance(section, kind):
+                raise UserError(
+                    f"`{name}` is a section of {type(self).__name__}, so it cannot be {section!r}. "
+                    f"Give its settings by name: {', '.join(list(settings_of(kind))[:4])}, …"
+                )
+            object.__setattr__(self, name, section)
+        if settings:
+            vars(self).update(vars(self.replace(**settings)))
+
     @classmethod
     def sections(cls) -> dict[str, type]:
         return {field.name: field.type for field in dataclasses.fields(cls)}  # type: ignore[arg-type, misc]
@@ -137,11 +154,11 @@ class Sections:
         return {k: v for k, v in cls._by_key(settings).items() if with_derived or k not in derived}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Config(Sections):
     """The settings of a pretraining run. One that is None is worked out when the run starts.
 
-    >>> config = Config().replace(input_file="news/", preset="mini", max_minutes=30)
+    >>> config = Config(input_file="news/", preset="mini", max_minutes=30)
     >>> config.model.preset
     'mini'
     """
@@ -155,7 +172,7 @@ class Config(Sections):
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class FinetuneConfig(Sections):
     """The settings of a fine-tuning run."""
 

@@ -62,7 +62,7 @@ def looks_related(path: str | Path, config: ReadingConfig | None = None) -> bool
     except UserError:  # whichever reader is tried next will name the cause
         return False
     names = tables.column_names(rows)
-    columns = _named_columns(names)
+    columns = named_columns(names)
     return bool(columns) and all(x in columns or plain_name(x) == "id" for x in names)
 
 
@@ -91,7 +91,7 @@ def read_related(
     return _from_columns(table, columns, label_column)
 
 
-def _named_columns(names: list[str]) -> list[str]:
+def named_columns(names: list[str]) -> list[str]:
     found = [find_name(names, usual) for usual in (_ANCHOR_NAMES, _POSITIVE_NAMES, _NEGATIVE_NAMES)]
     return [name for name in found if name] if found[0] and found[1] else []
 
@@ -102,7 +102,7 @@ def _text_columns(table: Table) -> list[str]:
     names = tables.column_names(sample)
     if table.source.config.text_column:
         columns = tables.choose_text_columns(table.source, sample)
-    elif not (columns := _named_columns(names)):
+    elif not (columns := named_columns(names)):
         body = find_name(names, _BODY_NAMES)
         lengths = tables.prose_lengths(sample)
         prose = [x for x, length in lengths.items() if length >= 12 and plain_name(x) != "id"]

@@ -1,11 +1,12 @@
-"""A whole table in memory, and the choice of its text and label columns."""
+"""A table, whole or in parts, and the choice of its text and label columns."""
 
 import dataclasses
+import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from bertpre.config import ReadingConfig
 from bertpre.corpus import tables
@@ -24,6 +25,7 @@ _LABEL_NAMES = {
 _PAIR_NAMES = [("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
 _ROWS_TO_GUESS_FROM = 500
 _ROWS_NAMED = 5
+_ROWS_IN_A_PART, _CHARACTERS_IN_A_PART = 4096, 1 << 22
 _PADDED = ("csv", "tsv", "xlsx", "fasttext")  # formats whose files often end in empty rows
 # What pandas, R, databases and spreadsheets write where there is no value.
 MISSING = frozenset({"NA", "N/A", "#N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
@@ -54,7 +56,10 @@ class Table:
 
     def texts(self, columns: list[str]) -> list[list[str]]:
         """One list for each column, cleaned as pretraining text is."""
-        found = self.find(columns, "text_column")
+        return self.cleaned(self.find(columns, "text_column"))
+
+    def cleaned(self, found: list[str]) -> list[list[str]]:
+        """As `texts`, for columns that are known to be the table's."""
         texts = [[clean(tables.text_of(x))[0] for x in self.column(name)] for name in found]
         for name, column in zip(found, texts, strict=True):
             if empty := [index for index, text in enumerate(column) if not text]:
@@ -78,19 +83,40 @@ def _is_filled(value: object) -> bool:
 def read_table(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool = False) -> Table:
     """`lines_are_rows` is for results that must line up with their input: empty rows before the
     last one stay, and plain text is a table whose one column is `text`."""
+    source = _open(name, config, flag, lines_are_rows)
+    numbered = list(_numbered_rows(source))
+    _report_faults(source, flag, len(numbered))
+    return _table(source, numbered)
+
+
+def _table(source: Source, numbered: list[tuple[int, tables.Row]]) -> Table:
+    return Table(source, [number for number, _ in numbered], [row for _, row in numbered])
+
+
+def _open(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool) -> Source:
     path = Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
-    source = Source(path, config, keeps_empty_rows=lines_are_rows)
+    return Source(path, config, keeps_empty_rows=lines_are_rows)
+
+
+def _numbered_rows(source: Source) -> tables.Rows:
     kind = source.guesses["input_format"] = detect_format(source)
-    if kind in tables.TABLE_READERS:
-        numbered = tables.by_rows(list(tables.TABLE_READERS[kind](source)))
-        while kind in _PADDED and numbered and not any(map(_is_filled, numbered[-1][1].values())):
-            numbered.pop()
-    elif lines_are_rows:
-        numbered = [(n, {"text": line.rstrip("\n")}) for n, line in source.lines(whole=True)]
-    else:
-        raise UserError(f"{path} is not a table. If it is one, name its --input_format.")
+    if kind not in tables.TABLE_READERS:
+        if not source.keeps_empty_rows:
+            raise UserError(f"{source.path} is not a table. If it is one, name its --input_format.")
+        yield from ((n, {"text": line.rstrip("\n")}) for n, line in source.lines(whole=True))
+        return
+    rows, waiting = tables.TABLE_READERS[kind](source), []  # empty rows wait for a filled one
+    for numbered in itertools.chain(tables.by_rows(list(itertools.islice(rows, 2))), rows):
+        waiting.append(numbered)
+        if kind not in _PADDED or any(map(_is_filled, numbered[1].values())):
+            yield from waiting
+            waiting.clear()
+
+
+def _report_faults(source: Source, flag: str, rows: int) -> None:
+    path = source.path
     for reason, count in source.dropped.items():
         line = source.first_dropped.get(reason)
         if reason in ("broken lines", "undecodable lines"):  # rows would go missing, or shift
@@ -98,9 +124,55 @@ def read_table(name: str, config: ReadingConfig, flag: str, lines_are_rows: bool
         log.warning("%s: left out %s: %d, the first at line %s.", path, reason, count, line)
     for message, number in source.doubts.items():
         log.warning("%s, %s %d: %s", path, source.unit, number, message)
-    if not numbered:
+    if not rows:
         raise UserError(f"--{flag}: {path} has no rows.")
-    return Table(source, [number for number, _ in numbered], [row for _, row in numbered])
+
+
+class Parts(NamedTuple):
+    """A table that is never in memory at once."""
+
+    tables: Iterator[Table]
+    rows: int
+    columns: list[str]  # of any row
+
+
+def read_parts(name: str, config: ReadingConfig, flag: str) -> Parts:
+    """As `read_table` with `lines_are_rows`. A first pass refuses damage before any work."""
+    source, count, columns = _open(name, config, flag, True), 0, dict[str, Any]()
+    for _, row in _numbered_rows(source):
+        count += 1
+        columns |= row
+    _report_faults(source, flag, count)
+    source = _open(name, config, flag, True)
+    return Parts(_in_parts(source, _numbered_rows(source)), count, list(columns))
+
+
+class _Memory(NamedTuple):
+    """What a `Table` needs of a `Source`."""
+
+    path: str
+    config: ReadingConfig
+    unit: str = "row"
+
+
+def parts_in_memory(
+    rows: Iterable[tables.Row], name: str, text_column: str | None
+) -> Iterator[Table]:
+    source = _Memory(f"`{name}`", ReadingConfig(text_column=text_column))
+    return _in_parts(cast(Source, source), enumerate(rows, 1))
+
+
+def _in_parts(source: Source, rows: tables.Rows) -> Iterator[Table]:
+    part, size = [], 0
+    for numbered in rows:
+        part.append(numbered)
+        size += sum(len(x) for x in numbered[1].values() if isinstance(x, str))
+        is_large = size >= _CHARACTERS_IN_A_PART and len(part) >= _ROWS_TO_GUESS_FROM
+        if is_large or len(part) == _ROWS_IN_A_PART:
+            yield _table(source, part)
+            part, size = [], 0
+    if part:
+        yield _table(source, part)
 
 
 def choose_label_columns(table: Table, given: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Keras, SavedModel and ONNX exports: the encoder or, once fine-tuned, the classifier."""
+"""Keras and SavedModel exports: the encoder or, once fine-tuned, the classifier."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from bertpre.errors import UserError
 from bertpre.export import checks
 from bertpre.export.keras_twin import keras_twin
 from bertpre.model.encoder import Tokens
@@ -19,11 +18,11 @@ from bertpre.tasks import task_of
 Forward = Callable[..., dict[str, tf.Tensor]]
 
 
-def _signature(pretrained: PretrainedModel) -> list[tf.TensorSpec]:
+def signature_of(pretrained: PretrainedModel) -> list[tf.TensorSpec]:
     return [tf.TensorSpec([None, None], tf.int32, name) for name in pretrained.config.input_names]
 
 
-def _forward(pretrained: PretrainedModel) -> tuple[Any, Forward]:
+def forward_of(pretrained: PretrainedModel) -> tuple[Any, Forward]:
     task = task_of(pretrained)
     model = task.load_model(pretrained) if task else load_encoder(pretrained)
 
@@ -41,7 +40,7 @@ def _forward(pretrained: PretrainedModel) -> tuple[Any, Forward]:
     return model, forward
 
 
-def _check(
+def check_outputs(
     found: Mapping[str, Any], forward: Forward, pretrained: PretrainedModel, what: str
 ) -> None:
     for name, expected in forward(**checks.probe(pretrained)).items():
@@ -51,12 +50,12 @@ def _check(
 def write_keras(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
     keras_twin(pretrained, with_head=True).save(folder / "model.keras")
     found = keras.models.load_model(folder / "model.keras")(checks.probe(pretrained))
-    _check(found, _forward(pretrained)[1], pretrained, "Keras")
+    check_outputs(found, forward_of(pretrained)[1], pretrained, "Keras")
 
 
 def write_saved_model(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
     """`serve` has no dropout, and `train` has. Gradients flow through both."""
-    model, forward = _forward(pretrained)
+    model, forward = forward_of(pretrained)
 
     def serve(input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
         return forward(input_ids, attention_mask, token_type_ids)
@@ -67,28 +66,9 @@ def write_saved_model(pretrained: PretrainedModel, folder: Path, manifest: Expor
 
     archive = keras.export.ExportArchive()
     archive.track(model)
-    archive.add_endpoint("serve", serve, _signature(pretrained))
-    archive.add_endpoint("train", train, _signature(pretrained))
+    archive.add_endpoint("serve", serve, signature_of(pretrained))
+    archive.add_endpoint("train", train, signature_of(pretrained))
     archive.write_out(str(folder), verbose=False)
     loaded = tf.saved_model.load(str(folder))  # it owns the variables, so it must stay referenced
     found = loaded.serve(*checks.probe(pretrained).values())
-    _check(found, forward, pretrained, "SavedModel")
-
-
-def write_onnx(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
-    try:
-        import onnxruntime
-        import tf2onnx
-    except ImportError:
-        raise UserError(
-            "--format=onnx needs the onnx extra: pip install tf2onnx onnxruntime"
-        ) from None
-    _, forward = _forward(pretrained)
-    signature = _signature(pretrained)
-    function = tf.function(lambda *inputs: forward(*inputs), input_signature=signature)
-    path = str(folder / "model.onnx")
-    tf2onnx.convert.from_function(function, signature, opset=17, output_path=path)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    found = dict(zip(names, session.run(names, checks.probe(pretrained)), strict=True))
-    _check(found, forward, pretrained, "ONNX")
+    check_outputs(found, forward, pretrained, "SavedModel")

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,15 @@ from bertpre import storage
 from bertpre.errors import UserError
 from bertpre.export.checks import full_precision
 from bertpre.export.huggingface import write_huggingface
-from bertpre.export.tensorflow_formats import write_keras, write_onnx, write_saved_model
+from bertpre.export.onnx_folder import Comparison, write_onnx
+from bertpre.export.tensorflow_formats import write_keras, write_saved_model
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import EXPORT_MANIFEST, EXPORT_VERSION, ExportManifest
 from bertpre.vocab.files import SPEC, check_same_ids, write_tokenizer
 
 log = logging.getLogger(__name__)
 
-_WRITERS = {
+_WRITERS: dict[str, Callable[[PretrainedModel, Path, ExportManifest], None]] = {
     "huggingface": write_huggingface,
     "keras": write_keras,
     "saved_model": write_saved_model,
@@ -77,11 +78,15 @@ def write_export(
     manifest: ExportManifest,
     texts: Sequence[str],
     kept_weights: Collection[str],
+    compare_int8: Comparison | None = None,
 ) -> None:
-    """The tokenizer is checked on `texts`."""
+    """The tokenizer is checked on `texts`. With `compare_int8`, an ONNX model is quantized."""
     with export_folder(path, dataclasses.asdict(manifest), kept_weights) as folder:
         has_segments = "token_type_ids" in pretrained.config.input_names
         write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length, has_segments)
         check_same_ids(pretrained.tokenizer, (folder / SPEC).read_text(encoding="utf-8"), texts)
         with full_precision():
-            _WRITERS[manifest.format](pretrained, folder, manifest)
+            if compare_int8:
+                write_onnx(pretrained, folder, manifest, compare_int8)
+            else:
+                _WRITERS[manifest.format](pretrained, folder, manifest)

@@ -1,11 +1,12 @@
 """Runs a model over many sequences, in batches that hold little padding."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from bertpre.dataset.sequences import Encoding, Sequences
+from bertpre.dataset.sequences import Encoding, Inputs, Sequences
 from bertpre.errors import UserError
 from bertpre.model.encoder import Tokens
 
@@ -24,13 +25,26 @@ class Runner:
         self.encoding, self._batch_size, self._name = encoding, batch_size, name
         spec = Tokens(*[tf.TensorSpec([None, None], tf.int32)] * 4)  # one graph for every length
         self._function = tf.function(forward, input_signature=[spec], autograph=False)
+        self._report: Callable[[float], None] | None = None
+
+    @contextlib.contextmanager
+    def reporting(self, report: Callable[[float], None]) -> Iterator[None]:
+        """After each batch, `report` gets the fraction of that call's sequences that is done."""
+        self._report = report
+        try:
+            yield
+        finally:
+            self._report = None
+
+    def _run(self, inputs: Inputs) -> np.ndarray:
+        return self._function(Tokens(*inputs)).numpy()
 
     def _batches(self, sequences: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         order, done = np.argsort(-sequences.lengths, kind="stable"), 0
         while done < len(order):
             length = int(sequences.lengths[order[done]])
             indexes = order[done : done + min(self._batch_size, max(4, _BATCH_TOKENS // length))]
-            outputs = self._function(Tokens(*sequences.inputs(indexes, length))).numpy()
+            outputs = self._run(sequences.inputs(indexes, length))
             if self._name and not np.isfinite(outputs).all():
                 raise UserError(
                     f"{self._name} gives numbers that are not finite, so its weights are damaged. "
@@ -38,6 +52,8 @@ class Runner:
                 )
             yield indexes, outputs
             done += len(indexes)
+            if self._report:
+                self._report(done / len(order))
 
     def __call__(self, sequences: Sequences) -> np.ndarray:
         """[sequences, ...] in order."""

@@ -12,6 +12,7 @@ from bertpre.errors import UserError
 from bertpre.export import writing
 from bertpre.export.tfrecord import write_tfrecord
 from bertpre.model.loading import for_fine_tuning
+from bertpre.pipeline import quantization
 from bertpre.pipeline.data import open_checked_store
 from bertpre.pipeline.plan import Plan
 from bertpre.pretrained.handle import PretrainedModel
@@ -36,7 +37,12 @@ def _heldout_sentences(run: Run, tokenizer: Tokenizer) -> list[str]:
 
 
 def _export(
-    run: Run, checkpoint: Checkpoint, format_name: str, path: Path, unless_there: bool = False
+    run: Run,
+    checkpoint: Checkpoint,
+    format_name: str,
+    path: Path,
+    unless_there: bool = False,
+    quantize: bool = False,
 ) -> Path:
     pretrained = PretrainedModel.from_checkpoint(run, checkpoint)
     state, settings = checkpoint.state, checkpoint.manifest.settings
@@ -58,8 +64,10 @@ def _export(
         return path
     texts = _heldout_sentences(run, pretrained.tokenizer)
     kept_weights = {x.weights_sha256 for y in (run, run.student) for x in y.checkpoints.records()}
-    writing.write_export(pretrained, path, manifest, texts, kept_weights)
-    log.info("Exported step %s; its ids and outputs match the trained model's.", f"{state.step:,}")
+    compare = quantization.comparison(run, pretrained, texts) if quantize else None
+    writing.write_export(pretrained, path, manifest, texts, kept_weights, compare)
+    checked = "ids, and its outputs before quantization," if quantize else "ids and outputs"
+    log.info("Exported step %s; its %s match the trained model's.", f"{state.step:,}", checked)
     return path
 
 
@@ -79,11 +87,13 @@ def _destination(run: Run, format_name: str, given: str | None) -> Path:
     return path
 
 
-def export(run: Run, format_name: str, which: str | None, destination: str | None) -> Path:
+def export(
+    run: Run, format_name: str, which: str | None, destination: str | None, quantize: bool = False
+) -> Path:
     """The `export` command, for a model."""
     path = _destination(run, format_name, destination)
     with run.locked(), device_errors_explained():
-        return _export(run, run.checkpoint(which), format_name, path)
+        return _export(run, run.checkpoint(which), format_name, path, quantize=quantize)
 
 
 def export_examples(plan: Plan[Pretraining], destination: str | None) -> Path:
