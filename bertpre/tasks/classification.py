@@ -20,6 +20,7 @@ from bertpre.tasks.labels import (
 from bertpre.tasks.table import TableTask
 
 _MISSING = {"NA", "N/A", "#N/A", "n/a", "NaN", "nan", "NULL", "null"}
+_MOST_LABELS = 10_000
 _MOST_SVM_LABELS = 100  # it fits one classifier for each
 
 
@@ -55,6 +56,11 @@ class Classification(TableTask):
         if len(labels) < 2:
             raise UserError(
                 f"{table.source.path}: the column {column!r} has fewer than two labels."
+            )
+        if len(labels) > _MOST_LABELS:
+            raise UserError(
+                f"{table.source.path}: the column {column!r} has {len(labels):,} labels, and the "
+                f"most is {_MOST_LABELS:,}. Check --label_column, or use --task=embedding."
             )
         return labels
 
