@@ -28,6 +28,7 @@ from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.folder import Run
 from bertpre.tasks import task_of
 from bertpre.tasks.calibration import best_weights
+from bertpre.tasks.scoring import compare
 from bertpre.tasks.table import TableTask
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,11 @@ class Lesson(NamedTuple):
 
 def is_worthwhile(judge: Judge, data: TaskData, first: Checkpoint) -> bool:
     rows = data.validation
-    ours = judge.score(judge.predict(first, rows), rows)
-    theirs = judge.score(judge.baseline(data.first_rows)(rows), rows)
-    is_close = ours < theirs + _CLOSE
+    sides = judge.predict(first, rows), judge.baseline(data.first_rows)(rows)
+    ours, theirs = (judge.score(x, rows) for x in sides)
+    compared = compare((data.task, sides[0]), (data.task, sides[1]), rows.targets, data.headline)
+    standard_error = np.ptp(compared["interval"]) / 4
+    is_close = bool(ours - standard_error < theirs + _CLOSE)
     log.info(
         "On %s rows of the training file, held out, the model's %s is %.3f and TF-IDF's %.3f: %s.",
         f"{len(rows):,}", data.headline, ours, theirs,
