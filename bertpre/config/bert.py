@@ -85,15 +85,21 @@ class BertConfig:
         return {k: v for k, v in dataclasses.asdict(self).items() if k not in FAMILY_FIELDS}
 
     @property
-    def parameters(self) -> int:
-        """With the family's pretraining heads."""
+    def encoder_parameters(self) -> int:
+        """Of the embeddings and the layers."""
         hidden, inner, width = self.hidden_size, self.intermediate_size, self.embedding_width
         tables = self.vocab_size + self.max_position_embeddings + self.type_vocab_size + 2
         projection = (width + 1) * hidden if width != hidden else 0
         layer = 4 * hidden * hidden + 2 * hidden * inner + 9 * hidden + inner
+        return tables * width + projection + self.num_hidden_layers * layer
+
+    @property
+    def parameters(self) -> int:
+        """With the family's pretraining heads."""
+        hidden, width = self.hidden_size, self.embedding_width
         mlm = (hidden + 3) * width + self.vocab_size
         nsp = (hidden + 1) * (hidden + 2) if self.has_nsp_head else 0  # with the pooler
-        return tables * width + projection + self.num_hidden_layers * layer + mlm + nsp
+        return self.encoder_parameters + mlm + nsp
 
     def activations(self, length: int) -> int:
         """About how many numbers the backward pass keeps for one token."""

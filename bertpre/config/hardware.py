@@ -24,6 +24,7 @@ class Workload(NamedTuple):
     recompute: bool = False
     optimizer: str = "adamw"
     softmax_samples: int = 0
+    teacher_layers: int = 0  # in distillation
 
     @property
     def logits(self) -> int:
@@ -33,6 +34,10 @@ class Workload(NamedTuple):
     @property
     def flops(self) -> float:
         tokens = self.batch_size * self.length
+        if self.teacher_layers:  # a forward pass costs a third of a layer in training
+            hidden, layers = self.model.hidden_size, self.model.num_hidden_layers
+            layer = 2 * hidden * (2 * hidden + self.model.intermediate_size + self.length)
+            return tokens * layer * (6 * layers + 2 * self.teacher_layers)
         as_trained = dataclasses.replace(self.model, vocab_size=self.logits)
         return tokens * as_trained.training_flops(self.length, self.masked_fraction)
 

@@ -24,7 +24,9 @@ _FEWEST_STEPS = 500
 _MOST_DEFAULT_EPOCHS = 40
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _WHEN = {True: "always", False: "never", None: "auto"}
-_OF_THE_TOKENIZER = ("vocab_file", "vocab_size", "vocab_type", "do_lower_case")
+_OF_A_NEW_VOCABULARY = ("vocab_size", "vocab_type", "do_lower_case")
+_DISTILLATION_TOKENS, _MOST_DISTILLATION_EPOCHS = 2e6, 10  # without a budget
+_LONGEST_DISTILLED = 256  # by default, for an embedding model
 
 
 class Start(Protocol):
@@ -88,7 +90,8 @@ def _pretraining(asked: Config, facts: Facts) -> Pretraining:
     _fill_recipe(values, data, facts)
 
     model = BertConfig.of(values | {"vocab_size": data.vocab_size})
-    step = _workload(values, model, values["max_seq_length"])
+    step = _pretraining_workload(values, model, facts)
+    distils = values["objective"] == "distillation"
     return Pretraining(
         asked.with_derived(values if facts.data else without_recipe),
         model,
@@ -96,26 +99,56 @@ def _pretraining(asked: Config, facts: Facts) -> Pretraining:
         step,
         asked.corpus,
         _record(resolved.Vocabulary, values),
-        _record(resolved.Examples, values),
+        _record(resolved.Examples, values | {"objective": "mlm"} if distils else values),
         values["recipe"],
         values["word_matching"],
         values["cooccurrence_init"],
         values["init_checkpoint"] or "",
+        distils,
     )
+
+
+def replaces_vocabulary(vocab_size: int | None, start: Start) -> bool:
+    return vocab_size not in (None, start.config.vocab_size)
 
 
 def _fill_from_start(values: Values, start: Start) -> None:
     free = (*_DROPOUTS, "max_position_embeddings")
     fixed = {k: v for k, v in start.config.stock_fields().items() if k not in free}
-    for name in ["preset", "bert_config_file", *_OF_THE_TOKENIZER, *fixed]:
-        if values[name] not in (Config.settings()[name].default, fixed.get(name)):
+    total = start.config.num_hidden_layers
+    if (values["num_hidden_layers"] or 0) > total:
+        raise UserError(
+            f"--num_hidden_layers={values['num_hidden_layers']} is more than the {total} layers "
+            f"of {start.name}. Give fewer, or leave it out."
+        )
+    may_differ = ["num_hidden_layers"]
+    if replaces_vocabulary(values["vocab_size"], start):
+        may_differ += _OF_A_NEW_VOCABULARY
+    for name in ["preset", "bert_config_file", "vocab_file", *_OF_A_NEW_VOCABULARY, *fixed]:
+        if name not in may_differ and values[name] not in (
+            Config.settings()[name].default,
+            fixed.get(name),
+        ):
             raise UserError(
                 f"--{name}={values[name]} cannot be used with --init_checkpoint: the model config "
                 f"and the tokenizer are those of {start.name}. Leave it out."
             )
+    if values["objective"] == "distillation":
+        _fill_distilled_length(values, start)
     _fill(values, fixed | {"max_seq_length": min(128, start.max_length)})
     positions = max(values["max_seq_length"], start.config.max_position_embeddings)
     _fill(values, {"max_position_embeddings": positions})
+
+
+def _fill_distilled_length(values: Values, start: Start) -> None:
+    if start.sentence_options:
+        _fill(values, {"max_seq_length": min(_LONGEST_DISTILLED, start.embedding_length)})
+    if (values["max_seq_length"] or 0) > start.config.max_position_embeddings:
+        raise UserError(
+            f"--max_seq_length={values['max_seq_length']} is beyond the "
+            f"{start.config.max_position_embeddings} positions of {start.name}, which this run "
+            "distils from. Shorten it."
+        )
 
 
 def _fill_sizes(values: Values) -> None:
@@ -145,16 +178,20 @@ def _fill_objective(values: Values) -> None:
 def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
     model = BertConfig.of(values | {"vocab_size": data.vocab_size})
     length, is_classic = values["max_seq_length"], values["recipe"] == "classic"
+    distils = values["objective"] == "distillation"
     is_exact = is_classic or values["init_checkpoint"]
     _fill(values, {"softmax_samples": 0 if is_exact else recipes.softmax_samples(model)})
 
     def planned_steps(batch_size: int) -> float:
-        step = _workload(values | {"train_batch_size": batch_size}, model, length)
+        step = _pretraining_workload(values | {"train_batch_size": batch_size}, model, facts)
         steps_in_epoch = data.tokens / (batch_size * length)
         return steps_within(Budget.of(values), steps_in_epoch, step, facts.hardware)
 
     given_budgets = [name for name in BUDGETS if values[name]]
-    if not given_budgets:
+    if not given_budgets and distils:
+        wanted = math.ceil(_DISTILLATION_TOKENS / data.tokens)
+        values["num_train_epochs"] = min(_MOST_DISTILLATION_EPOCHS, wanted)
+    elif not given_budgets:
         wanted = math.ceil(_TOKENS_PER_PARAMETER * model.parameters / data.tokens)
         values["num_train_epochs"] = min(_MOST_DEFAULT_EPOCHS, wanted)
     elif given_budgets == ["max_minutes"] and facts.hardware.gpu_bytes and not facts.resumes:
@@ -166,13 +203,16 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
         recipes.batch_size(model),
         not (is_classic or values["num_train_steps"]),
     )
-    while may_shrink and batch_size > 16 and planned_steps(batch_size) < _FEWEST_STEPS:
+    smallest = 4 if distils else 16  # there every token has a target, and not one in seven
+    while may_shrink and batch_size > smallest and planned_steps(batch_size) < _FEWEST_STEPS:
         batch_size //= 2
     _fill(values, {"train_batch_size": batch_size})
 
     steps = planned_steps(values["train_batch_size"])
     epochs = steps * values["train_batch_size"] * length / data.tokens
-    if values["init_checkpoint"]:
+    if distils:
+        _fill(values, recipes.distillation(model, steps))
+    elif values["init_checkpoint"]:
         _fill(values, recipes.continued(model, steps))
     if is_classic:
         _fill(values, recipes.classic(model, steps))
@@ -186,6 +226,11 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
 def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
     values, start = asked.as_dict(), facts.start
     assert start, "fine-tuning starts from a model, or from its own checkpoint"
+    if values["num_hidden_layers"] not in (None, start.config.num_hidden_layers):
+        raise UserError(
+            f"--num_hidden_layers={values['num_hidden_layers']} contradicts {start.name}, which "
+            f"has {start.config.num_hidden_layers}. Leave it out, or use a new --output_dir."
+        )
     if not facts.resumes:
         _fill_stages(values)
     _fill(values, {"max_seq_length": start.embedding_length})
@@ -249,6 +294,15 @@ def _workload(values: Values, model: BertConfig, length: int) -> Workload:
     batch_size, recompute = values["train_batch_size"], values["recompute_activations"]
     optimizer, samples = str(values["optimizer"]).lower(), values.get("softmax_samples") or 0
     return Workload(model, batch_size, length, masked, recompute, optimizer, samples)
+
+
+def _pretraining_workload(values: Values, model: BertConfig, facts: Facts) -> Workload:
+    step = _workload(values, model, values["max_seq_length"])
+    if values["objective"] != "distillation":
+        return step
+    # A run that resumes has its recipe already, so its own depth is estimate enough.
+    teacher = facts.start.config if facts.start else model
+    return step._replace(masked_fraction=0.0, teacher_layers=teacher.num_hidden_layers)
 
 
 def _optimization_and_training(

@@ -129,6 +129,7 @@ class Pretraining(Resolved):
     word_matching: bool
     cooccurrence_init: bool
     init_checkpoint: str  # empty for a new model
+    distils: bool  # then `examples` are those of masked LM alone, with the masks undone
 
 
 @dataclasses.dataclass(frozen=True)

@@ -90,7 +90,12 @@ class VocabConfig(Section):
     vocab_file: str | None = setting(
         None, "An existing SentencePiece model, in place of training one.", may_change=True
     )
-    vocab_size: int | None = setting(None, "Tokens to learn. By default, the preset's.", above=0)
+    vocab_size: int | None = setting(
+        None,
+        "Tokens to learn. By default, the preset's. With --init_checkpoint, a size other than the "
+        "model's gives it a new vocabulary.",
+        above=0,
+    )
     vocab_type: str = setting("unigram", "SentencePiece's algorithm.", ["unigram", "bpe"])
     do_lower_case: bool = setting(False, "Lower-case the text. Accents are kept.")
     add_tokens: str | None = setting(
@@ -111,8 +116,10 @@ class ExamplesConfig(Section):
 
     objective: str = setting(
         "mlm_nsp",
-        "Masked LM with next-sentence prediction, with sentence-order prediction, or alone.",
-        ["mlm_nsp", "mlm_sop", "mlm"],
+        "Masked LM with next-sentence prediction, with sentence-order prediction, or alone. "
+        "distillation, the default for a model with fewer layers than its --init_checkpoint, "
+        "matches that model's hidden states.",
+        ["mlm_nsp", "mlm_sop", "mlm", "distillation"],
     )
     max_seq_length: int | None = setting(
         None, "Tokens in a sequence. By default 128 (toy: 100).", at_least=8
@@ -177,7 +184,9 @@ class ModelConfig(Section):
         may_change=True,
     )
     hidden_size: int | None = setting(None, "The size of each token's hidden state.", at_least=2)
-    num_hidden_layers: int | None = setting(None, "Transformer layers.", at_least=1)
+    num_hidden_layers: int | None = setting(
+        None, "Transformer layers. With --init_checkpoint, how many of its own to keep.", at_least=1
+    )
     num_attention_heads: int | None = setting(None, "Attention heads in a layer.", at_least=1)
     intermediate_size: int | None = setting(None, "The feed-forward size.", at_least=1)
     max_position_embeddings: int | None = setting(
@@ -329,6 +338,9 @@ class TaskConfig(Section):
     class_weights: str | None = setting(None, "balanced, or weights as in spam=3,ham=1.")
     head: str = setting(
         "linear", "BERT's own head on [CLS], or a CNN over the token states.", ["linear", "cnn"]
+    )
+    num_hidden_layers: int | None = setting(
+        None, "Keep only so many of the model's layers, to train and predict faster.", at_least=1
     )
     max_seq_length: int | None = setting(
         None,

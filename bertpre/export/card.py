@@ -2,6 +2,7 @@
 
 import re
 
+from bertpre.model.initialization import OUTPUT_BIAS
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import ExportManifest
 from bertpre.run.metrics import describe_metrics
@@ -19,6 +20,11 @@ from transformers import pipeline
 
 model = pipeline("fill-mask", model="{folder}")
 model("Your text with a {mask} in it")"""
+_FEATURES = f"""\
+from transformers import pipeline
+
+model = pipeline("feature-extraction", model="{_FOLDER}")
+model("Your text")"""
 _CNN_USE = """\
 **This is not a stock {} classifier.** Its CNN head is unknown to transformers, where `AutoModel`
 loads the encoder alone. Predict with `bertpre predict --model=path/to/this/folder`, or export the
@@ -41,12 +47,16 @@ def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     config, task = pretrained.config, task_of(pretrained)
     title = pretrained.family.title
     pipeline = task.pipeline if task else "fill-mask"
-    if task:
+    if pretrained.is_distilled:
+        purpose = "distilled from the hidden states of the model that it started from"
+    elif task:
         purpose = f"fine-tuned for {task.spec.task.replace('_', '-')}"
     else:
         objective = _OBJECTIVES[pretrained.objective] if config.has_nsp_head else _MLM
         purpose = f"pretrained by {objective}"
     usage = _usage(task, pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask])
+    if not task and OUTPUT_BIAS not in pretrained.weights:
+        pipeline, usage = "feature-extraction", f"```python\n{_FEATURES}\n```"
     thresholds = task.spec.options.get("thresholds", []) if task else []
     rows = {
         "Layers, hidden size, heads": (

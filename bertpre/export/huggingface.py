@@ -13,6 +13,7 @@ from bertpre.export.card import model_card
 from bertpre.model import loading, reference
 from bertpre.model.encoder import Tokens
 from bertpre.model.heads import Features
+from bertpre.model.initialization import OUTPUT_BIAS
 from bertpre.pretrained import sentence
 from bertpre.pretrained.family import PRETRAINING
 from bertpre.pretrained.handle import PretrainedModel
@@ -38,7 +39,7 @@ def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: Expor
 def _bert_class(pretrained: PretrainedModel) -> str:
     if task := task_of(pretrained):
         return task.huggingface_class if task.is_stock else "BertModel"
-    return PRETRAINING
+    return PRETRAINING if OUTPUT_BIAS in pretrained.weights else "BertModel"
 
 
 def bert_config(pretrained: PretrainedModel) -> dict[str, Any]:
@@ -71,6 +72,8 @@ def _check(written: PretrainedModel, trained: PretrainedModel) -> None:
         features = Features(tf.constant(states[None], tf.float32), pooled, tokens.sequence_ids)
         found = head.logits(features, lambda x: x)
         expected = task.load_model(trained)(tokens)
+    elif OUTPUT_BIAS not in trained.weights:
+        found, expected = states, loading.load_encoder(trained)(tokens).hidden_states[-1][0]
     else:
         nsp = np.zeros(2)
         if written.config.has_nsp_head:

@@ -17,7 +17,7 @@ from bertpre.model.layers import Module, set_weights, weight_shapes
 from bertpre.model.pretraining import PretrainingModel
 from bertpre.pretrained.bert import Weights
 from bertpre.pretrained.handle import PretrainedModel
-from bertpre.vocab.extend import old_spellings
+from bertpre.vocab.spelling import extends, spellings
 from bertpre.vocab.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -58,6 +58,15 @@ def _unused(model: Module) -> tuple[str, ...]:
     return ("encoder.pooler",) if is_idle else ()
 
 
+def check_encoder(pretrained: PretrainedModel) -> None:
+    """Refuses a hole in the encoder, or a weight of another shape than its config means."""
+    config = pretrained.config
+    one_row = Encoder(dataclasses.replace(config, vocab_size=1), has_pooler=False)
+    shapes = weight_shapes(one_row, "encoder")
+    shapes[TOKEN_TABLE] = (config.vocab_size, config.embedding_width)
+    _missing(pretrained.weights, shapes, pretrained)
+
+
 def load_encoder(pretrained: PretrainedModel) -> Encoder:
     encoder = Encoder(for_fine_tuning(pretrained.config))
     return loaded(encoder, pretrained, "encoder", ("encoder.pooler",))
@@ -85,12 +94,15 @@ def _fit_tables(
     weights: Weights, start: PretrainedModel, config: BertConfig, tokenizer: Tokenizer
 ) -> None:
     known = len(start.tokenizer)
-    if start.config.vocab_size > known:
+    kept = known if extends(tokenizer, start.tokenizer) else 0
+    if kept and start.config.vocab_size > known:
         log.info("Leaving out %d embeddings that no token uses.", start.config.vocab_size - known)
-    spellings = old_spellings(start.tokenizer, tokenizer)
+    spelled = [
+        ids or [start.tokenizer.special.unk] for ids in spellings(start.tokenizer, tokenizer)[kept:]
+    ]
     for name in weights.keys() & {TOKEN_TABLE, OUTPUT_BIAS}:
-        added = [weights[name][ids].mean(axis=0, keepdims=True) for ids in spellings]
-        weights[name] = np.concatenate([weights[name][:known], *added])
+        added = [weights[name][ids].mean(axis=0, keepdims=True) for ids in spelled]
+        weights[name] = np.concatenate([weights[name][:kept], *added])
     rows = config.max_position_embeddings
     if (table := weights.get(POSITION_TABLE)) is not None and len(table) != rows:
         log.info("Resizing the position table from %d rows to %d.", len(table), rows)

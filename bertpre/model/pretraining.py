@@ -18,6 +18,15 @@ class PretrainingLogits(NamedTuple):
     nsp: tf.Tensor  # [batch * pairs, 2] zeros in a family without that head
 
 
+class HeadlessModel(Module):
+    """The encoder alone, with a pooler if transformers' `AutoModel` has one in its family."""
+
+    def __init__(self, config: BertConfig, dtype: Any = "float32") -> None:
+        super().__init__(config, dtype)
+        has_pooler = "BertModel" in family_of(config).classes_with_pooler
+        self.encoder = Encoder(config, dtype, has_pooler)
+
+
 class PretrainingModel(Module):
     def __init__(self, config: BertConfig, dtype: Any = "float32") -> None:
         super().__init__(config, dtype)

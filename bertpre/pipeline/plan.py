@@ -12,10 +12,11 @@ from typing import Any, Generic, TypeVar, cast
 from bertpre.config import BUDGETS, Config, FinetuneConfig
 from bertpre.config.config import Sections, read_bert_config
 from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
-from bertpre.config.resolve import Data, Facts, resolve
+from bertpre.config.resolve import Data, Facts, replaces_vocabulary, resolve
 from bertpre.config.resolved import Finetuning, Pretraining
 from bertpre.corpus.files import absolute_patterns, check_output_dir, find_files
 from bertpre.errors import UserError
+from bertpre.pretrained.cutting import cut
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.pretrained.reading import open_model
 from bertpre.run.folder import Run
@@ -28,6 +29,7 @@ C = TypeVar("C", bound=Sections)
 R = TypeVar("R", Pretraining, Finetuning)
 _PATHS = ["vocab_file", "bert_config_file", "add_tokens", "train_file", "eval_file"]
 _MODELS = ["init_checkpoint", "model"]
+_SHORT_TEXTS_IN_DISTILLATION = 0.5  # so that queries and single sentences come out right too
 
 
 @dataclasses.dataclass
@@ -69,22 +71,10 @@ def plan_pretraining(
         return Plan(run, asked, resumes)
     if asked.model.init_checkpoint:
         start = open_model(asked.model.init_checkpoint)
-        if not start.config.has_nsp_head:
-            if asked.given().get("objective", "mlm") != "mlm":
-                raise UserError(f"{start.name} has no NSP head. Leave out --objective, or use mlm.")
-            log.info("%s has no NSP head, so it continues with masked LM alone.", start.name)
-            asked = asked.with_derived({"objective": "mlm"})
-        if start.sentence_options:
-            log.warning(
-                "%s is an embedding model, and masked LM damages its vectors. To adapt it to your "
-                "text, use `bertpre finetune --task=embedding`.", start.name,
-            )  # fmt: skip
-        if start.objective != asked.examples.objective and "objective" not in asked.given():
-            log.warning(
-                "%s was trained with --objective=%s, and this run has the default, %s.",
-                start.name, start.objective, asked.examples.objective,
-            )  # fmt: skip
+        asked = _for_start(asked, start)
         return Plan(run, asked, resumes, start.read_now() if trains else start)
+    if asked.examples.objective == "distillation":
+        raise UserError("--objective=distillation needs a model: name one with --init_checkpoint.")
     if asked.vocab.add_tokens:
         raise UserError("--add_tokens extends a trained model: name one with --init_checkpoint.")
     if not reads_text and run.vocab.exists():  # whatever the preset, the vocabulary is made
@@ -97,6 +87,50 @@ def plan_pretraining(
     return plan
 
 
+def _for_start(asked: Config, start: PretrainedModel) -> Config:
+    """With the objective and the casing that suit the starting model, unless they are given."""
+    given, derived = asked.given(), dict[str, Any]()
+    if has_new_vocabulary := replaces_vocabulary(asked.vocab.vocab_size, start):
+        check_size(given.get("vocab_size", 0))
+        derived["do_lower_case"] = start.tokenizer.encode("The") == start.tokenizer.encode("the")
+    is_cut = (asked.model.num_hidden_layers or math.inf) < start.config.num_hidden_layers
+    if is_cut or (has_new_vocabulary and start.sentence_options):
+        derived["objective"] = "distillation"
+    if (derived | given).get("objective") != "distillation":
+        asked = _for_masked_lm(asked, start)
+    elif is_cut or has_new_vocabulary or asked.vocab.add_tokens:
+        derived["short_seq_prob"] = _SHORT_TEXTS_IN_DISTILLATION
+        if start.sentence_options.get("pooling") == "other":
+            log.warning(
+                "%s has a pooling that bertpre lacks, so only its encoder is kept.", start.name
+            )
+    else:
+        raise UserError(
+            f"--objective=distillation has nothing to teach a copy of {start.name}. Give fewer "
+            "--num_hidden_layers or another --vocab_size."
+        )
+    return asked.with_derived({k: v for k, v in derived.items() if k not in given})
+
+
+def _for_masked_lm(asked: Config, start: PretrainedModel) -> Config:
+    if not start.config.has_nsp_head:
+        if asked.given().get("objective", "mlm") != "mlm":
+            raise UserError(f"{start.name} has no NSP head. Leave out --objective, or use mlm.")
+        log.info("%s has no NSP head, so it continues with masked LM alone.", start.name)
+        asked = asked.with_derived({"objective": "mlm"})
+    if start.sentence_options:
+        log.warning(
+            "%s is an embedding model, and masked LM damages its vectors. To adapt it to your "
+            "text, use `bertpre finetune --task=embedding`.", start.name,
+        )  # fmt: skip
+    if start.objective != asked.examples.objective and "objective" not in asked.given():
+        log.warning(
+            "%s was trained with --objective=%s, and this run has the default, %s.",
+            start.name, start.objective, asked.examples.objective,
+        )  # fmt: skip
+    return asked
+
+
 def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[Finetuning]:
     asked, resumes = _over_stored(FinetuneConfig, run, given, trains=True)
     if not asked.finetuning.model or not asked.finetuning.train_file:
@@ -105,7 +139,11 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[Finetuning]:
         find_files(asked.finetuning.unlabeled_file, "unlabeled_file")
     if newest := run.checkpoints.newest_record():
         return Plan(run, asked, resumes, PretrainedModel.from_checkpoint(run, newest))
-    return Plan(run, asked, resumes, open_model(asked.finetuning.model).read_now())
+    start = open_model(asked.finetuning.model).read_now()
+    if count := asked.finetuning.num_hidden_layers:
+        # A new head learns to read the first layers, but an embedding has no head.
+        start = cut(start, count, spreads=asked.finetuning.task == "embedding")
+    return Plan(run, asked, resumes, start)
 
 
 def plan_examples(

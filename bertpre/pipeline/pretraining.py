@@ -1,5 +1,6 @@
 """A pretraining run: vocabulary, token store, training and export."""
 
+import dataclasses
 import functools
 import logging
 
@@ -13,15 +14,19 @@ from bertpre.model.cooccurrence import add_cooccurrence
 from bertpre.model.layers import weight_shapes
 from bertpre.model.loading import continued_weights
 from bertpre.model.pretraining import PretrainingModel
-from bertpre.pipeline import data, exporting, training, vocabulary
+from bertpre.pipeline import advice, data, distilling, exporting, training, vocabulary
 from bertpre.pipeline.plan import Plan
 from bertpre.pretrained.bert import Weights
+from bertpre.pretrained.cutting import cut
+from bertpre.pretrained.families import family_of
 from bertpre.run.checkpoints import State
 from bertpre.run.folder import Result
 from bertpre.run.manifests import PretrainingManifest
+from bertpre.run.teacher import Teacher
 from bertpre.tasks.pretraining import PretrainingTask
 from bertpre.training.devices import Devices
-from bertpre.training.update import GradientTransform, freezing, unchanged
+from bertpre.training.step import TrainingTask
+from bertpre.training.update import GradientTransform, freezing, training_first, unchanged
 from bertpre.vocab.files import read_tokenizer, vocabulary_hash
 from bertpre.vocab.tokenizer import Tokenizer
 
@@ -73,48 +78,106 @@ def _train(plan: Plan[Pretraining], devices: Devices, store: Store | None) -> St
         return run.checkpoint("last").state
 
     data.announce_store(store, tokenizer, config.examples.objective)
-    task = _make_task(config, devices, store, tokenizer, batches)
-    max_length = before.max_length if before else config.examples.max_seq_length
-    task.is_new = not (before or plan.start)
+    if isinstance(before, PretrainingManifest):
+        manifest = dataclasses.replace(
+            before, settings=config.settings.as_dict(), model=config.model
+        )
+    else:
+        manifest = _first_manifest(plan, config, store)
+    teacher = None
+    if config.distils and plan.start:
+        teacher = distilling.teacher_of(plan.start, tokenizer, store)
+        if devices.is_chief:
+            manifest = dataclasses.replace(manifest, teacher=teacher.save(run.teacher))
+    elif config.distils:
+        teacher = Teacher.read(run.teacher, manifest.teacher)
+    task = _make_task(config, devices, store, tokenizer, batches, teacher, manifest)
+    del teacher  # its weights are on the device now
+
     initial = functools.partial(_new_weights, weight_shapes(task.model), config, store)
     if plan.start and not before:
-        seed, positions = config.training.random_seed, config.model.max_position_embeddings
-        initial = functools.partial(continued_weights, task.model, plan.start, tokenizer, seed)
-        max_length = min(max(max_length, plan.start.max_length), positions)
-    manifest = PretrainingManifest(
-        settings=config.settings.as_dict(),
-        model=config.model,
-        max_length=max_length,
-        vocabulary=vocabulary_hash(run.vocab),
-        dropout_by_sequence=not before or before.dropout_by_sequence,
-        text=store.record["made_from"],
-        store=store.record["files"],
-    )
-    transform: GradientTransform = unchanged
-    if _matches_words(config):
-        transform = freezing(word_matching.frozen_units(config.model), word_matching.FROZEN_STEPS)
+        start = cut(plan.start, config.model.num_hidden_layers, spreads=True)
+        seed = config.training.random_seed
+        initial = functools.partial(continued_weights, task.model, start, tokenizer, seed)
+        if start is not plan.start or vocabulary.is_learned(plan):
+            sentences = store.train.spread_sentences(advice.SAMPLED_TEXTS)
+            texts = [tokenizer.decode(ids.tolist()) for ids in sentences]
+            advice.announce_change(plan.start, config.model, tokenizer, texts)
+        budget = config.training.budget
+        advice.warn_if_too_large(
+            start.name, config.step, budget, steps_in_epoch, devices.hardware()
+        )
+    elif isinstance(task, PretrainingTask):
+        task.is_new = not before
+    transform = _gradient_transform(plan, config)
     training.train(task, config, devices, run, manifest, checkpoint or initial, transform)
     return run.checkpoint("last").state
 
 
+def _first_manifest(
+    plan: Plan[Pretraining], config: Pretraining, store: Store
+) -> PretrainingManifest:
+    length, start = config.examples.max_seq_length, plan.start
+    manifest = PretrainingManifest(
+        settings=config.settings.as_dict(),
+        model=config.model,
+        max_length=min(
+            max(length, start.max_length if start else 0), config.model.max_position_embeddings
+        ),
+        vocabulary=vocabulary_hash(plan.run.vocab),
+        text=store.record["made_from"],
+        store=store.record["files"],
+    )
+    if start and config.distils and start.sentence_options.get("pooling", "other") != "other":
+        return dataclasses.replace(
+            manifest,
+            sentence_options=start.sentence_options,
+            sentence_length=start.embedding_length,
+        )
+    return manifest
+
+
 def _make_task(
-    config: Pretraining, devices: Devices, store: Store, tokenizer: Tokenizer, batches: Batches
-) -> PretrainingTask:
+    config: Pretraining,
+    devices: Devices,
+    store: Store,
+    tokenizer: Tokenizer,
+    batches: Batches,
+    teacher: Teacher | None,
+    manifest: PretrainingManifest,
+) -> TrainingTask:
     examples, optimization = config.examples, config.optimization
+    parameters = config.model.encoder_parameters if teacher else config.model.parameters
     log.info(
-        "A BERT of %s parameters; batches of %d x %d; %s with a learning rate of %.2g; dropout %g",
-        f"{config.model.parameters:,}", config.training.train_batch_size, examples.max_seq_length,
-        optimization.optimizer, optimization.learning_rate, config.model.hidden_dropout_prob,
+        "%s with %s parameters; batches of %d x %d; %s with a learning rate of %.2g; dropout %g",
+        family_of(config.model).title, f"{parameters:,}", config.training.train_batch_size,
+        examples.max_seq_length, optimization.optimizer, optimization.learning_rate,
+        config.model.hidden_dropout_prob,
     )  # fmt: skip
     devices.keep(config.training.replicas)
-    with devices.strategy.scope():
-        model = PretrainingModel(config.model, devices.policy)
     text = store.heldout if len(store.heldout.tokens) else store.train
     heldout = evaluation_batches(text, tokenizer, examples.objective, examples.max_seq_length)
+    if teacher:
+        pools_cls = manifest.sentence_options.get("pooling") == "cls"
+        return distilling.make_task(
+            teacher, config, devices, batches, heldout, store.counts, pools_cls
+        )
+    with devices.strategy.scope():
+        model = PretrainingModel(config.model, devices.policy)
     return PretrainingTask(
         model, batches, heldout, log_frequencies(store.counts), config.training,
         examples.nsp_loss_weight, examples.softmax_samples,
     )  # fmt: skip
+
+
+def _gradient_transform(plan: Plan[Pretraining], config: Pretraining) -> GradientTransform:
+    if _matches_words(config):
+        return freezing(word_matching.frozen_units(config.model), word_matching.FROZEN_STEPS)
+    if config.init_checkpoint and vocabulary.is_learned(plan):
+        # The new embeddings adapt to the layers, before the layers could adapt to rough ones.
+        tables = (initialization.TOKEN_TABLE, initialization.OUTPUT_BIAS)
+        return training_first(tables, config.optimization.num_warmup_steps)
+    return unchanged
 
 
 def _matches_words(config: Pretraining) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from bertpre import storage
 from bertpre.dataset.store import describe_store, open_store, store_warnings
 from bertpre.errors import UserError
+from bertpre.model.initialization import OUTPUT_BIAS
 from bertpre.pretrained.reading import model_of
 from bertpre.report import curves, page
 from bertpre.report.drawing import Drawn, draw
@@ -29,14 +30,17 @@ _MANY_RECORDS = 2000
 def samples_of(run: Run) -> Samples:
     if not run.data.exists() or not (run.checkpoints.steps() or run.has_current_export()):
         return Samples([], [])
+    if OUTPUT_BIAS not in (model := model_of(run)).weights:  # distilled, with no head to fill masks
+        return Samples([], [])
     heldout = open_store(run.data, check=("heldout",)).heldout
-    return sample(model_of(run), heldout.spread_sentences(_CANDIDATE_SENTENCES))
+    return sample(model, heldout.spread_sentences(_CANDIDATE_SENTENCES))
 
 
 def _corpus_of(run: Run, objective: str) -> page.Corpus:
     if not run.data.exists():
         return page.Corpus([], [])
     store = open_store(run.data, check=())
+    objective = "mlm" if objective == "distillation" else objective  # neither has pairs
     warnings = store_warnings(store, read_tokenizer(run.vocab), objective)
     return page.Corpus(describe_store(store), warnings)
 

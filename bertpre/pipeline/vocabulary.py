@@ -7,6 +7,7 @@ from pathlib import Path
 
 from bertpre import storage
 from bertpre.config import CorpusConfig, ReadingConfig
+from bertpre.config.resolve import replaces_vocabulary
 from bertpre.config.resolved import Pretraining
 from bertpre.corpus.fingerprint import (
     Fingerprint,
@@ -18,6 +19,7 @@ from bertpre.corpus.reader import Corpus
 from bertpre.corpus.source import Source
 from bertpre.dataset.store import store_made_from
 from bertpre.errors import UserError
+from bertpre.pipeline import advice
 from bertpre.pipeline.plan import Plan
 from bertpre.progress import Progress
 from bertpre.run.folder import Run
@@ -39,27 +41,32 @@ def refuse_change(run: Run, change: str) -> UserError:
     )
 
 
-def _vocabulary_settings(config: Pretraining, known: Fingerprint) -> Fingerprint:
+def _vocabulary_settings(plan: Plan[Pretraining], known: Fingerprint) -> Fingerprint:
     """What the vocabulary is made from, the corpus aside."""
-    vocab = config.vocab
+    config, vocab = plan.config, plan.config.vocab
     found: Fingerprint = {"init_checkpoint": config.init_checkpoint or None}
     for flag in ("vocab_file", "add_tokens"):
         if name := getattr(vocab, flag):
             if not Path(name).is_file():
                 raise UserError(f"--{flag}: {name} is not a file.")
             found[flag] = fingerprint_files([Path(name)], known.get(flag, ()))
-    if not config.init_checkpoint:
+    if not config.init_checkpoint or is_learned(plan):
         found["do_lower_case"] = vocab.do_lower_case
         # A stored vocabulary that records no language does not depend on one, and is kept.
         if vocab.do_lower_case and (not known.get("do_lower_case") or "language" in known):
             found["language"] = config.corpus.language
-    if _is_learned(config):
+    if is_learned(plan):
         found |= {k: v for k, v in vocab._asdict().items() if k.startswith("vocab_") and v}
     return found
 
 
-def _is_learned(config: Pretraining) -> bool:
-    return not (config.init_checkpoint or config.vocab.vocab_file)
+def is_learned(plan: Plan[Pretraining]) -> bool:
+    """From the run's own text."""
+    if plan.start:
+        return replaces_vocabulary(plan.config.vocab.vocab_size, plan.start)
+    if plan.config.init_checkpoint:  # the run resumes, and does not open that model
+        return "vocab_size" in files.read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
+    return not plan.config.vocab.vocab_file
 
 
 def ensure_vocabulary(plan: Plan[Pretraining], follows_text: bool = True) -> Tokenizer:
@@ -67,9 +74,9 @@ def ensure_vocabulary(plan: Plan[Pretraining], follows_text: bool = True) -> Tok
     run, config = plan.run, plan.config
     record = files.read_vocabulary_record(run.vocab) if run.vocab.exists() or plan.resumes else {}
     before = record["made_from"] if record else {}
-    now = {"settings": _vocabulary_settings(config, before.get("settings", {})), "text": {}}
+    now = {"settings": _vocabulary_settings(plan, before.get("settings", {})), "text": {}}
     change = difference(before["settings"], now["settings"]) if record else None
-    if _is_learned(config) and not plan.resumes and (follows_text or change or not record):
+    if is_learned(plan) and not plan.resumes and (follows_text or change or not record):
         now["text"] = fingerprint_corpus(config.corpus, before.get("text", {}))
         stored = store_made_from(run.data)
         is_prepared = stored and not difference(
@@ -110,12 +117,24 @@ def _paragraphs(config: CorpusConfig) -> Iterator[str]:
 
 def _make_tokenizer(plan: Plan[Pretraining]) -> Tokenizer:
     config, vocab = plan.config, plan.config.vocab
-    if plan.start:
+    if plan.start and not is_learned(plan):
         tokenizer = plan.start.tokenizer
-        if not vocab.add_tokens:
-            return tokenizer
-        lines = Source(Path(vocab.add_tokens), ReadingConfig()).lines(whole=True)
-        return add_terms(tokenizer, [line.strip() for _, line in lines if line.strip()])
+        if config.corpus.input_file:
+            advice.warn_if_split_badly(plan.start, _first_texts(config.corpus))
+    else:
+        tokenizer = _own_tokenizer(config)
+    if not vocab.add_tokens:
+        return tokenizer
+    lines = Source(Path(vocab.add_tokens), ReadingConfig()).lines(whole=True)
+    return add_terms(tokenizer, [line.strip() for _, line in lines if line.strip()])
+
+
+def _first_texts(config: CorpusConfig) -> list[str]:
+    return [text[:1000] for text in itertools.islice(_paragraphs(config), 200)]
+
+
+def _own_tokenizer(config: Pretraining) -> Tokenizer:
+    vocab = config.vocab
     turkish = vocab.do_lower_case and has_turkish_casing(config.corpus.language)
     if not vocab.vocab_file:
         seed = config.training.random_seed
@@ -126,8 +145,7 @@ def _make_tokenizer(plan: Plan[Pretraining]) -> Tokenizer:
     tokenizer = SentencePieceTokenizer(model, vocab.do_lower_case)
     log.info("The vocabulary is %s, of %s tokens.", vocab.vocab_file, f"{len(tokenizer):,}")
     if config.corpus.input_file:  # better now than at the export
-        sample = [text[:1000] for text in itertools.islice(_paragraphs(config.corpus), 200)]
-        files.check_same_ids(tokenizer, tokenizer.spec, sample)
+        files.check_same_ids(tokenizer, tokenizer.spec, _first_texts(config.corpus))
     return tokenizer
 
 

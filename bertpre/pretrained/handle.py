@@ -11,7 +11,7 @@ from bertpre.pretrained.families import family_of
 from bertpre.pretrained.family import Family
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.folder import Run
-from bertpre.run.manifests import FinetuningManifest, TaskSpec
+from bertpre.run.manifests import FinetuningManifest, PretrainingManifest, TaskSpec
 from bertpre.vocab.files import read_tokenizer
 from bertpre.vocab.tokenizer import Tokenizer
 
@@ -30,9 +30,10 @@ class PretrainedModel:
         default_factory=dict
     )  # as `sentence` reads
     sentence_length: int | None = None
+    is_distilled: bool = False  # known for a run's checkpoint alone
 
     def __post_init__(self) -> None:
-        if not self.config.has_nsp_head:
+        if self.is_distilled or not self.config.has_nsp_head:
             self.objective = "mlm"
         if self.task and "pooling" in self.task.options:
             self.sentence_options = {k: self.task.options[k] for k in ("pooling", "normalize")}
@@ -64,6 +65,9 @@ class PretrainedModel:
             task = dataclasses.replace(
                 task, options=task.options | {"thresholds": outcome.thresholds}
             )
+        distilled = (
+            manifest if isinstance(manifest, PretrainingManifest) and manifest.teacher else None
+        )
         return cls(
             str(run),
             manifest.model,
@@ -72,6 +76,9 @@ class PretrainedModel:
             lambda: _in_the_labels_units(checkpoint, outcome.temperature),
             manifest.settings.get("objective", "mlm_nsp"),
             task,
+            sentence_options=distilled.sentence_options if distilled else {},
+            sentence_length=distilled.sentence_length if distilled else None,
+            is_distilled=bool(distilled),
         )
 
 

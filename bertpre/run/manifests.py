@@ -77,6 +77,10 @@ class Manifest:
 class PretrainingManifest(Manifest):
     text: dict[str, Any]  # the corpus's fingerprint
     store: dict[str, str]  # the hash of each file
+    teacher: str = ""  # in a run that distils, the hash of the teacher's weights
+    # The pooling, normalization and length of an embedding model, which distillation keeps.
+    sentence_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sentence_length: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

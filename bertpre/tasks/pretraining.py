@@ -52,6 +52,15 @@ def pretraining_counts(batch: Batch) -> dict[str, tf.Tensor]:
     }
 
 
+def mean_metrics(measured: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> dict[str, Any]:
+    """From each batch's sums and counts."""
+    totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+    for sums, counts in measured:
+        for name, value in sums.items():
+            totals[name] += [value.numpy(), counts[name].numpy()]
+    return {name: float(x / count) if count else None for name, (x, count) in totals.items()}
+
+
 class Evaluator:
     """Means over batches of one shape. A metric with no targets, as NSP under `mlm`, is None."""
 
@@ -63,11 +72,7 @@ class Evaluator:
         )
 
     def __call__(self, batches: Iterable[Batch]) -> dict[str, Any]:
-        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-        for sums, counts in map(self._measure, batches):
-            for name, value in sums.items():
-                totals[name] += [value.numpy(), counts[name].numpy()]
-        return {name: float(x / count) if count else None for name, (x, count) in totals.items()}
+        return mean_metrics(map(self._measure, batches))
 
 
 class PretrainingTask:

@@ -1,6 +1,6 @@
 """Applies a gradient on one device: unscale, clip, check that it is finite, update."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,18 @@ def freezing(units: Mapping[str, np.ndarray], steps: int) -> GradientTransform:
             is_frozen_now = tf.logical_and(is_frozen, updates < steps)
             gradients[name] = tf.where(is_frozen_now, 0.0, gradients[name])
         return gradients
+
+    return transform
+
+
+def training_first(names: Collection[str], steps: int) -> GradientTransform:
+    """Gives all other weights no gradient in the first `steps` updates."""
+
+    def transform(gradients: Tensors, updates: tf.Tensor) -> Tensors:
+        return {
+            name: gradient if name in names else tf.where(updates < steps, 0.0, gradient)
+            for name, gradient in gradients.items()
+        }
 
     return transform
 

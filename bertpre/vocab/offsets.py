@@ -93,7 +93,7 @@ def _clean_offsets(
                 offsets[index] = np.stack([ends - np.maximum(1, spelling.characters[ids]), ends])
     rest = [index for index in range(len(texts)) if index not in offsets]
     if rest:  # the tokenizer rewrites these texts, so only its own alignment knows the places
-        engine = tokenizer._literal_engine
+        engine = tokenizer._engine
         encodings = engine.encode_batch([texts[i] for i in rest], add_special_tokens=False)
         for index, encoding in zip(rest, encodings, strict=True):
             places = np.array(encoding.offsets, np.int64).reshape(-1, 2).T

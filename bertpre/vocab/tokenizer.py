@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -44,9 +44,14 @@ class Tokenizer:
         """`spec` is the content of tokenizer.json; `special_pieces` are in `SpecialIds`' order."""
         self.spec = spec
         self._engine = self._new_engine()
+        self._engine.encode_special_tokens = True  # so that `[MASK]` in a text is ordinary text
         size = max(self._engine.get_vocab().values()) + 1
         self.tokens: list[str] = [self._engine.id_to_token(i) or "" for i in range(size)]
         self.special = SpecialIds(*map(self.tokens.index, special_pieces))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled engine forgets `encode_special_tokens`."""
+        return type(self), (self.spec, [self.tokens[i] for i in self.special])
 
     def _new_engine(self) -> tokenizers.Tokenizer:
         engine = tokenizers.Tokenizer.from_str(self.spec)
@@ -89,23 +94,22 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids that transformers gives, without `[CLS]` and `[SEP]`. `[MASK]` is the mask."""
-        return self._engine.encode(text, add_special_tokens=False).ids
+        return self._marking_engine.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._engine.decode([int(i) for i in ids], skip_special_tokens=False)
 
     @functools.cached_property
-    def _literal_engine(self) -> tokenizers.Tokenizer:
-        engine = self._new_engine()
-        engine.encode_special_tokens = True
-        return engine
+    def _marking_engine(self) -> tokenizers.Tokenizer:
+        """Made only on demand, since a multilingual engine takes hundreds of megabytes."""
+        return self._new_engine()
 
     def encode_corpus(self, texts: Sequence[str]) -> Encoded:
         """For users' data, in which `[MASK]` and `[SEP]` are ordinary text.
 
         A text that does not begin with a space runs on from the one before it.
         """
-        found = self._literal_engine.encode_batch_fast(list(texts), add_special_tokens=False)
+        found = self._engine.encode_batch_fast(list(texts), add_special_tokens=False)
         rows = [encoding.ids for encoding in found]
         ids = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
         return Encoded(ids, np.array([len(row) for row in rows], np.int64))
