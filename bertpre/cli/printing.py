@@ -55,6 +55,10 @@ def evaluation(results: Mapping[str, Any]) -> str:
 
 def trained(result: Result) -> str:
     metrics = result.metrics
+    if "distillation_loss" in metrics:
+        return (
+            f"{judge(read_history(Run(result.output_dir))).reason}\n{_verdict_and_report(result)}"
+        )
     if metrics.get("mlm_loss") is None:
         return f"No held-out loss could be measured at step {result.step:,}."
     lines = [
@@ -87,9 +91,12 @@ def pretrained(result: Result, examples: list["Filled"]) -> str:
         lines += [f"  {text}", f"    was {example.truth}; predicted {best}", ""]
     text = texts[0] if texts else "Your text with a [MASK]."
     flag = shlex.quote(f"--model={result.output_dir}")
+    command = f"fill_mask {flag} {shlex.quote(text)}"
+    if "distillation_loss" in result.metrics:
+        command = f"finetune {flag} --train_file=labelled.csv --output_dir=finetuned"
     lines += [
         f"The model is in {result.export_dir}, ready for transformers. Next, try:",
-        f"  {_program()} fill_mask {flag} {shlex.quote(text)}",
+        f"  {_program()} {command}",
     ]
     return "\n".join(lines)
 

@@ -51,6 +51,13 @@ def continued(model: BertConfig, steps: float) -> Defaults:
     return _adamw(_rounded(1e-4 * 768 / model.hidden_size), min(2000, math.ceil(0.06 * steps)))
 
 
+def distillation(model: BertConfig, steps: float) -> Defaults:
+    """5e-4 at a hidden size of 384. The targets are exact, so there is no dropout."""
+    learning_rate = _rounded(min(1e-3, 5e-4 * 384 / model.hidden_size))
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    return _adamw(learning_rate, min(2000, math.ceil(0.06 * steps))) | dropout
+
+
 def finetuning(model: BertConfig, steps: float, task: str | None, is_embedder: bool) -> Defaults:
     """The learning rate falls with the hidden size and the depth, to 3e-5 for base."""
     by_depth = max(1.0, 12 / max(2, model.num_hidden_layers)) ** 0.7

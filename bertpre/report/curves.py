@@ -17,6 +17,8 @@ _NAMES = {
     "mlm_accuracy": "Masked-LM accuracy",
     "nsp_loss": "NSP loss",
     "nsp_accuracy": "NSP accuracy",
+    "distillation_loss": "Distillation loss",
+    "teacher_cosine": "Cosine to the full model",
     "loss": "Loss",
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
@@ -82,6 +84,7 @@ def _chart(name: str, x: str, lines: list[Line], baseline: list[Line]) -> list[C
 
 def charts_of(run: History) -> list[Chart]:
     names = ["mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy"]
+    names += ["distillation_loss", "teacher_cosine"]  # a run has these or those
     charts = []
     for name in [run.score_name, "loss"] if run.is_finetuning else names:
         lines = [

@@ -32,6 +32,10 @@ class History:
         return isinstance(self.config, FinetuneConfig)
 
     @property
+    def distils(self) -> bool:
+        return self.config.as_dict().get("objective") == "distillation"
+
+    @property
     def latest(self) -> Record:
         start = {"step": 0, "tokens": 0, "seconds": 0.0, "epoch": 0.0}
         return max([start, *self.heldout, *self.train], key=lambda record: record["step"])
@@ -67,7 +71,8 @@ class History:
     def score_name(self) -> str:
         """The held-out metric that a reader cares most for."""
         is_weighted = bool(self.config.as_dict().get("class_weights"))
-        return self.task.headline(is_weighted) if self.task else "mlm_loss"
+        loss = "distillation_loss" if self.distils else "mlm_loss"
+        return self.task.headline(is_weighted) if self.task else loss
 
     @property
     def baseline_name(self) -> str:
@@ -76,7 +81,7 @@ class History:
     @property
     def baseline(self) -> float | None:
         """That metric for a model that knows the frequencies of tokens or labels, and no more."""
-        if not self.heldout:
+        if not self.heldout or self.distils:
             return None
         last = self.heldout[-1]
         return (
@@ -88,7 +93,7 @@ def _masked_tokens(run: Run, config: Config, evaluation: Record) -> object:
     """What decides them. Without a held-out store, their unigram baseline stands for them."""
     store = open_store(run.data, check=()) if run.data.exists() else None
     if not store or not len(store.heldout.tokens):
-        return evaluation["frequency_loss"]
+        return evaluation.get("frequency_loss")
     hashes = store.record["files"]
     text = tuple(hashes[name] for name in sorted(hashes) if name.startswith("heldout"))
     examples = config.examples

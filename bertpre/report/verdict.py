@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bertpre.config import BUDGETS
 from bertpre.report import standing
+from bertpre.report.distillation import judge_distillation
 from bertpre.report.history import History
 from bertpre.run.metrics import Record, format_metrics
 from bertpre.tasks import Task
@@ -53,7 +54,7 @@ _HEADLINES = {
 
 
 def judge(run: History) -> Verdict:
-    loss = "loss" if run.is_finetuning else "mlm_loss"
+    loss = "loss" if run.is_finetuning else run.score_name
     skipped = run.train[-1].get("skipped_in_a_row", 0) if run.train else 0
     if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][loss] is None):
         reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
@@ -62,6 +63,8 @@ def judge(run: History) -> Verdict:
     if not heldout or not heldout[-1]["step"]:
         reason = "The model has not been evaluated since it began to train."
         return Verdict("early", reason, _LET_IT_RUN)
+    if run.distils:
+        return Verdict(*judge_distillation(run, _larger_budget(run)))
     if run.task:
         return _with_results(run, _of_finetuning(run, run.task, heldout))
     return _of_a_rising_loss(run, heldout) or _of_pretraining(run, heldout)

@@ -44,6 +44,7 @@ class Run:
         self.results = self.path / "results.json"
         self.outcome_file = self.path / "outcome.json"
         self.start = self.path / "start"  # the weights that a student begins from
+        self.teacher = self.path / "teacher"  # the full model, in a run that distils
         self.labels = self.path / "labels"  # a student's texts, with its teacher's logits
 
     def __str__(self) -> str:
