@@ -5,6 +5,7 @@ Finished runs stay in --work_dir, so the script can resume.
 """
 
 import argparse
+import gzip
 import json
 import random
 import statistics
@@ -19,47 +20,98 @@ from bertpre.pretrained.reading import open_model
 from bertpre.tasks import read_training_file
 
 
+class Start(NamedTuple):
+    """What `pretrain` is given. With no corpus, `flags` only names a published model."""
+
+    corpus: tuple[str, ...]  # under --data_dir
+    flags: dict[str, Any]
+
+
 class Row(NamedTuple):
-    corpus: str  # under --data_dir's corpora/
-    train: str  # and under its tasks/
-    test: str
-    pretrains_on_train: bool = False
+    start: str
+    train: str  # under --data_dir's tasks/
+    test: str = ""  # by default, the last fifth of the training file's documents
     labels_corpus: bool = False
     labels: int = 0  # to keep of the training file, or 0 for all
+    task: str | None = None
 
 
-_NSMC = ("nsmc_reviews.jsonl.xz", "nsmc/train.tsv", "nsmc/test.tsv")
-_MEDLINE, _ENGLISH, _KOREAN = (
-    "medline_abstracts.txt.gz",
-    "enwiki_train.txt.gz",
-    "kowiki_train.txt.gz",
-)
+_AUTO = {"preset": "auto"}
+_MINILM = {"init_checkpoint": "sentence-transformers/all-MiniLM-L6-v2"}
+_MULTILINGUAL = {"init_checkpoint": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"}
+_KOREAN = ("corpora/kowiki_train.txt.gz", "tasks/ynat/train.csv")
+_ENGLISH = ("corpora/enwiki_train.txt.gz", "tasks/sst-2/train.tsv")
+STARTS = {
+    "korean": Start(_KOREAN, _AUTO),
+    "english": Start(_ENGLISH, _AUTO),
+    "reviews": Start(("corpora/nsmc_reviews.jsonl.xz",), _AUTO),
+    "medline": Start(("corpora/medline_abstracts.txt.gz",), _AUTO),
+    "minilm": Start((), _MINILM),
+    "multilingual": Start((), _MULTILINGUAL),
+    "minilm-3": Start(_ENGLISH[1:], _MINILM | {"num_hidden_layers": 3}),
+    "multilingual-4": Start(
+        _KOREAN[1:], _MULTILINGUAL | {"num_hidden_layers": 4, "vocab_size": 16384}
+    ),
+}
+_YNAT, _SST = ("ynat/train.csv", "ynat/val.csv"), ("sst-2/train.tsv", "sst-2/dev.tsv")
+_NSMC = ("reviews", "nsmc/train.tsv", "nsmc/test.tsv")
 ROWS = {
-    "ynat": Row(_KOREAN, "ynat/train.csv", "ynat/val.csv", pretrains_on_train=True),
+    "ynat": Row("korean", *_YNAT),
     "nsmc-1000": Row(*_NSMC, labels_corpus=True, labels=1000),
     "nsmc": Row(*_NSMC, labels_corpus=True),
-    "ohsumed": Row(_MEDLINE, "ohsumed/train.tsv.gz", "ohsumed/test.tsv.gz", labels_corpus=True),
-    "sst-2": Row(_ENGLISH, "sst-2/train.tsv", "sst-2/dev.tsv", pretrains_on_train=True),
-    "ncbi_disease": Row(_MEDLINE, "ncbi_disease/train.tsv", "ncbi_disease/test.tsv"),
-    "sts-b": Row(_ENGLISH, "sts-b/train.tsv", "sts-b/dev.tsv"),
-    "korsts": Row(_KOREAN, "korsts/sts-train.tsv", "korsts/sts-dev.tsv"),
+    "ohsumed": Row("medline", "ohsumed/train.tsv.gz", "ohsumed/test.tsv.gz", labels_corpus=True),
+    "sst-2": Row("english", *_SST),
+    "ncbi_disease": Row("medline", "ncbi_disease/train.tsv", "ncbi_disease/test.tsv"),
+    "sts-b": Row("english", "sts-b/train.tsv", "sts-b/dev.tsv", task="embedding"),
+    "korsts": Row("korean", "korsts/sts-train.tsv", "korsts/sts-dev.tsv", task="embedding"),
+    "klue_ner": Row("korean", "klue_ner/klue-ner-v1.1_dev.tsv.gz"),
+    "korquad": Row("korean", "qa/KorQuAD_v1.0_dev.json.gz"),
+    "sst-2-minilm": Row("minilm", *_SST),
+    "sst-2-minilm-3": Row("minilm-3", *_SST),
+    "ynat-multilingual": Row("multilingual", *_YNAT),
+    "ynat-multilingual-4": Row("multilingual-4", *_YNAT),
+    "cranfield": Row("minilm", "cranfield/corpus.jsonl", "cranfield", task="embedding"),
 }
 
 
-def training_file(row: Row, options: argparse.Namespace) -> Path:
-    path = options.data_dir / "tasks" / row.train
-    if not row.labels:
-        return path
-    header, *lines = path.read_text("utf-8").splitlines(keepends=True)
-    sample = options.work_dir / f"{row.labels}_{path.name}"
-    sample.write_text("".join([header, *random.Random(0).sample(lines, row.labels)]), "utf-8")
-    return sample
+def _split(path: Path, folder: Path) -> list[Path]:
+    """SQuAD's JSON by article, and CoNLL by sentence, since it names no documents."""
+    text = gzip.decompress(path.read_bytes()).decode()
+    documents = json.loads(text)["data"] if ".json" in path.suffixes else text.split("\n\n")
+    cut, paths = len(documents) * 4 // 5, [folder / f"{x}_{path.stem}" for x in ("train", "test")]
+    for part, some in zip(paths, (documents[:cut], documents[cut:]), strict=True):
+        content = json.dumps({"data": some}) if ".json" in path.suffixes else "\n\n".join(some)
+        part.write_text(content + "\n", "utf-8")
+    return paths
 
 
-def baseline(model: Path, train: Path, test: Path) -> tuple[str, str, float]:
+def files_of(row: Row, options: argparse.Namespace) -> list[Path]:
+    """To train on, and to test on."""
+    train, test = (options.data_dir / "tasks" / name for name in (row.train, row.test))
+    if not row.test:
+        return _split(train, options.work_dir)
+    if row.labels:
+        header, *lines = train.read_text("utf-8").splitlines(keepends=True)
+        train = options.work_dir / f"{row.labels}_{train.name}"
+        train.write_text("".join([header, *random.Random(0).sample(lines, row.labels)]), "utf-8")
+    return [train, test]
+
+
+def pretrained(name: str, options: argparse.Namespace) -> str:
+    start, run = STARTS[name], options.work_dir / name
+    if not start.corpus:
+        return start.flags["init_checkpoint"]
+    if not (run / "export").exists():
+        text = ",".join(str(options.data_dir / path) for path in start.corpus)
+        flags = start.flags | {"max_minutes": options.pretraining_minutes}
+        common.timed(common.command("pretrain", input_file=text, output_dir=run, **flags))
+    return str(run)
+
+
+def baseline(model: str, train: Path, test: Path, task_name: str | None) -> tuple[str, str, float]:
     """Trained on all of the training file: its name, its metric's, and its score."""
     start = open_model(model)
-    asked = resolve(FinetuneConfig(), Facts(start)).task
+    asked = resolve(FinetuneConfig(task=task_name), Facts(start)).task
     task, data = read_training_file(train, ReadingConfig(), asked, start)
     heldout = task.read(test, ReadingConfig(), "input_file")
     metrics = task.metrics(task.baseline(data)(heldout), heldout.targets)
@@ -67,27 +119,24 @@ def baseline(model: Path, train: Path, test: Path) -> tuple[str, str, float]:
 
 
 def measure(name: str, options: argparse.Namespace) -> list[str]:
-    row, work = ROWS[name], options.work_dir
-    corpus, train = options.data_dir / "corpora" / row.corpus, training_file(row, options)
-    model = work / (name if row.pretrains_on_train else row.corpus.partition("_")[0])
-    if not (model / "export").exists():
-        text = f"{corpus},{train}" if row.pretrains_on_train else corpus
-        flags: dict[str, Any] = {"preset": "auto", "max_minutes": options.pretraining_minutes}
-        common.timed(common.command("pretrain", input_file=text, output_dir=model, **flags))
-    test, found, stages = options.data_dir / "tasks" / row.test, [], []
+    row, found, stages = ROWS[name], [], []
+    model, (train, test) = pretrained(row.start, options), files_of(row, options)
+    corpus = options.data_dir / STARTS[row.start].corpus[0] if row.labels_corpus else None
     for seed in range(options.seeds):
-        run = work / f"{name}_seed{seed}"
+        run = options.work_dir / f"{name}_seed{seed}"
         flags = {"model": model, "train_file": train, "max_minutes": options.finetuning_minutes}
-        flags |= {"unlabeled_file": corpus if row.labels_corpus else None, "random_seed": seed}
-        common.timed(common.command("finetune", output_dir=run, **flags))
+        flags |= {"unlabeled_file": corpus, "random_seed": seed, "task": row.task}
+        if not (run / "export").exists():
+            common.timed(common.command("finetune", output_dir=run, **flags))
         scoring = common.command("evaluate", "--json", model=run, input_file=test)
         found.append(json.loads(subprocess.check_output(scoring)))
         results = json.loads((run / "results.json").read_text())
         stages.append(results.get("self_training", {}).get("exported", "first"))
-    simple, metric, theirs = baseline(model, train, test)
+    simple, metric, theirs = baseline(model, train, test, row.task)
     scores = [100 * x[metric] for x in found]
+    tokens = common.last_evaluation(Path(model))["tokens"] if STARTS[row.start].corpus else 0
     return [
-        name, f"{common.last_evaluation(model)['tokens'] / 1e6:.1f}M", metric,
+        name, f"{tokens / 1e6:.1f}M", metric,
         f"{statistics.mean(scores):.1f} ({min(scores):.1f}-{max(scores):.1f})", ", ".join(stages),
         f"{simple}: {100 * theirs:.1f}",
     ]  # fmt: skip

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import re
 import subprocess
 import sys
 import time
@@ -80,6 +81,16 @@ def wait_until(condition, process):
         assert process.poll() is None, process.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def serve(run, *flags):
+    """The `predict` of the example in the README of the run's ONNX folder."""
+    succeeds("export", *flags, output_dir=run, format="onnx")
+    with contextlib.chdir(run / "export_onnx"):
+        code = re.search(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.S)[1]
+        assert not re.search("bertpre|tensorflow|transformers", code)
+        exec(code, names := {})
+    return names["predict"]
 
 
 def records(run, split):

@@ -247,6 +247,15 @@ def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
 
     has_length = values["num_train_steps"] or values["num_train_epochs"]  # which assume 32
     batch_size = 32 if has_length else recipes.finetuning_batch_size(model, data.examples)
+    usual_length = math.ceil(data.tokens / data.examples)
+
+    def steps_in_minutes(size: int) -> float:
+        step = _workload(values | {"train_batch_size": size}, model, usual_length)
+        return (values["max_minutes"] or math.inf) * facts.hardware.steps_per_minute(step)
+
+    may_shrink = not has_length and values["task"] != "embedding"  # whose negatives are its batch
+    while may_shrink and batch_size > 8 and steps_in_minutes(batch_size) < 2 * _FEWEST_STEPS:
+        batch_size //= 2
     _fill(values, {"train_batch_size": batch_size})
     steps_in_epoch = math.ceil(data.examples / values["train_batch_size"])
     shares_minutes = values["self_training"] is not False and not facts.resumes
@@ -255,7 +264,7 @@ def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
     budget = Budget.of(values)
     if math.isinf(min(budget.steps, budget.epochs)):  # many minutes call for no longer warm-up
         budget = budget._replace(epochs=3)
-    usual_step = _workload(values, model, math.ceil(data.tokens / data.examples))
+    usual_step = _workload(values, model, usual_length)
     steps = steps_within(budget, steps_in_epoch, usual_step, facts.hardware)
     _fill(values, recipes.finetuning(model, steps, values["task"], bool(start.sentence_options)))
 

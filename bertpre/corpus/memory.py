@@ -40,9 +40,10 @@ def items_of(data: Any, name: str) -> Iterator[Any]:
     elif _is_a(data, "polars", "LazyFrame"):
         fix = "Call its collect() first."
     # Iterating these would give characters, keys or column names, or an order that changes.
-    elif isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping | Set):
-        if not hasattr(type(data), "columns"):
-            return iter(data)
+    elif isinstance(data, Iterable) and not (
+        isinstance(data, str | bytes | Mapping | Set) or hasattr(type(data), "columns")
+    ):
+        return iter(data)
     raise UserError(f"`{name}` cannot be a {type(data).__name__}. {fix}")
 
 

@@ -17,7 +17,7 @@ from bertpre.dataset.examples import Examples
 from bertpre.errors import UserError
 from bertpre.model.heads import TaskModel
 from bertpre.model.loading import continued_weights
-from bertpre.pipeline import exporting, labelled, self_training, training
+from bertpre.pipeline import advice, exporting, labelled, self_training, training
 from bertpre.pipeline.judging import Judge
 from bertpre.pipeline.plan import Plan
 from bertpre.pretrained.bert import Weights, from_huggingface, to_huggingface
@@ -74,6 +74,10 @@ class _Stages:
         if asked.unlabeled_file and not self._may_self_train:
             log.warning(
                 "This run has one stage, so --unlabeled_file is not read. See --self_training."
+            )
+        if not plan.resumes:
+            advice.advise_finetuning(
+                plan.start, self.config, data.train.texts, len(self._examples), self._hardware
             )
         devices.keep(self.config.training.replicas)
 

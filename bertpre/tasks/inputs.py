@@ -57,7 +57,7 @@ def from_memory(
     task: Task | None = None,
     usual_columns: Sequence[str] = (),
 ) -> Inputs:
-    """A text, texts or a table. Without `task`, a table's `usual_columns` are taken if it has them."""
+    """A text, texts or a table. Without `task`, a table is read by `usual_columns` if it can."""
     first, items = _peek(texts, "texts")
     count = 1 if isinstance(texts, str) else len(texts) if isinstance(texts, Sized) else 0
     if isinstance(first, Mapping):

@@ -1,7 +1,6 @@
 """Keeps a run's time and hears its signals, so that all workers stop at the same step."""
 
 import contextlib
-import itertools
 import signal
 import threading
 import time
@@ -24,14 +23,16 @@ class Clock:
 
         self._devices, self._own_seconds, self._own_signal = devices, seconds, 0
         self._mark = time.perf_counter()
-        # The first step is mostly compilation, so it is charged what the second one takes.
-        self._charges = itertools.chain([0, 2], itertools.repeat(1))
+        self._unpaid_steps = 0
         self._earlier_handlers: dict[int, Any] = {}
 
-    def tick(self, step: int, wants_to_stop: bool) -> None:
-        """Every worker calls it after each step."""
+    def tick(self, step: int, wants_to_stop: bool, has_compiled: bool) -> None:
+        """Every worker calls it after each step. One that compiled costs what the next one does."""
         before, self._mark = self._mark, time.perf_counter()
-        self._own_seconds += next(self._charges) * (self._mark - before)
+        self._unpaid_steps += 1
+        if not has_compiled:
+            self._own_seconds += self._unpaid_steps * (self._mark - before)
+            self._unpaid_steps = 0
         if self._devices.workers > 1 and step % _STEPS_BETWEEN_AGREEMENTS:
             return
         seconds = self._own_seconds if self._devices.is_chief else 0.0

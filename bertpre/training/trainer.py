@@ -101,11 +101,11 @@ class Trainer:
         saved_at = logged_at = state.seconds
         details, finished = "", False
         while not finished:
-            spent_before = self._spent()
+            spent_before, shapes = self._spent(), len(self._shapes_that_fit)
             self._take_step()
             # Closing the window waits for the device, whose backlog is training time.
             totals = None if state.step % config.log_steps else self.step.window.close()
-            clock.tick(state.step, self._callback_stops)
+            clock.tick(state.step, self._callback_stops, len(self._shapes_that_fit) > shapes)
             state.seconds, state.stopped_early = clock.seconds, clock.stops_early
 
             finished = self._spent() >= 1 or state.stopped_early

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 
 import bertpre as api
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks import task_class
 from bertpre.training import devices
-from tests.helpers import ROOT, SAMPLE, assert_same_weights, last_weights, succeeds
+from tests.helpers import ROOT, SAMPLE, assert_same_weights, last_weights, serve, succeeds
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -49,6 +50,8 @@ def test_tags_are_learned_and_are_those_of_the_pipeline(trained, tmp_path):
     row = min((x for x in rows if x["entities"]), key=lambda x: len(x["text"]))
     theirs = [(x["entity_group"], x["end"]) for x in card(run)["model"](row["text"])]
     assert theirs == [(x["type"], x["end"]) for x in row["entities"]]
+    (served,) = serve(run)([row["text"]])
+    assert {x["end"] for x in row["entities"]} <= {end for _, end, tag in served if tag != "O"}
     text = "\u200e  " + "\n ".join(x["text"] for x in rows[:20])  # many windows long
     (found,) = api.load(run).predict([text])
     assert all(text[x["start"] : x["end"]] == x["text"] for x in found["entities"])
@@ -63,6 +66,10 @@ def test_answers_are_slices_of_the_context_and_the_export_gives_the_same_logits(
     )
     rows = predicted(run, ROOT / "examples" / "questions.jsonl")
     assert all(x["context"][x["start"] : x["end"]] == x["prediction"] for x in rows)
+    short = min(rows, key=lambda x: len(x["context"]) + len(x["question"]))
+    (served,) = serve(run)([(short["question"], short["context"])])
+    assert served and served in short["context"]
+    assert api.load(run).predict([short])[0]["prediction"] == short["prediction"]
     names = card(run)
     succeeds("export", output_dir=run, format="keras")
     inputs = {name: x.numpy().astype("int32") for name, x in names["inputs"].items()}
@@ -73,14 +80,16 @@ def test_answers_are_slices_of_the_context_and_the_export_gives_the_same_logits(
 def test_embeddings_improve_and_the_export_states_how_to_get_them(trained, tmp_path):
     results = tune(trained, "pairs.csv", run := tmp_path / "run", num_train_steps=40)
     assert results["ndcg_at_10"] > results["starting_model"]["ndcg_at_10"]
-    modules = json.loads((run / "export" / "modules.json").read_text())
-    assert [x["type"].split(".")[-1] for x in modules] == ["Transformer", "Pooling", "Normalize"]
     inputs = transformers.AutoTokenizer.from_pretrained(run / "export")(
         "A ferry", return_tensors="pt"
     )
     states = transformers.AutoModel.from_pretrained(run / "export")(**inputs).last_hidden_state
     expected = torch.nn.functional.normalize(states.mean(1)).detach()
     np.testing.assert_allclose(api.load(run).embed(["A ferry"]), expected, atol=1e-5)
+    theirs = SentenceTransformer(str(run / "export"))
+    np.testing.assert_allclose(theirs.encode(["A ferry"]), expected, atol=1e-5)
+    served = serve(run)
+    np.testing.assert_allclose(served(["A ferry"]), expected, atol=1e-5)
     (run / "export" / "bertpre.json").unlink()  # as a published model
     np.testing.assert_allclose(
         api.load(run / "export").embed(["A ferry"], "model"), expected, atol=1e-5

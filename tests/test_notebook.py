@@ -1,0 +1,49 @@
+"""The example notebook, in a real kernel."""
+
+import os
+import shutil
+
+import nbclient
+import nbformat
+
+from tests.helpers import ROOT
+
+# A callback stands in for the button that interrupts the kernel.
+INTERRUPTING = """
+import os, signal
+
+class Interrupt:
+    def on_log(self, event):
+        if not os.path.exists("interrupted"):
+            os.mkdir("interrupted")
+            os.kill(os.getpid(), signal.SIGINT)
+"""
+SMALL = "hidden_size=16, num_hidden_layers=1, max_seq_length=32, num_train_steps=20, log_steps=5"
+
+
+def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monkeypatch):
+    folder = shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "data_in").symlink_to(ROOT / "data_in")
+    (folder / "stop.py").write_text(INTERRUPTING)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    notebook = nbformat.read(folder / "classifier.ipynb", as_version=4)
+    index, pretraining = next(
+        x for x in enumerate(notebook.cells) if "bertpre.pretrain(" in x[1].source
+    )
+    pretraining.source = pretraining.source.replace(
+        "max_minutes=MINUTES", f"{SMALL}, callbacks='stop:Interrupt'"
+    )
+    stopped = nbformat.v4.new_code_cell(pretraining.source, metadata={"tags": ["raises-exception"]})
+    notebook.cells.insert(index, stopped)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("max_minutes=MINUTES", "num_train_steps=5")
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+
+    assert "Run the cell again" in stopped.outputs[-1].traceback[0]
+    assert "Resuming from step" in "".join(x.get("text", "") for x in pretraining.outputs)
+    assert "<img" in pretraining.outputs[-1].data["text/html"]
+    outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
+    errors = [line for x in outputs if x.get("name") == "stderr" for line in x.text.splitlines()]
+    assert [line for line in errors if not line.startswith("warning: ")] == []
+    assert "probability_economy" in outputs[-1].data["text/plain"]
