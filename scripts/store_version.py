@@ -19,6 +19,12 @@ PRETRAIN = """pretrain --input_file=english.txt --output_dir=pretrained --vocab_
     --hidden_dropout_prob=0.1 --train_batch_size=4 --num_train_steps=4 --precision=float32"""
 FINETUNE = """finetune --model=pretrained --train_file=t.csv --output_dir=finetuned
     --learning_rate=0.03 --train_batch_size=8 --num_train_steps=30"""
+MORE = [
+    """pretrain --init_checkpoint=pretrained --input_file=english.txt --output_dir=distilled
+    --objective=distillation --vocab_size=330 --train_batch_size=4 --num_train_steps=4""",
+    """finetune --model=pretrained --train_file=t.csv --output_dir=self_trained --self_training
+    --learning_rate=0.03 --train_batch_size=8 --num_train_steps=30""",
+]
 
 
 def main(version: str) -> None:
@@ -30,8 +36,8 @@ def main(version: str) -> None:
     def bertpre(command: str) -> None:
         subprocess.run([sys.executable, "-m", "bertpre", *command.split()], cwd=work, check=True)
 
-    bertpre(PRETRAIN)
-    bertpre(FINETUNE)
+    for command in (PRETRAIN, FINETUNE, *MORE):
+        bertpre(command)
     views = shutil.ignore_patterns("english.txt", "tensorboard", "report.html")
     folder = shutil.copytree(work, STORED / work.name, ignore=views)
     bertpre("train --output_dir=pretrained --num_train_steps=8")

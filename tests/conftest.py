@@ -21,6 +21,9 @@ import tensorflow as tf  # noqa: E402
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+# A tiny run ends before XLA would have compiled it, so only the modules that are marked compile.
+COMPILING = tf.function
+tf.function = lambda *args, **options: COMPILING(*args, **options | {"jit_compile": False})
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -59,10 +62,9 @@ def bert_tiny():
     return name
 
 
-@pytest.fixture(scope="module")
-def uncompiled():
-    """For runs whose subject is not the step: a tiny one ends before XLA would have compiled it."""
-    function = tf.function
+@pytest.fixture(scope="module", autouse=True)
+def compiled_if_marked(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tf, "function", lambda *a, **k: function(*a, **k | {"jit_compile": False}))
+        if request.node.get_closest_marker("compiled"):
+            patch.setattr(tf, "function", COMPILING)
         yield

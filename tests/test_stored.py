@@ -12,7 +12,8 @@ import bertpre as api
 from bertpre.cli.commands import COMMANDS
 from bertpre.config import config
 from bertpre.dataset import store
-from bertpre.run import checkpoints, folder, manifests, metrics
+from bertpre.pipeline import self_training
+from bertpre.run import checkpoints, folder, manifests, metrics, teacher
 from bertpre.vocab import files
 from tests.helpers import ROOT, succeeds
 
@@ -30,7 +31,7 @@ def expected(stored):
 
 
 def test_each_format_version_has_a_stored_run():
-    modules = (config, store, checkpoints, metrics, files)
+    modules = (config, store, checkpoints, metrics, files, teacher, self_training)
     newest = max(module.FORMAT_VERSION for module in modules)
     newest = max(newest, folder.RESULTS_VERSION, manifests.EXPORT_VERSION)
     assert all((STORED / f"v{version}").is_dir() for version in range(1, newest + 1))
@@ -68,6 +69,18 @@ def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_resumes(name, 
     assert json.loads((run / "results.json").read_text()) == json.loads(before)
     assert "Confusion matrix" in (run / "report.html").read_text("utf-8")
     assert "Resuming from step 30" in succeeds("finetune", output_dir=run, num_train_steps=32).err
+
+
+def test_a_stored_teacher_and_a_stored_student_are_read(tmp_path):
+    stored = shutil.copytree(STORED / "v2", tmp_path / "stored")
+    shutil.rmtree(stored / "pretrained")
+    resumed = succeeds("train", output_dir=stored / "distilled", num_train_steps=5)
+    assert "Resuming from step 4" in resumed.err
+    run, texts = stored / "self_trained", ["The ferry.", "배"]
+    before = api.load(run / "export").predict(texts)
+    shutil.rmtree(run / "export")
+    assert "is finished" in succeeds("finetune", output_dir=run, train_file=stored / "t.csv").err
+    assert api.load(run / "export").predict(texts) == before
 
 
 def test_every_released_name_and_flag_is_still_there():

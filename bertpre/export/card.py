@@ -36,9 +36,9 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _usage(task: Task | None, mask: str) -> str:
+def _usage(task: Task | None, mask: str, title: str) -> str:
     if task and not task.is_stock:
-        return _CNN_USE
+        return _CNN_USE.format(title)
     code = task.usage(_FOLDER) if task else _FILL_MASK.format(folder=_FOLDER, mask=mask)
     return f"```python\n{code}\n```"
 
@@ -54,7 +54,7 @@ def model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     else:
         objective = _OBJECTIVES[pretrained.objective] if config.has_nsp_head else _MLM
         purpose = f"pretrained by {objective}"
-    usage = _usage(task, pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask])
+    usage = _usage(task, pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask], title)
     if not task and OUTPUT_BIAS not in pretrained.weights:
         pipeline, usage = "feature-extraction", f"```python\n{_FEATURES}\n```"
     thresholds = task.spec.options.get("thresholds", []) if task else []

@@ -179,8 +179,7 @@ class _Stages:
         )
         if checkpoint and isinstance(checkpoint.manifest, FinetuningManifest):
             manifest = dataclasses.replace(checkpoint.manifest, settings=manifest.settings)
-        every_id = np.arange(config.model.vocab_size)
-        ids = examples.sequences.used_ids() if manifest.used_rows_only else every_id
+        ids = self._trained_ids(examples, manifest)
         with devices.strategy.scope():
             head = data.task.make_head(config.model, devices.policy)
             model = TaskModel(config.model, head, devices.policy)
@@ -191,6 +190,16 @@ class _Stages:
         start = checkpoint or functools.partial(initial_weights, model)
         training.train(task, config, devices, run, manifest, start, label=label)
         return True
+
+    def _trained_ids(self, examples: Examples, manifest: FinetuningManifest) -> np.ndarray:
+        """The rows of the token table that have optimizer state."""
+        data, ids = self._data, examples.sequences.used_ids()
+        if not manifest.used_rows_only:
+            return np.arange(self.config.model.vocab_size)
+        began_in_version_1 = not manifest.dropout_by_sequence
+        if began_in_version_1 and not self.config.task.eval_file:  # which counted the whole table
+            return np.union1d(ids, data.encoding.cut(data.heldout.texts).used_ids())
+        return ids
 
     def finish(self, warnings: list[str]) -> dict[str, Any]:
         """Chooses the model, calibrates and scores it, and writes results.json."""

@@ -85,6 +85,7 @@ def test_make_pretrain_takes_input_then_the_users_files_then_the_demo(tmp_path):
         "pretrain",
         f"--input_file={tmp_path / 'demo'}",
         "--max_minutes=2.5",
+        "--preset=auto",
         "--output_dir=save_model/demo",
     ]
     assert pretrain.arguments("", "", [], tmp_path) == demo
@@ -92,11 +93,13 @@ def test_make_pretrain_takes_input_then_the_users_files_then_the_demo(tmp_path):
     (tmp_path / "mine.txt").touch()
     assert pretrain.arguments("", "out", [], tmp_path)[1:] == [
         f"--input_file={tmp_path / 'mine.txt'}",
+        "--preset=auto",
         "--output_dir=out",
     ]
-    assert pretrain.arguments("a $b/news.txt.gz", "", [])[1:] == [
+    assert pretrain.arguments("a $b/news.txt.gz", "", ["--preset=mini"])[1:] == [
         "--input_file=a $b/news.txt.gz",
         "--output_dir=save_model/news",
+        "--preset=mini",
     ]
 
 

@@ -106,11 +106,14 @@ def test_the_classic_recipe_is_the_papers():
 
 
 def warmup_of_fine_tuning(rows, **settings):
-    base = SimpleNamespace(config=BertConfig(30522, 768, 12, 12, 3072, 512), max_length=512)
+    model = BertConfig(30522, 768, 12, 12, 3072, 512)
+    base = SimpleNamespace(config=model, embedding_length=512, sentence_options={})
     facts = Facts(base, data=Data(30522, 32 * rows, rows, 32), hardware=Hardware(1e12))
     return resolve(FinetuneConfig().replace(**settings), facts).optimization.num_warmup_steps
 
 
 def test_the_warmup_of_fine_tuning_fits_the_budget_that_ends_first():
-    assert 1 <= warmup_of_fine_tuning(10**6, max_minutes=1) <= 10  # of some 120 steps
+    assert (
+        1 <= warmup_of_fine_tuning(10**6, max_minutes=1, train_batch_size=32) <= 10
+    )  # of some 120 steps
     assert warmup_of_fine_tuning(3200, num_train_steps=10**5, num_train_epochs=3) == 0.06 * 300

@@ -17,6 +17,8 @@ from bertpre.pretrained.bert import from_huggingface, huggingface_name
 from bertpre.tasks.pretraining import pretraining_counts, pretraining_sums
 from tests.helpers import examples, random_text
 
+pytestmark = pytest.mark.compiled
+
 
 def twins(config):
     """Our model and transformers', with the same weights, large enough for every part to matter."""

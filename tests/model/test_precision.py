@@ -11,6 +11,8 @@ from bertpre.model import initialization, layers, operations
 from bertpre.model.pretraining import PretrainingModel
 from bertpre.tasks.pretraining import pretraining_counts, pretraining_sums
 
+pytestmark = pytest.mark.compiled
+
 ROWS, LENGTH, PREDICTIONS, VOCABULARY = 256, 128, 38, 1001
 FREQUENCIES = 1 / np.arange(1, VOCABULARY + 1) / np.sum(1 / np.arange(1, VOCABULARY + 1))
 

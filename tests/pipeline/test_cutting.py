@@ -24,8 +24,6 @@ from tests.helpers import (
     succeeds,
 )  # fmt: skip
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
-
 TEXTS = ENGLISH.split(". ")[:30:3]
 LOOP = {"input_file": SAMPLE, "train_batch_size": 8, "max_seq_length": 32, "learning_rate": 0.003}
 LOOP |= {"max_eval_sequences": 16}
@@ -78,9 +76,9 @@ def test_new_tokens_start_from_their_old_spelling_and_train_first(
     monkeypatch.setattr("bertpre.pipeline.pretraining.continued_weights", keep)
     flags = LOOP | {"num_train_steps": 2, "num_warmup_steps": 2, "weight_decay": 0}
     done = succeeds(
-        "pretrain", **flags, init_checkpoint=start, vocab_size=1100, output_dir=tmp_path
+        "pretrain", **flags, init_checkpoint=start, vocab_size=1000, output_dir=tmp_path
     )
-    assert "900 to 1,100 tokens in the vocabulary" in done.err
+    assert "900 to 1,000 tokens in the vocabulary" in done.err
     assert ("distillation_loss" in records(tmp_path, "eval")[0]) == distils
     old, new = (
         transformers.AutoTokenizer.from_pretrained(x / "export") for x in (trained, tmp_path)

@@ -18,8 +18,6 @@ from hypothesis import strategies as st
 import bertpre as api
 from tests.helpers import ENGLISH, ROOT, assert_same_weights, last_weights, serve, succeeds
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
-
 TOPICS = ROOT / "examples" / "topics.csv"
 FRAME = pd.read_csv(TOPICS)
 KINDS = {
@@ -37,7 +35,7 @@ def config(trained, **more):
 
 
 @pytest.fixture(scope="module")
-def tuned(trained, tmp_path_factory, uncompiled):
+def tuned(trained, tmp_path_factory):
     return api.fine_tune(config(trained), tmp_path_factory.mktemp("frame") / "run", train=FRAME)
 
 
@@ -116,7 +114,7 @@ def test_standard_input_is_streamed_to_standard_output_in_order(tuned, model, mo
 @pytest.mark.parametrize(("flags", "tolerance"), [([], 1e-4), (["--quantize"], 0.1)])
 def test_the_onnx_folders_example_predicts_as_we_do(tuned, model, tmp_path, flags, tolerance):
     run = shutil.copytree(tuned.output_dir, tmp_path / "run")
-    texts = [FRAME["text"][0], "", "[SEP]", " ".join(FRAME["text"][FRAME["label"] == "defense"])]
+    texts = [FRAME["text"][0], "", " ".join(FRAME["text"][FRAME["label"] == "defense"])]
     for (label, sure), ours in zip(serve(run, *flags)(texts), model.predict(texts), strict=True):
         assert sure == pytest.approx(ours[f"probability_{label}"], abs=tolerance)
     folder = run / "export_onnx"

@@ -16,8 +16,6 @@ from bertpre.tasks import task_class
 from bertpre.training import devices
 from tests.helpers import ROOT, SAMPLE, assert_same_weights, last_weights, serve, succeeds
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
-
 
 def tune(trained, example, run, **flags):
     flags = {"num_train_steps": 150, "learning_rate": 0.01, "train_batch_size": 16} | flags

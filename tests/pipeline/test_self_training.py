@@ -32,7 +32,7 @@ def write(path, rows):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def few_steps(uncompiled):
+def few_steps():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(self_training, "_FEWEST_STEPS", 60)
         patch.setattr(self_training, "_TEXTS_PER_ROW", 4)

@@ -93,7 +93,7 @@ def test_each_language_of_a_mixed_corpus_has_a_sample(trained, tokenizer):
 
 def test_a_mask_never_parts_a_thai_letter_from_its_vowel_sign():
     pieces = ["▁ก", "ข", "ค", "ง", "ย", "ิ่ง", "ไป", "มา"]
-    thai = SimpleNamespace(tokens=pieces, starts_word=np.arange(8) == 0)
+    thai = SimpleNamespace(readable_tokens=pieces, starts_word=np.arange(8) == 0)
     assert pieces[_place_to_mask(np.arange(8), thai)] == "ไป"
 
 

@@ -5,6 +5,8 @@ import os
 import signal
 import socket
 
+import pytest
+
 from bertpre.run.folder import Run
 from tests.helpers import (
     SAMPLE,
@@ -17,6 +19,8 @@ from tests.helpers import (
     succeeds,
     wait_until,
 )
+
+pytestmark = pytest.mark.compiled
 
 
 class Pause:
@@ -35,7 +39,7 @@ def steps(run):
     return Run(run).checkpoints.steps()
 
 
-def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, tmp_path):
+def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(tmp_path):
     run = tmp_path / "My Drive" / "실행,1"
     command = ["pretrain", *SMALL, SLOW, f"--input_file={SAMPLE}", f"--output_dir={run}"]
     process = start(*command)
@@ -51,11 +55,14 @@ def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, 
     assert not any(word in errors for word in ["Traceback", "I0000", "W0000", "oneDNN", "WARNING"])
 
     process = start(*command)
+    process.stderr.close()  # as after `2>&1 | head`, which must not end the run
+    process.stderr = None
     wait_until(lambda: '"step": 35' in (run / "metrics.jsonl").read_text(), process)
     process.kill()
     process.communicate()
     assert "Resuming from step 30" in succeeds(*command).err
-    assert_same_weights(last_weights(run), last_weights(trained))
+    succeeds("pretrain", *SMALL, input_file=SAMPLE, output_dir=tmp_path / "whole")
+    assert_same_weights(last_weights(run), last_weights(tmp_path / "whole"))
     logged = [record["step"] for record in records(run, "train")]
     assert logged == sorted(set(logged))
 

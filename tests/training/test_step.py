@@ -15,6 +15,8 @@ from bertpre.training.devices import Devices, mirrored
 from bertpre.training.step import TrainStep
 from tests.helpers import assert_same_weights, examples, random_text, resolved
 
+pytestmark = pytest.mark.compiled
+
 
 @pytest.fixture(scope="module")
 def make_step(tokenizer):
