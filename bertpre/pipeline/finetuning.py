@@ -193,13 +193,15 @@ class _Stages:
 
     def _trained_ids(self, examples: Examples, manifest: FinetuningManifest) -> np.ndarray:
         """The rows of the token table that have optimizer state."""
-        data, ids = self._data, examples.sequences.used_ids()
         if not manifest.used_rows_only:
             return np.arange(self.config.model.vocab_size)
-        began_in_version_1 = not manifest.dropout_by_sequence
-        if began_in_version_1 and not self.config.task.eval_file:  # which counted the whole table
-            return np.union1d(ids, data.encoding.cut(data.heldout.texts).used_ids())
-        return ids
+        if manifest.dropout_by_sequence:
+            return examples.sequences.used_ids()
+        # A run that began in version 1 counts the whole training file, uncut.
+        data, tokenizer = self._data, self._start.tokenizer
+        rows = [data.train] if self.config.task.eval_file else [data.train, data.heldout]
+        texts = [text for part in rows for column in part.texts for text in column]
+        return np.union1d(tokenizer.encode_texts(texts).ids, tokenizer.special)
 
     def finish(self, warnings: list[str]) -> dict[str, Any]:
         """Chooses the model, calibrates and scores it, and writes results.json."""
