@@ -24,7 +24,8 @@ def _program() -> str:
     """How to call bertpre from the user's shell, where `make` leaves .venv inactive."""
     if shutil.which("bertpre"):
         return "bertpre"
-    return f"{shlex.quote(os.path.relpath(sys.executable))} -m bertpre"
+    python = min(os.path.relpath(sys.executable), sys.executable, key=len)
+    return f"{shlex.quote(python)} -m bertpre"
 
 
 def as_json(value: Any) -> str:

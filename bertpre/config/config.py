@@ -182,6 +182,15 @@ class FinetuneConfig(Sections):
     training: TrainingConfig = dataclasses.field(default_factory=TrainingConfig)
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
+    @classmethod
+    def read_settings(cls, path: Path, with_derived: bool = True) -> dict[str, Any]:
+        """Given epochs mean one stage, so a run that could have two works its epochs out again."""
+        settings = super().read_settings(path, with_derived)
+        could_self_train = "baseline" in settings and "self_training" not in settings
+        if could_self_train and "num_train_epochs" in read_toml(path).get("derived", []):
+            settings.pop("num_train_epochs", None)
+        return settings
+
 
 def read_bert_config(path: Path) -> dict[str, Any]:
     """The settings in a --bert_config_file from Google, Hugging Face or bertpre."""

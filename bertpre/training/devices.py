@@ -109,7 +109,7 @@ class Devices:
     def __str__(self) -> str:
         names = collections.Counter(_details(gpu).get("device_name", "GPU") for gpu in self.gpus)
         gpus = ", ".join(f"{count} x {name}" for name, count in names.items())
-        here = f"GPU ({gpus})" if gpus else f"CPU ({_cores()} cores)"
+        here = f"GPU ({gpus})" if gpus else f"CPU ({_cores()} core{'s' * (_cores() > 1)})"
         if self.workers > 1:
             here += f" on each of {self.workers} workers"
         return f"{here}, {self.precision}"

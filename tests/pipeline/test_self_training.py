@@ -12,6 +12,7 @@ import bertpre as api
 from bertpre.dataset.labelled import Labelled
 from bertpre.dataset.unlabelled import texts_to_label
 from bertpre.pipeline import self_training
+from bertpre.pipeline.plan import plan_finetuning
 from bertpre.run.folder import Run
 from tests.helpers import ENGLISH, assert_same_weights, last_weights, refusal, succeeds
 
@@ -54,6 +55,11 @@ def taught(trained, tmp_path_factory, few_steps):
     )  # fmt: skip
     (folder / "printed").write_text(done.err + done.out)
     return folder / "run"
+
+
+def test_the_saved_config_would_repeat_both_stages(taught, tmp_path):
+    again = api.FinetuneConfig.load(taught / "config.toml")
+    assert plan_finetuning(Run(tmp_path), again.given()).config.task.self_training == "auto"
 
 
 def results(run):
