@@ -1,6 +1,7 @@
 """A trained model put to use: filling masks, embedding, predicting and evaluating."""
 
 import contextlib
+import copy
 import functools
 import logging
 import tempfile
@@ -195,7 +196,7 @@ class Model:
         return self._pretrained.task.text_columns if self._pretrained.task else []
 
     def _evaluate(self, path: Path, reading: ReadingConfig, label_column: str) -> dict[str, Any]:
-        task = self._task
+        task = copy.deepcopy(self._task)  # reading may set its options, for this file alone
         data = task.read(path, reading, "input_file", label_column)
         return scoring.evaluation(task, task.predict_labelled(self._runner, data), data)
 
@@ -239,7 +240,7 @@ def _with_progress(found: inputs.Inputs, runner: Runner, label: str) -> Iterator
         rows = done + int(fraction * size)
         progress.update(rows / found.rows if found.rows else 0.0, f"{rows:,} rows")
 
-    with Progress(label) as progress, runner.reporting(show):
+    with Progress(label) as progress, runner.reporting(show), runner.encoding.counting_cuts():
         for part in found.parts:
             size = len(part.texts[0])
             yield part

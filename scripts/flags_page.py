@@ -43,7 +43,7 @@ def _table(settings: Collection[Setting]) -> str:
 def render() -> str:
     parts, shown = [_INTRODUCTION], set[type]()
     for title, config in [("Pretraining", Config), ("Fine-tuning", FinetuneConfig)]:
-        sections = config.sections()  # type: ignore[attr-defined]
+        sections = config.sections()
         parts.append(f"## {title}\n")
         if shared := [f"`[{name}]`" for name, kind in sections.items() if kind in shown]:
             parts.append(f"{', '.join(shared)} are as above.\n")

@@ -227,7 +227,7 @@ def predict(arguments: Arguments) -> None:
     )
     if not (task := task_of(pretrained)):
         raise UserError(f"{pretrained.name} has no task head. Train one with `bertpre finetune`.")
-    with streams.input_file(arguments("input_file")) as name:
+    with streams.input_file(arguments("input_file"), task.spec.text_columns) as name:
         found = inputs.from_file(name, _section(arguments, ReadingConfig), task)
         parts = _load(arguments, pretrained)._predict_parts(found)
         with streams.output_file(path) as file:

@@ -117,7 +117,7 @@ class Sections:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Reads a TOML file, such as a run's config.toml."""
-        config = cls().replace(**cls.read_settings(Path(path)))
+        config = cls().replace(**cls.read_to_repeat(Path(path)))
         # A file that bertpre wrote lists every default too, though nobody chose them.
         is_ours = "format_version" in read_toml(Path(path))
         return cls().replace(**config.non_defaults()) if is_ours else config
@@ -134,6 +134,11 @@ class Sections:
             values = dataclasses.asdict(getattr(self, name))
             document[name] = {key: value for key, value in values.items() if value is not None}
         return tomli_w.dumps(document)
+
+    @classmethod
+    def read_to_repeat(cls, path: Path) -> dict[str, Any]:
+        """The settings to give a new run, so that it is like the one that saved this file."""
+        return cls.read_settings(path)
 
     @classmethod
     def read_settings(cls, path: Path, with_derived: bool = True) -> dict[str, Any]:
@@ -183,9 +188,9 @@ class FinetuneConfig(Sections):
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
     @classmethod
-    def read_settings(cls, path: Path, with_derived: bool = True) -> dict[str, Any]:
+    def read_to_repeat(cls, path: Path) -> dict[str, Any]:
         """Given epochs mean one stage, so a run that could have two works its epochs out again."""
-        settings = super().read_settings(path, with_derived)
+        settings = cls.read_settings(path)
         could_self_train = "baseline" in settings and "self_training" not in settings
         if could_self_train and "num_train_epochs" in read_toml(path).get("derived", []):
             settings.pop("num_train_epochs", None)

@@ -55,6 +55,12 @@ def looks_like_questions(path: str | Path, config: ReadingConfig | None = None) 
     return are_slices and len({text for text, _ in texts}) > max(3, 0.5 * len(texts))
 
 
+def named_columns(names: list[str]) -> list[str]:
+    """Of the question and the context, if a table has both."""
+    question, context = (find_name(names, usual) for usual in (_QUESTION_NAMES, _CONTEXT_NAMES))
+    return [question, context] if question and context else []
+
+
 def read_questions(
     name: str, config: ReadingConfig, flag: str = "train_file", with_answers: bool = True
 ) -> list[Question]:

@@ -1,7 +1,8 @@
 """Texts and pairs as the model's input sequences: framed, and cut or split into windows."""
 
+import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from bertpre.vocab.tokenizer import Encoded, Tokenizer
 
 log = logging.getLogger(__name__)
 
+_CUT = "%s of %s texts are cut to %d tokens."
 _MOST_UNKNOWN = 0.005  # of the tokens
 
 
@@ -87,6 +89,7 @@ class Encoding:
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self.tokenizer, self.length = tokenizer, length
         self._said: set[str] = set()
+        self._cuts: np.ndarray | None = None
 
     def room(self, texts: int) -> int:
         """For the tokens of one text, or of a pair."""
@@ -114,10 +117,23 @@ class Encoding:
         encoded = [self._encode(texts) for texts in columns]
         full = np.stack([lengths for _, lengths in encoded])  # [columns, examples]
         kept = _cut_longest_first(full, self.room(len(columns)))
-        if count := int((kept < full).any(axis=0).sum()):
-            total = f"{full.shape[1]:,}"
-            self.warn_once("%s of %s texts are cut to %d tokens.", f"{count:,}", total, self.length)
+        count, total = int((kept < full).any(axis=0).sum()), full.shape[1]
+        if self._cuts is not None:
+            self._cuts += [count, total]
+        elif count:
+            self.warn_once(_CUT, f"{count:,}", f"{total:,}", self.length)
         return Sequences(self.tokenizer, *map(_cut, encoded, kept))
+
+    @contextlib.contextmanager
+    def counting_cuts(self) -> Iterator[None]:
+        """For texts that come in parts: one warning at the end counts them all."""
+        self._cuts = cuts = np.zeros(2, int)
+        try:
+            yield
+        finally:
+            self._cuts = None
+        if cuts[0]:
+            log.warning(_CUT, f"{cuts[0]:,}", f"{cuts[1]:,}", self.length)
 
     def windows(self, texts: Sequence[str]) -> tuple[Sequences, np.ndarray]:
         """Each text in windows that follow each other, and [texts] how many each has."""

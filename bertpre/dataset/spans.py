@@ -81,8 +81,7 @@ def without_spaces(text: str, span: Span) -> Span:
 def from_sentences(sentences: list[Sentence]) -> TaggedFile:
     """Works out the scheme from all the tags, and joins each sentence's words into a text."""
     meanings, is_plain = _meanings(sentences)
-    words = [word for sentence in sentences for word in sentence.words]
-    by_character = not is_plain and sum(len(word) <= 1 for word in words) > 0.98 * len(words)
+    by_character = not is_plain and _are_characters([x.words for x in sentences])
     texts, blank = [], []
     for sentence in sentences:
         text, places = _join(sentence.words, by_character)
@@ -97,6 +96,17 @@ def from_sentences(sentences: list[Sentence]) -> TaggedFile:
         texts.append(TaggedText(text, spans, filled, sentence.places[0]))
     warn_of("Tags on nothing but white space are left out", blank)
     return TaggedFile(texts, is_plain)
+
+
+def _are_characters(sentences: Sequence[list[str]]) -> bool:
+    lengths = [len(word) for words in sentences for word in words]
+    return sum(length <= 1 for length in lengths) > 0.98 * len(lengths)
+
+
+def join_words(sentences: Sequence[list[str]]) -> list[str]:
+    """Into the texts that training makes of them."""
+    by_character = _are_characters(sentences)
+    return [_join(words, by_character)[0] for words in sentences]
 
 
 def _join(words: list[str], by_character: bool) -> tuple[str, list[tuple[int, int]]]:

@@ -45,6 +45,13 @@ def looks_tagged(path: str | Path, config: ReadingConfig | None = None) -> bool:
     return layout is not None and layout.is_certain
 
 
+def has_a_word_on_each_line(path: str | Path, config: ReadingConfig) -> bool:
+    """As CoNLL has, where other tagged files have a row for each text."""
+    return looks_tagged(path, config) and not _row_kind(
+        first_rows(open_source(path, config, "input_file")), config, ""
+    )
+
+
 def read_tagged(
     name: str, config: ReadingConfig, flag: str = "train_file", label_column: str = ""
 ) -> TaggedFile:

@@ -14,6 +14,7 @@ from bertpre import storage
 from bertpre.config.resolve import Data
 from bertpre.config.resolved import Finetuning
 from bertpre.dataset.examples import Examples
+from bertpre.dataset.unlabelled import Unlabelled
 from bertpre.errors import UserError
 from bertpre.model.heads import TaskModel
 from bertpre.model.loading import continued_weights
@@ -71,6 +72,8 @@ class _Stages:
         self._may_self_train &= not earlier or earlier.self_trains
         if asked.teacher and not plan.resumes and isinstance(data.task, TableTask):
             self_training.open_teacher(asked.teacher, data.task)  # better refused now than later
+        if asked.unlabeled_file and self._may_self_train and not plan.resumes:
+            next(Unlabelled(asked.unlabeled_file, data.task.spec.text_columns).passages(), None)
         if asked.unlabeled_file and not self._may_self_train:
             log.warning(
                 "This run has one stage, so --unlabeled_file is not read. See --self_training."
@@ -98,7 +101,10 @@ class _Stages:
     def train(self) -> bool:
         """All the stages that are not finished. Returns whether there were any."""
         run, config, has_trained = self._run, self.config, False
-        if self._may_self_train:
+        # More minutes go to a student that has begun. Given steps or epochs are the first model's.
+        has_length = config.settings.given().keys() & {"num_train_steps", "num_train_epochs"}
+        is_teaching = run.outcome and run.outcome.self_trains and not has_length
+        if self._may_self_train and not self._devices.from_chief(bool(is_teaching)):
             budget = config.training.budget
             budget = budget._replace(minutes=budget.minutes * self_training.FIRST_STAGE_FRACTION)
             first = dataclasses.replace(config, training=config.training._replace(budget=budget))

@@ -10,7 +10,6 @@ from bertpre.corpus.memory import write_json_lines
 from bertpre.errors import UserError
 from bertpre.run.folder import Run
 
-_FOLDER = "in_memory"
 _FLAGS = {
     "texts": "input_file",
     "train": "train_file",
@@ -30,7 +29,10 @@ def settings_with_data(run: Run, config: Sections, arguments: Mapping[str, Any])
             raise UserError(f"`{name}` takes data in memory. For a file, set {flag} in the config.")
         named = given.get(flag) or ()
         # A config that was loaded from a run names that run's copy, which the data replaces.
-        if any(Path(x).parent.name != _FOLDER for x in ([named] if type(named) is str else named)):
+        if any(
+            Path(x).parent.name != run.in_memory.name
+            for x in ([named] if type(named) is str else named)
+        ):
             raise UserError(f"Both `{name}` and the config's {flag} are given. Leave one out.")
         if run.kind not in (None, type(config)):
             raise UserError(f"{run} holds another kind of run. Choose another output_dir.")
@@ -40,9 +42,10 @@ def settings_with_data(run: Run, config: Sections, arguments: Mapping[str, Any])
 
 
 def _keep(run: Run, name: str, data: Any) -> Path:
-    path = run.path / _FOLDER / f"{name}.jsonl"
+    path = run.in_memory / f"{name}.jsonl"
     path.parent.mkdir(exist_ok=True)
-    earlier = storage.sha256_of(path) if path.exists() and run.manifest else None
+    is_used = run.student.labels.exists() if name == "unlabeled" else run.manifest
+    earlier = storage.sha256_of(path) if path.exists() and is_used else None
     with storage.new_file(path, follows_link=False) as file:
         write_json_lines(data, name, file)
         file.flush()

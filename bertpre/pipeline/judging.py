@@ -47,7 +47,7 @@ class Judge:
     @functools.cached_property
     def _tfidf(self) -> Tfidf:
         assert isinstance(self._data.task, TableTask)
-        tfidf = self._data.task.tfidf(self._data.train)
+        tfidf = self._data.task.tfidf(self._data.train, self._data.is_weighted)
         if len(tfidf.rows) < len(self._data.train):
             log.info("TF-IDF is trained on a sample of %s rows.", f"{len(tfidf.rows):,}")
         return tfidf
@@ -74,8 +74,7 @@ class Judge:
         if isinstance(task, TableTask) and task.link != "identity":
             if self._config.task.calibrate and len(heldout) >= FEW_ROWS:
                 outcome = _calibrated(outcome, task, found, heldout.targets)
-            options = task.spec.options | {"thresholds": outcome.thresholds}
-            tuned = type(task)(dataclasses.replace(task.spec, options=options))
+            tuned = _with_thresholds(task, outcome)
             found = found / outcome.temperature
             more = {"temperature": outcome.temperature}
             if outcome.thresholds:
@@ -85,7 +84,11 @@ class Judge:
         if self._config.task.baseline:
             log.info("Training the baseline, %s", task.baseline_name)
             theirs = self.baseline(rows)(heldout)
-            sides = (tuned, found), (task, theirs)
+            their_task = task
+            if outcome.thresholds and isinstance(task, TableTask):  # both sides get that advantage
+                fitted = _calibrated(outcome, task, theirs, heldout.targets)
+                their_task, theirs = _with_thresholds(task, fitted), theirs / fitted.temperature
+            sides = (tuned, found), (their_task, theirs)
             compared = scoring.compare(*sides, heldout.targets, data.headline)
             results["baseline"] = {"name": task.baseline_name, **compared}
         if (copied := overlap(data.train, heldout)).any():
@@ -111,6 +114,11 @@ class Judge:
             return []
         suspects = train.take(rows)
         return task.mistakes(self.predict(best, suspects), suspects, _SHOWN)
+
+
+def _with_thresholds(task: TableTask, outcome: Outcome) -> TableTask:
+    options = task.spec.options | {"thresholds": outcome.thresholds}
+    return type(task)(dataclasses.replace(task.spec, options=options))
 
 
 def _calibrated(

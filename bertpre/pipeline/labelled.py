@@ -73,6 +73,10 @@ def read_data(plan: Plan[Finetuning], start: PretrainedModel, keeps_copies: bool
         held = _held_out(task, train, _MOST_VALIDATION_ROWS)
         if held.any() and not held.all():
             first_rows, validation = np.flatnonzero(~held), train.take(np.flatnonzero(held))
+            log.info(
+                "%d training rows are kept from the first model, to weigh it against TF-IDF.",
+                held.sum(),
+            )
     if keeps_copies:
         _keep_copies(plan.run.tables, paths, hashes)
     is_weighted = bool(asked.class_weights)

@@ -20,6 +20,7 @@ from bertpre.pretrained.cutting import cut
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.pretrained.reading import open_model
 from bertpre.run.folder import Run
+from bertpre.tasks import claimed_task
 from bertpre.vocab.files import read_vocabulary_record
 from bertpre.vocab.trainer import check_size
 
@@ -135,6 +136,7 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[Finetuning]:
     asked, resumes = _over_stored(FinetuneConfig, run, given, trains=True)
     if not asked.finetuning.model or not asked.finetuning.train_file:
         raise UserError("Name the model with --model, and the labelled table with --train_file.")
+    _refuse_late_teaching(run, {k: v for k, v in asked.given().items() if given.get(k)})
     if given.get("unlabeled_file") and not resumes:
         find_files(asked.finetuning.unlabeled_file, "unlabeled_file")
     if newest := run.checkpoints.newest_record():
@@ -142,7 +144,9 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[Finetuning]:
     start = open_model(asked.finetuning.model).read_now()
     if count := asked.finetuning.num_hidden_layers:
         # A new head learns to read the first layers, but an embedding has no head.
-        start = cut(start, count, spreads=asked.finetuning.task == "embedding")
+        settings, path = asked.finetuning, Path(asked.finetuning.train_file)
+        task = settings.task or claimed_task(path, asked.reading, settings.label_column or "")
+        start = cut(start, count, spreads=task == "embedding")
     return Plan(run, asked, resumes, start)
 
 
@@ -170,7 +174,7 @@ def _replaced_budgets(given: Mapping[str, Any]) -> set[str]:
 
 def over_config_file(kind: type[Sections], path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """The file's settings with the flags over them. Stale derived values would undo the flags."""
-    in_file, known = kind.read_settings(path), kind.settings()
+    in_file, known = kind.read_to_repeat(path), kind.settings()
     stored = kind().replace(**in_file).as_dict()
     fixed = (name for name in flags if not known[name].may_change and name != "random_seed")
     if changed := next((name for name in fixed if flags[name] != stored[name]), None):
@@ -202,11 +206,13 @@ def _over_stored(kind: type[C], run: Run, given: Mapping[str, Any], trains: bool
         chosen = kind().replace(**kind.read_settings(run.config, with_derived=False)).non_defaults()
         stored |= kind.read_settings(run.config) if manifest else {}
     replaced = _replaced_budgets(given)
-    if replaced and all(given.get(name) == chosen.get(name) for name in BUDGETS):
+    is_trained_with = all(given[x] == recorded.get(x, given[x]) for x in given.keys() & BUDGETS)
+    if is_trained_with and all(given.get(name) == chosen.get(name) for name in BUDGETS):
         replaced = set()  # the same command again keeps a limit on epochs that was derived
     if "schedule" in given and given["schedule"] != (stored | chosen).get("schedule"):
         replaced.add("schedule_args")
     stored, chosen = ({k: v for k, v in x.items() if k not in replaced} for x in (stored, chosen))
+    chosen = _with_own_copies(run, chosen)
     if manifest:
         given = _for_resuming(run, given, manifest.settings)
 
@@ -218,6 +224,37 @@ def _over_stored(kind: type[C], run: Run, given: Mapping[str, Any], trains: bool
     if kept := [f"--{known[k].flag}={_shown(v)}" for k, v in chosen.items() if k not in given]:
         log.info("From %s: %s", run.config, " ".join(kept))
     return asked, manifest is not None
+
+
+def _with_own_copies(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
+    """Data that was given in memory is kept in the run, and so moves with it."""
+
+    def moved(name: str) -> str:
+        own = run.in_memory / Path(name).name
+        is_own = Path(name).parent.name == run.in_memory.name and own.exists()
+        return os.path.abspath(own) if is_own else name
+
+    lists = (x for x in ("input_file", "unlabeled_file") if x in settings)
+    return settings | {flag: tuple(map(moved, settings[flag])) for flag in lists}
+
+
+def _refuse_late_teaching(run: Run, given: Mapping[str, Any]) -> None:
+    """Once a run has labelled its texts, or has settled on one stage, it would read neither."""
+    if not (manifest := run.manifest):
+        return
+    has_one_stage = manifest.settings.get("self_training", False) is False
+    if not (
+        has_one_stage
+        or (run.outcome and (not run.outcome.self_trains or run.student.labels.exists()))
+    ):
+        return
+    for flag in ("teacher", "unlabeled_file"):
+        named = json.loads(json.dumps(given.get(flag)))
+        if named and named != manifest.settings.get(flag):
+            raise UserError(
+                f"{run} is past the point where it would read --{flag}. Leave it out to resume, "
+                "or use a new --output_dir."
+            )
 
 
 def _for_resuming(run: Run, given: dict[str, Any], recorded: Mapping[str, Any]) -> dict[str, Any]:

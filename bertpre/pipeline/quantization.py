@@ -48,7 +48,11 @@ def comparison(
         output = task.output_name if task else "last_hidden_state"
         exact, small = runners = [_OnnxRunner(x, output, encoding) for x in sessions]
         try:
-            change = _scores(run, pretrained, runners) if task else _cosine(sentences, runners)
+            change = (
+                _scores(run, pretrained, runners)
+                if pretrained.task
+                else _cosine(sentences, runners, bool(task))
+            )
         except UserError as error:
             log.warning("The held-out data cannot be read: %s", error)
             return ["The speed and the score were not measured."]
@@ -71,11 +75,14 @@ def _scores(run: Run, pretrained: PretrainedModel, runners: list[_OnnxRunner]) -
     )
 
 
-def _cosine(sentences: list[str], runners: list[_OnnxRunner]) -> str:
+def _cosine(sentences: list[str], runners: list[_OnnxRunner], are_pooled: bool) -> str:
     if not sentences:
         raise UserError("the run has no held-out text.")
     sequences = runners[0].encoding.cut([sentences])
-    means = [np.array([x.mean(axis=0) for x in runner.by_token(sequences)]) for runner in runners]
+    means = [
+        run(sequences) if are_pooled else np.array([x.mean(0) for x in run.by_token(sequences)])
+        for run in runners
+    ]
     exact, small = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in means)
     return (
         f"The vectors of {len(sentences):,} held-out sentences have a mean cosine of "

@@ -17,7 +17,7 @@ from bertpre.config.resolved import Budget, Finetuning
 from bertpre.dataset.examples import Examples
 from bertpre.dataset.labelled import Columns, Labelled
 from bertpre.dataset.sequences import Encoding
-from bertpre.dataset.unlabelled import texts_to_label
+from bertpre.dataset.unlabelled import LONGEST_PIECE, Unlabelled, texts_to_label
 from bertpre.errors import UserError
 from bertpre.model.runner import Runner
 from bertpre.pipeline.judging import Judge
@@ -117,7 +117,8 @@ def _minutes_left(config: Finetuning, first_seconds: float) -> float:
 def _texts_wanted(config: Finetuning, data: TaskData, hardware: Hardware, length: int) -> int:
     """What the time allows, by the model's arithmetic, so that it is the same on a busy machine."""
     minutes = config.training.budget.minutes * (1 - FIRST_STAGE_FRACTION)
-    step = config.step._replace(length=length)
+    characters = np.mean([len(text) for text in data.train.texts[0]])
+    step = config.step._replace(length=math.ceil(length * min(1, LONGEST_PIECE / characters)))
     steps = hardware.steps_per_minute(step) * min(minutes, _MINUTES_WITHOUT_BUDGET)
     affordable = max(len(data.train), steps * step.batch_size / _EPOCHS - len(data.train))
     most = min(_MOST_TEXTS, _TEXTS_PER_ROW * len(data.train), _MOST_LOGITS // len(data.task.labels))
@@ -146,14 +147,16 @@ def write_lesson(
     log.info("Held out, the teacher's %s is %.3f.", data.headline, score)
     count = _texts_wanted(config, data, hardware, length)
     seed = config.training.random_seed
-    texts = texts_to_label(data.train, data.heldout, asked.unlabeled_file, count, seed)
-    logits = [np.zeros((0, len(task.labels)))]
-    deadline = started + 20 * _minutes_left(config, last.state.seconds)  # a third of the time left
+    seconds = 20 * _minutes_left(config, last.state.seconds)  # a third of the time left
+    source = Unlabelled(asked.unlabeled_file, task.spec.text_columns, seconds / 2)
+    texts = texts_to_label(data.train, data.heldout, source, count, seed)
+    logits, deadline = [np.zeros((0, len(task.labels)))], started + seconds
     with Progress("Labelling") as progress:
         for start in range(0, len(texts[0]), _AT_ONCE):
             logits.append(teacher([column[start : start + _AT_ONCE] for column in texts]))
             progress.update((start + _AT_ONCE) / len(texts[0]))
-            if time.perf_counter() > deadline:
+            if time.perf_counter() > deadline and start + _AT_ONCE < len(texts[0]):
+                log.info("--max_minutes leaves time to label only %s.", f"{start + _AT_ONCE:,}")
                 break
     found = np.concatenate(logits, dtype=np.float32)
     with storage.new_folder(student.labels) as folder:

@@ -105,7 +105,7 @@ def read_history(run: Run) -> History:
         raise UserError(f"{run} is not a run. Name the --output_dir that you trained in.")
     newest, records = run.checkpoints.newest_record(), read_records(run.metrics)
     train, heldout = ([x for x in records if x["split"] == split] for split in ("train", "eval"))
-    config = kind.load(run.config)
+    config = kind().replace(**kind.read_settings(run.config))
     tested_on: object = None
     spec = None
     if newest and isinstance(newest.manifest, FinetuningManifest):

@@ -31,5 +31,5 @@ def against_baseline(run: History) -> Standing | None:
         flags = "" if "self_training" in run.results else " and --self_training"
         tries.insert(0, f"give more of such text as --unlabeled_file{flags}")
     choice = "The baseline is the better choice" if side == "behind" else "Either would serve"
-    advice = f"{choice} for now. For a better model, {', '.join(tries[:-1])}, or {tries[-1]}."
+    advice = f"{choice} for now. In a new run, {', '.join(tries[:-1])}, or {tries[-1]}."
     return Standing(side, reason, advice)

@@ -44,6 +44,7 @@ class Run:
         self.results = self.path / "results.json"
         self.outcome_file = self.path / "outcome.json"
         self.start = self.path / "start"  # the weights that a student begins from
+        self.in_memory = self.path / "in_memory"  # data that was given from Python
         self.teacher = self.path / "teacher"  # the full model, in a run that distils
         self.labels = self.path / "labels"  # a student's texts, with its teacher's logits
 

@@ -10,8 +10,11 @@ from typing import cast
 from bertpre.config import ReadingConfig
 from bertpre.config.resolved import TaskSettings
 from bertpre.config.sections import TASKS
+from bertpre.dataset.fields import field, first_rows, nested, open_source
 from bertpre.dataset.labelled import Labelled
+from bertpre.dataset.spans import are_entity_tags
 from bertpre.dataset.table import Table, choose_label_columns, read_table
+from bertpre.dataset.tagged import has_a_word_on_each_line
 from bertpre.errors import UserError
 from bertpre.pretrained.families import architectures
 from bertpre.pretrained.handle import PretrainedModel
@@ -31,12 +34,22 @@ def guess_task(table: Table, label_columns: list[str]) -> str:
     return next(k for k, v in kinds if issubclass(v, TableTask) and v.suits(table, label_columns))
 
 
+def claimed_task(path: Path, reading: ReadingConfig, label_column: str) -> str:
+    """Empty for a plain table. One label for each row makes it so, whatever else it holds."""
+    name = next((name for name in TASKS if task_class(name).claims(path, reading)), "")
+    if not name or not path.is_file() or has_a_word_on_each_line(path, reading):
+        return name
+    rows = first_rows(open_source(path, reading, "train_file"))
+    labels = [nested(field(row, label_column or "label")) for row in rows]
+    are_single = labels and all(isinstance(x, str | int | float) for x in labels)
+    return "" if are_single and not are_entity_tags(" ".join(map(str, labels)).split()) else name
+
+
 def read_training_file(
     path: Path, reading: ReadingConfig, asked: TaskSettings, start: PretrainedModel
 ) -> tuple[Task, Labelled]:
     """Without --task, the file's form decides, and for a plain table its labels do."""
-    claimed = (name for name in TASKS if task_class(name).claims(path, reading))
-    if name := asked.task or next(claimed, ""):
+    if name := asked.task or claimed_task(path, reading, asked.label_column):
         return task_class(name).from_file(path, reading, asked._replace(task=name), start)
     table = read_table(str(path), reading, "train_file")
     name = guess_task(table, choose_label_columns(table, asked.label_column))

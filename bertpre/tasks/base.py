@@ -9,11 +9,9 @@ import numpy as np
 
 from bertpre.config import BertConfig, ReadingConfig
 from bertpre.config.resolved import TaskSettings
-from bertpre.corpus.tables import text_of
 from bertpre.dataset.examples import Examples
 from bertpre.dataset.labelled import Columns, Labelled
 from bertpre.dataset.sequences import Encoding
-from bertpre.dataset.table import choose_text_columns, read_table
 from bertpre.errors import UserError
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import TaskSpec
@@ -75,13 +73,13 @@ class Task(abc.ABC):
     ) -> Labelled:
         """Another file, to be scored."""
 
-    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns]:
-        """A file to predict on: its rows, and their texts as they stand there."""
-        table = read_table(path, reading, "input_file", lines_are_rows=True)
-        columns = table.find(choose_text_columns(table, [], self.spec.text_columns), "text_column")
-        if self.reads_raw_text:
-            return table.rows, [list(map(text_of, table.column(name))) for name in columns]
-        return table.rows, table.texts(columns)
+    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns] | None:
+        """The rows and texts of a file to predict on. None for a table with an example a row."""
+        return None
+
+    def usual_columns(self, names: list[str]) -> list[str]:
+        """Those of a table's columns that `predict` knows by name, besides the trained ones."""
+        return []
 
     def groups(self, data: Labelled) -> list[Any]:
         """Examples with equal entries are held out together."""

@@ -16,7 +16,7 @@ from bertpre.config import BertConfig, ReadingConfig
 from bertpre.config.resolved import TaskSettings
 from bertpre.dataset.examples import Examples
 from bertpre.dataset.labelled import Columns, Labelled, text_key
-from bertpre.dataset.related import RelatedTexts, looks_related, read_related
+from bertpre.dataset.related import RelatedTexts, looks_related, named_columns, read_related
 from bertpre.dataset.search import SearchSet, is_search_folder, read_search_set
 from bertpre.dataset.sequences import Encoding
 from bertpre.pretrained.handle import PretrainedModel
@@ -49,6 +49,9 @@ class Embedding(Task):
     @classmethod
     def claims(cls, path: Path, reading: ReadingConfig) -> bool:
         return looks_related(path, reading)
+
+    def usual_columns(self, names: list[str]) -> list[str]:
+        return named_columns(names)[:2]
 
     @classmethod
     def from_file(

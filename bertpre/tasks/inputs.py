@@ -2,14 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from bertpre.config import ReadingConfig
 from bertpre.corpus import memory, tables
-from bertpre.dataset import related
-from bertpre.dataset.fields import find_name, first_rows, open_source
 from bertpre.dataset.labelled import Columns
+from bertpre.dataset.spans import join_words
 from bertpre.dataset.table import Table, choose_text_columns, parts_in_memory, read_parts
 from bertpre.errors import UserError
 from bertpre.tasks.base import Row, Task
@@ -30,24 +28,14 @@ class Inputs(NamedTuple):
 
 def from_file(path: str, reading: ReadingConfig, task: Task | None) -> Inputs:
     """For `task` or, without one, for `embed`."""
-    if task and task.reads_raw_text and not _is_flat(path, reading, task):
-        rows, texts = task.read_inputs(path, reading)
+    if task and (whole := task.read_inputs(path, reading)):
+        rows, texts = whole
         starts = range(0, len(rows), _ROWS_IN_A_PART)
         slices = (slice(start, start + _ROWS_IN_A_PART) for start in starts)
         parts = (Part(rows[x], [column[x] for column in texts]) for x in slices)
         return Inputs(parts, len(rows), list({name: None for row in rows for name in row}))
     found = read_parts(path, reading, "input_file")
     return Inputs(_parts_of(found.tables, task), found.rows, found.columns)
-
-
-def _is_flat(path: str, reading: ReadingConfig, task: Task) -> bool:
-    """CoNLL and SQuAD's nested JSON have no row for each example, so they are read whole."""
-    if task.claims(Path(path).expanduser(), reading):
-        return False
-    if len(task.input_columns) == 1:
-        return True
-    first = first_rows(open_source(path, reading, "input_file"))
-    return bool(first) and first[0].keys() >= set(task.input_columns)
 
 
 def from_memory(
@@ -110,22 +98,20 @@ def _parts_of(
     for table in found:
         columns = columns or table.find(_choose_columns(table, task, usual), "text_column")
         if task and task.reads_raw_text:
-            yield Part(table.rows, [list(map(_raw_text, table.column(x))) for x in columns])
+            yield Part(table.rows, [_raw_texts(table.column(x)) for x in columns])
         else:
             yield Part(table.rows, table.cleaned(columns))
 
 
 def _choose_columns(table: Table, task: Task | None, usual: Sequence[str]) -> list[str]:
     names = tables.column_names(table.rows[:1])
-    if task and task.spec.task == "embedding":
-        usual = related.named_columns(names)[:2]
-    elif task and task.spec.task == "token_classification":
-        usual = [find_name(names, ("text", "tokens", "words")) or "text"]
-    if usual and set(usual) <= set(names):
-        return choose_text_columns(table, [], usual)
+    usual = task.usual_columns(names) if task else usual
+    if usual and set(usual) <= set(names) and not table.source.config.text_column:
+        return list(usual)
     return choose_text_columns(table, [], task.spec.text_columns if task else ())
 
 
-def _raw_text(value: Any) -> str:
+def _raw_texts(values: list[Any]) -> list[str]:
     """A list is a sentence's words."""
-    return " ".join(map(str, value)) if isinstance(value, list) else tables.text_of(value)
+    joined = iter(join_words([list(map(str, x)) for x in values if isinstance(x, list)]))
+    return [next(joined) if isinstance(x, list) else tables.text_of(x) for x in values]

@@ -9,10 +9,10 @@ import numpy as np
 from bertpre.config import BertConfig, ReadingConfig
 from bertpre.config.resolved import TaskSettings
 from bertpre.dataset.examples import Examples
+from bertpre.dataset.fields import first_rows, open_source
 from bertpre.dataset.labelled import Columns, Labelled, objects
-from bertpre.dataset.questions import looks_like_questions, read_questions
+from bertpre.dataset.questions import looks_like_questions, named_columns, read_questions
 from bertpre.dataset.sequences import Encoding, Sequences, joined
-from bertpre.dataset.table import read_table
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks.answer_scores import answer_scores, overlap_baseline, score_answer
@@ -71,13 +71,17 @@ class QuestionAnswering(Task):
         texts = [[x.question for x in questions], [x.context for x in questions]]
         return Labelled(texts, objects(questions), [x.where for x in questions])
 
-    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns]:
+    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns] | None:
         """SQuAD's nested file gives a row for each question."""
+        first = first_rows(open_source(path, reading, "input_file"))
+        if not first or not first[0].keys() & {"data", "paragraphs", "qas"}:
+            return None
         questions = read_questions(path, reading, "input_file", with_answers=False)
-        rows = read_table(path, reading, "input_file").rows
-        if len(rows) != len(questions) or rows[0].keys() & {"data", "paragraphs", "qas"}:
-            rows = [{"id": x.id, "question": x.question, "context": x.context} for x in questions]
+        rows = [{"id": x.id, "question": x.question, "context": x.context} for x in questions]
         return rows, [[x.question for x in questions], [x.context for x in questions]]
+
+    def usual_columns(self, names: list[str]) -> list[str]:
+        return named_columns(names)
 
     def groups(self, data: Labelled) -> list[Any]:
         return list(data.texts[1])

@@ -147,9 +147,11 @@ class TableTask(Task):
     def linear_model(self) -> Any:
         """The estimator of scikit-learn that TF-IDF feeds."""
 
-    def tfidf(self, train: Labelled) -> Tfidf:
-        targets = self.training_targets(train.targets)
-        return Tfidf(train.texts, targets, len(self.labels), self.linear_model())
+    def tfidf(self, train: Labelled, is_weighted: bool = False) -> Tfidf:
+        targets, model = self.training_targets(train.targets), self.linear_model()
+        if is_weighted and "class_weight" in model.get_params():  # as macro-F1 then decides
+            model.set_params(class_weight="balanced")
+        return Tfidf(train.texts, targets, len(self.labels), model)
 
     def baseline(self, train: Labelled) -> Callable[[Labelled], np.ndarray]:
         model = self.tfidf(train).fit(np.arange(len(train)))

@@ -8,11 +8,13 @@ import numpy as np
 
 from bertpre.config import BertConfig, ReadingConfig
 from bertpre.config.resolved import TaskSettings
+from bertpre.dataset.conll import WORD_NAMES
 from bertpre.dataset.examples import NO_TARGET, Examples
+from bertpre.dataset.fields import find_name
 from bertpre.dataset.labelled import Columns, Labelled, objects
 from bertpre.dataset.sequences import Encoding, Sequences, joined
 from bertpre.dataset.spans import TaggedFile, TaggedText
-from bertpre.dataset.tagged import looks_tagged, read_tagged
+from bertpre.dataset.tagged import has_a_word_on_each_line, looks_tagged, read_tagged
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks import tags
@@ -66,11 +68,15 @@ class TokenClassification(Task):
         column = label_column or "".join(self.spec.label_columns)
         return _labelled(read_tagged(str(path), reading, flag, column))
 
-    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns]:
+    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns] | None:
         """A file with a word on each line gives a row for each sentence."""
-        if looks_tagged(path, reading) and (found := read_tagged(path, reading)).texts[0].words:
-            return [{"text": x.text} for x in found.texts], [[x.text for x in found.texts]]
-        return super().read_inputs(path, reading)
+        if not has_a_word_on_each_line(path, reading):
+            return None
+        texts = [x.text for x in read_tagged(path, reading, "input_file").texts]
+        return [{"text": text} for text in texts], [texts]
+
+    def usual_columns(self, names: list[str]) -> list[str]:
+        return [find_name(names, ("text", *WORD_NAMES)) or "text"]
 
     def never_held_out(self, targets: np.ndarray) -> np.ndarray:
         """An example of each type."""

@@ -37,7 +37,7 @@ def spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
             else:
                 left.append(index)
         inner = left
-    for index in np.flatnonzero(~is_text):
+    for index in np.flatnonzero(~is_text).tolist():
         found[index] = [old.special.unk]
     for index, old_index in zip(new.special, old.special, strict=True):
         found[index] = [old_index]

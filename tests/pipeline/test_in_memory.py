@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import shutil
 import sys
 
@@ -16,6 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bertpre as api
+from bertpre.cli import streams
+from bertpre.config import ReadingConfig
+from bertpre.tasks import inputs
 from tests.helpers import ENGLISH, ROOT, assert_same_weights, last_weights, serve, succeeds
 
 TOPICS = ROOT / "examples" / "topics.csv"
@@ -88,8 +92,9 @@ def test_each_text_gets_its_own_result_in_order(model, texts):
 def test_pretraining_takes_texts(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 500, "max_seq_length": 32}
     asked = api.Config(**sizes, num_train_steps=2)
-    assert api.pretrain(asked, tmp_path, texts=iter(ENGLISH.split("\n\n"))).step == 2
-    assert api.pretrain(asked.replace(num_train_steps=3), tmp_path).step == 3
+    assert api.pretrain(asked, tmp_path / "a", texts=iter(ENGLISH.split("\n\n"))).step == 2
+    moved = (tmp_path / "a").rename(tmp_path / "b")
+    assert api.pretrain(asked.replace(num_train_steps=3), moved).step == 3
     with pytest.raises(api.UserError, match=r"hiden_size.*hidden_size"):
         api.Config(hiden_size=8)
 
@@ -127,3 +132,19 @@ def test_vectors_in_a_file_are_those_of_the_api(tuned, model, tmp_path, monkeypa
     monkeypatch.setattr("bertpre.dataset.table._ROWS_IN_A_PART", 7)
     succeeds("embed", model=tuned.output_dir, input_file=TOPICS, output_file=tmp_path / "v.npy")
     np.testing.assert_allclose(np.load(tmp_path / "v.npy"), model.embed(FRAME), atol=1e-5)
+
+
+def test_cut_texts_are_counted_over_all_parts_in_each_call(model, monkeypatch, caplog):
+    monkeypatch.setattr("bertpre.tasks.inputs._ROWS_IN_A_PART", 2)
+    monkeypatch.setattr(logging.getLogger("bertpre"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("bertpre"), "propagate", False)
+    for _ in range(2):
+        model.embed([ENGLISH, "a", "b", ENGLISH, ENGLISH])
+    assert caplog.text.count("3 of 5 texts are cut") == 2
+
+
+def test_a_table_of_one_row_on_standard_input_is_a_table(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"id,text\n1,It is late\n")))
+    with streams.input_file("-") as name:
+        (part,) = inputs.from_file(name, ReadingConfig(), None).parts
+    assert part.texts == [["It is late"]]

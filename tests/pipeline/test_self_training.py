@@ -10,7 +10,7 @@ import transformers
 
 import bertpre as api
 from bertpre.dataset.labelled import Labelled
-from bertpre.dataset.unlabelled import texts_to_label
+from bertpre.dataset.unlabelled import Unlabelled, texts_to_label
 from bertpre.pipeline import self_training
 from bertpre.pipeline.plan import plan_finetuning
 from bertpre.run.folder import Run
@@ -133,6 +133,26 @@ def test_no_crop_is_a_held_out_text():
     def labelled(*rows):
         return Labelled([rows], np.zeros(len(rows)), rows)
 
-    (found,) = texts_to_label(labelled(*["a b c"] * 20), labelled("A  b"), (), 200, seed=0)
+    (found,) = texts_to_label(
+        labelled(*["a b c"] * 20), labelled("A  b"), Unlabelled(), 200, seed=0
+    )
     assert "b c" in found
     assert "a b" not in found
+
+
+def test_more_minutes_keep_the_student_and_more_text_is_refused_once_it_is_too_late(
+    taught, tmp_path
+):
+    run = shutil.copytree(taught, tmp_path / "run")
+    assert "is finished" in succeeds("finetune", output_dir=run, max_minutes=5).err
+    assert "past the point" in refusal(
+        "finetune", output_dir=run, unlabeled_file=taught.with_name("t.tsv")
+    )
+
+
+def test_unlabelled_rows_are_distinct_read_by_the_trained_column_and_never_held_out(tmp_path):
+    rows = [{"title": f"a {i % 50}\nb {i % 50}", "body": "Longer text. " * 9} for i in range(900)]
+    (path := tmp_path / "u.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    train, heldout = (Labelled([[text]], np.zeros(1), [""]) for text in ("c", "a 7\nb 7"))
+    (found,) = texts_to_label(train, heldout, Unlabelled((str(path),), ["title"]), 98, seed=0)
+    assert set(found) == {f"{x} {i}" for x in "ab" for i in range(50) if i != 7}

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from bertpre.dataset import table
 from bertpre.dataset.examples import Buckets
 from bertpre.errors import UserError
 from bertpre.run.manifests import TaskSpec
-from bertpre.tasks import guess_task, task_class
+from bertpre.tasks import claimed_task, guess_task, inputs, task_class
 
 RNG = np.random.default_rng(0)
 LOGITS, CLASSES = RNG.normal(size=(60, 3)), RNG.choice(3, 60, p=[0.6, 0.3, 0.1])
@@ -160,3 +162,48 @@ def test_texts_to_label_line_up_with_their_input(tmp_path, name, content, texts)
     (tmp_path / name).write_text(content)
     found = table.read_table(str(tmp_path / name), ReadingConfig(), "input_file", True)
     assert found.texts(table.choose_text_columns(found, [])) == [texts or content.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("row", "label_column", "task"),
+    [
+        ({"question": "Is it late?", "answer": "yes"}, "answer", ""),
+        ({"question": "Is it late?", "answer": "The ferry is late."}, "", "embedding"),
+        ({"text": "To Oslo", "label": "book", "entities": [[3, 7, "CITY"]]}, "", ""),
+        ({"text": "To Oslo", "label": [[3, 7, "CITY"]]}, "", "token_classification"),
+        ({"tokens": ["To", "Oslo"], "label": "O B-CITY"}, "label", "token_classification"),
+    ],
+)
+def test_a_table_with_one_label_a_row_is_classified_whatever_else_it_holds(
+    tmp_path, row, label_column, task
+):
+    (path := tmp_path / "t.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
+    assert claimed_task(path, ReadingConfig(), label_column) == task
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "texts"),
+    [
+        (
+            "token_classification",
+            {"text": "Hi, Bo.", "tokens": ["Hi", "Bo"], "tags": [0, 1]},
+            ["Hi, Bo."],
+        ),
+        ("token_classification", {"id": 7, "tokens": list("서울에 간다")}, ["서울에 간다"]),
+        (
+            "token_classification",
+            {"tokens": ["กรุงเทพ", "เป็น"], "tags": ["B-X", "O"]},
+            ["กรุงเทพเป็น"],
+        ),
+        ("question_answering", {"passage": " Here.", "query": "Where?"}, ["Where?", " Here."]),
+    ],
+)
+def test_rows_to_predict_on_stay_whole_and_are_read_as_in_training(tmp_path, task, row, texts):
+    kind = task_class(task)
+    task = kind(TaskSpec(task, ["O"], text_columns=list(kind.input_columns)))
+    (path := tmp_path / "t.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    for found in (
+        inputs.from_file(str(path), ReadingConfig(), task),
+        inputs.from_memory([row] * 2, task=task),
+    ):
+        assert list(found.parts) == [([row] * 2, [[text] * 2 for text in texts])]
