@@ -367,7 +367,8 @@ class TaskConfig(Section):
     self_training: bool | None = setting(
         None,
         "Have the model and the baseline label more text, and train a fresh copy on it. By "
-        "default, where the baseline is close or ahead and no steps or epochs are given.",
+        "default, with --unlabeled_file or where the baseline is close or ahead, unless steps or "
+        "epochs are given.",
         earlier=False,
     )
     unlabeled_file: tuple[str, ...] = setting(

@@ -131,8 +131,11 @@ class _Stages:
         run = self._run
         if outcome := run.outcome:
             return outcome.self_trains
-        self_trains = self.config.task.self_training == "always" or self_training.is_worthwhile(
-            self._judge, self._data, run.own_checkpoint()
+        asked = self.config.task
+        self_trains = (
+            asked.self_training == "always"
+            or bool(asked.unlabeled_file)
+            or self_training.is_worthwhile(self._judge, self._data, run.own_checkpoint())
         )
         Outcome(run.own_checkpoint("last").weights_sha256, self_trains).write(run.outcome_file)
         if not self_trains:
