@@ -218,9 +218,8 @@ class _Stages:
         outcome = Outcome(run.own_checkpoint("last").weights_sha256, self._may_self_train)
         more: dict[str, Any] = {"warnings": warnings}
         if self._may_self_train:
-            student, name = run.student.own_checkpoint(), data.task.score_name(data.is_weighted)
-            first_score, student_score = (x.state.evaluation[name] for x in (best, student))
-            is_better = (student_score > first_score) == data.task.higher_is_better
+            student = run.student.own_checkpoint("last")
+            is_better = self_training.prefers_student(self._judge, data, best, student)
             outcome = dataclasses.replace(outcome, is_student=is_better)
             lesson = self_training.read_lesson(run.student.labels).record
             more["self_training"] = {

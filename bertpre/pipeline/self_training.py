@@ -64,6 +64,14 @@ def is_worthwhile(judge: Judge, data: TaskData, first: Checkpoint) -> bool:
     return is_close
 
 
+def prefers_student(judge: Judge, data: TaskData, first: Checkpoint, student: Checkpoint) -> bool:
+    """The first model's step was chosen on these rows, so it must lead by a standard error."""
+    rows = data.heldout
+    sides = ((data.task, judge.predict(x, rows)) for x in (first, student))
+    compared = compare(next(sides), next(sides), rows.targets, data.headline)
+    return bool(compared["difference"] <= np.ptp(compared["interval"]) / 4)
+
+
 def open_teacher(name: str, task: TableTask) -> Teacher:
     """Its logits in our labels' order, and for regression in our units."""
     pretrained = open_model(name)

@@ -99,9 +99,11 @@ class Run:
         """`which` is "last", "best" or a step, of the chosen stage.
 
         By default it is the run's model: the best step of a run that fine-tunes or has stopped
-        early, and the last step of any other.
+        early, and the last step of any other. A student's is its last: soft labels on many texts
+        do not overfit, so its best would only be the luckiest on the held-out rows.
         """
-        return self.chosen.own_checkpoint(which)
+        stage = self.chosen
+        return stage.own_checkpoint(which or (None if stage is self else "last"))
 
     def own_checkpoint(self, which: str | None = None) -> Checkpoint:
         last = self.checkpoints.latest()
