@@ -135,7 +135,7 @@ class _Stages:
         self_trains = (
             asked.self_training == "always"
             or bool(asked.unlabeled_file)
-            or self_training.is_worthwhile(self._judge, self._data, run.own_checkpoint())
+            or self_training.is_worthwhile(self._judge, self._data, run)
         )
         Outcome(run.own_checkpoint("last").weights_sha256, self_trains).write(run.outcome_file)
         if not self_trains:

@@ -26,6 +26,7 @@ from bertpre.pretrained.reading import open_model
 from bertpre.progress import Progress
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.folder import Run
+from bertpre.run.metrics import read_records
 from bertpre.tasks import task_of
 from bertpre.tasks.calibration import best_weights
 from bertpre.tasks.scoring import compare
@@ -49,8 +50,13 @@ class Lesson(NamedTuple):
     record: dict[str, Any]
 
 
-def is_worthwhile(judge: Judge, data: TaskData, first: Checkpoint) -> bool:
-    rows = data.validation
+def is_worthwhile(judge: Judge, data: TaskData, run: Run) -> bool:
+    if (epochs := read_records(run.metrics)[-1]["epoch"]) < 1:
+        log.info(
+            "The first model has had only %.2f epochs, so it gets the rest of the time.", epochs
+        )
+        return False
+    rows, first = data.validation, run.own_checkpoint()
     sides = judge.predict(first, rows), judge.baseline(data.first_rows)(rows)
     ours, theirs = (judge.score(x, rows) for x in sides)
     compared = compare((data.task, sides[0]), (data.task, sides[1]), rows.targets, data.headline)
