@@ -62,6 +62,12 @@ def bert_tiny():
     return name
 
 
+@pytest.fixture
+def compiled(monkeypatch):
+    """For one test of a module that is not marked."""
+    monkeypatch.setattr(tf, "function", COMPILING)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def compiled_if_marked(request):
     with pytest.MonkeyPatch.context() as patch:

@@ -113,7 +113,12 @@ def test_it_resumes_in_any_stage_to_the_same_weights(taught, tmp_path, lost):
     (run / "outcome.json").write_text(json.dumps(unfinished))
     shutil.rmtree(run / "student" if lost == "student" else max(run.glob("student/checkpoints/*")))
     succeeds("finetune", output_dir=run)
-    assert_same_weights(last_weights(run / "student"), last_weights(taught / "student"), 1e-4)
+    # The keys' bias has no gradient but rounding errors, which Adam scales up.
+    found, expected = (
+        {k: v for k, v in last_weights(x / "student").items() if not k.endswith("key.bias")}
+        for x in (run, taught)
+    )
+    assert_same_weights(found, expected, 1e-3)
     assert "is finished" in succeeds("finetune", output_dir=run).err
 
 

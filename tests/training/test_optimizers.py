@@ -93,6 +93,7 @@ def test_muon_moves_a_matrix_along_its_orthogonalized_gradient_and_a_bias_by_ada
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.06)])
+@pytest.mark.usefixtures("compiled")
 def test_muon_on_stacked_matrices_is_that_of_keras_on_each(precision, tolerance):
     shapes = {"a": (6, 4), "b": (6, 4), "wide": (4, 6), "square": (4, 4), BIAS: (4,)}
     start = {name: RNG.normal(size=shape) for name, shape in shapes.items()}
