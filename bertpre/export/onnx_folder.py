@@ -110,7 +110,12 @@ def _quantized(model: Any) -> Any:
 
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.onnx")
-        quantize_dynamic(model, path, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+        disabled = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # it gives advice that a user cannot act on
+        try:
+            quantize_dynamic(model, path, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+        finally:
+            logging.disable(disabled)
         return onnx.load(path)
 
 
