@@ -23,11 +23,11 @@ def spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
         return [[index] for index in range(len(old))] + old_spellings(old, new)
     texts = [token.replace(SPACE, " ") for token in new.tokens]
     is_text = new.is_ordinary.copy()
-    for index in np.flatnonzero(new.is_byte):  # as `<0x41>`; beyond ASCII it is part of a character
+    for index in np.flatnonzero(new.is_byte).tolist():  # as `<0x41>`; past ASCII, no character
         byte = int(new.tokens[index][3:5], 16)
         texts[index], is_text[index] = chr(byte), byte < 0x80
     found = _encode(old, texts)
-    inner = [index for index in np.flatnonzero(is_text) if not texts[index].startswith(" ")]
+    inner = [at for at in np.flatnonzero(is_text).tolist() if not texts[at].startswith(" ")]
     for anchor in _ANCHORS:
         (first,) = _encode(old, [f" {anchor}"])
         rows, left = _encode(old, [f" {anchor}{texts[index]}" for index in inner]), []
