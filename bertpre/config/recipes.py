@@ -67,7 +67,9 @@ def finetuning(model: BertConfig, steps: float, task: str | None, is_embedder: b
     return _adamw(_rounded(learning_rate), math.ceil(0.06 * steps))
 
 
-def finetuning_batch_size(model: BertConfig, examples: int) -> int:
+def finetuning_batch_size(model: BertConfig, examples: int, task: str | None) -> int:
+    if task == "embedding" and examples < 2000:
+        return 32  # the batch is its negatives
     return 16 if examples < 2000 else 64 if examples >= 15_000 and model.hidden_size <= 256 else 32
 
 

@@ -246,7 +246,8 @@ def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
     model = dataclasses.replace(start.config, vocab_size=data.vocab_size, **dropouts)
 
     has_length = values["num_train_steps"] or values["num_train_epochs"]  # which assume 32
-    batch_size = 32 if has_length else recipes.finetuning_batch_size(model, data.examples)
+    usual_size = recipes.finetuning_batch_size(model, data.examples, values["task"])
+    batch_size = 32 if has_length else usual_size
     usual_length = math.ceil(data.tokens / data.examples)
 
     def steps_in_minutes(size: int) -> float:

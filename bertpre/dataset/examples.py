@@ -15,12 +15,12 @@ _WORTH_A_SHAPE = 0.12  # the fraction of tokens that one more compiled shape mus
 
 
 class TaskBatch(NamedTuple):
-    """An example has one sequence, or several: a long text's windows, or a query and its answer."""
+    """An example has one sequence, or several: a long text's windows."""
 
     token_ids: np.ndarray  # [batch, sequences, length]
     type_ids: np.ndarray  # [batch, sequences, length]
     position_ids: np.ndarray  # [batch, sequences, length]
-    sequence_ids: np.ndarray  # [batch, sequences, length] 1, or 0 for padding
+    sequence_ids: np.ndarray  # [batch, sequences, length] which packed text, from 1; 0 is padding
     targets: np.ndarray  # [batch, ...] as the task has them
 
 
@@ -56,12 +56,36 @@ class Examples:
         count, length = self.shape(size)
         is_there = np.arange(count) < np.where(indexes >= 0, self._counts[indexes], 0)[:, None]
         chosen = np.where(is_there, self._firsts[indexes][:, None] + np.arange(count), -1)
+        return self._batch(indexes, chosen, length)
+
+    def _batch(self, indexes: np.ndarray, chosen: np.ndarray, length: int) -> TaskBatch:
+        """`chosen` [batch, sequences] are the sequences of those examples."""
         if self._by_token:
             targets = self.sequences.padded(self._targets, chosen[:, 0], length, NO_TARGET)
         else:
             targets = self._targets[indexes]
             targets[indexes < 0] = 0
         return TaskBatch(*self.sequences.inputs(chosen, length), targets)
+
+
+class PackedExamples(Examples):
+    """An example's texts lie end to end in one sequence, so a short query costs little."""
+
+    def __init__(self, sequences: Sequences, targets: np.ndarray, texts: int) -> None:
+        super().__init__(sequences, targets, texts)
+        self.texts, self.sizes = texts, sequences.lengths.reshape(-1, texts).sum(axis=1)
+
+    def shape(self, size: int) -> tuple[int, int]:
+        return 1, size
+
+    def batch(self, indexes: np.ndarray, size: int) -> TaskBatch:
+        numbers = np.arange(self.texts, dtype=np.int32)
+        chosen = np.where(indexes[:, None] >= 0, self._firsts[indexes, None] + numbers, -1)
+        apart = self._batch(indexes, chosen, min(size, self._longest))
+        apart = apart._replace(sequence_ids=apart.sequence_ids * (numbers[:, None] + 1))
+        joined = [x.reshape(len(indexes), 1, -1) for x in apart[:4]]
+        order = np.argsort(joined[3] == 0, kind="stable")[..., :size]  # the padding goes last
+        return TaskBatch._make([*(np.take_along_axis(x, order, -1) for x in joined), apart.targets])
 
 
 class Buckets:

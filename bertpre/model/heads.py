@@ -129,3 +129,13 @@ class TaskModel(Module):
         features = Features(states, pooled, tokens.sequence_ids)
         probability = self.config.hidden_dropout_prob
         return self.head.logits(features, lambda x: dropout(x, probability, head_key))
+
+    def by_text(self, tokens: Tokens, texts: int, key: Key = None) -> tf.Tensor:
+        """[batch, texts, hidden] For a pooling head, and so many texts packed in each sequence."""
+        states, vectors = self.encoder(tokens, key=key).hidden_states[-1], []
+        for number in range(1, texts + 1):
+            own, read = tf.cast(tokens.sequence_ids == number, tf.int32), states
+            if self.head.reads_only_cls:
+                read = tf.gather(states, tf.argmax(own, axis=1)[:, None], batch_dims=1)
+            vectors.append(self.head.logits(Features(read, None, own), lambda x: x))
+        return tf.stack(vectors, axis=1)

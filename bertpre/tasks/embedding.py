@@ -14,7 +14,7 @@ import numpy as np
 
 from bertpre.config import BertConfig, ReadingConfig
 from bertpre.config.resolved import TaskSettings
-from bertpre.dataset.examples import Examples
+from bertpre.dataset.examples import Examples, PackedExamples
 from bertpre.dataset.labelled import Columns, Labelled, text_key
 from bertpre.dataset.related import RelatedTexts, looks_related, named_columns, read_related
 from bertpre.dataset.search import SearchSet, is_search_folder, read_search_set
@@ -101,7 +101,7 @@ class Embedding(Task):
         )
         same = np.array([numbers.setdefault(text_key(x), len(numbers) + 1) for x in texts])
         targets = np.c_[data.targets, same.reshape(len(data), -1)].astype(np.float32)
-        return Examples(encoding.cut([texts]), targets, len(data.texts))
+        return PackedExamples(encoding.cut([texts]), targets, len(data.texts))
 
     def make_head(self, config: BertConfig, dtype: str = "float32") -> "Head":
         from bertpre.model.heads import PoolingHead

@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config.resolved import Training
-from bertpre.dataset.examples import Buckets, Examples, TaskBatch
+from bertpre.dataset.examples import Buckets, Examples, PackedExamples, TaskBatch
 from bertpre.dataset.labelled import Labelled
 from bertpre.dataset.sequences import Encoding
 from bertpre.model import layers
 from bertpre.model.dropout import Key, repeat_key
 from bertpre.model.encoder import Tokens
+from bertpre.model.heads import TaskModel
 from bertpre.model.initialization import TOKEN_TABLE
 from bertpre.model.runner import Runner
 from bertpre.pretrained.bert import Weights
@@ -31,7 +32,7 @@ class FinetuningTask:
 
     def __init__(
         self,
-        model: layers.Module,
+        model: TaskModel,
         task: Task,
         examples: Examples,
         heldout: Labelled,
@@ -72,8 +73,11 @@ class FinetuningTask:
     def outputs(self, batch: TaskBatch, key: Key = None) -> tf.Tensor:
         size, sequences, length = keras.ops.shape(batch.token_ids)
         tokens = Tokens(*(tf.reshape(x, [-1, length]) for x in batch[:4]))
-        found = self.model(tokens, key=repeat_key(key, sequences))  # [batch * sequences, ...]
-        found = tf.reshape(found, [size, sequences, *keras.ops.shape(found)[1:]])
+        if isinstance(self._examples, PackedExamples):
+            found = self.model.by_text(tokens, self._examples.texts, key)
+        else:
+            found = self.model(tokens, key=repeat_key(key, sequences))  # [batch * sequences, ...]
+            found = tf.reshape(found, [size, sequences, *keras.ops.shape(found)[1:]])
         return self._task.pool(found, batch.sequence_ids)
 
     def losses(self, outputs: tf.Tensor, batch: TaskBatch) -> tf.Tensor:
@@ -85,7 +89,7 @@ class FinetuningTask:
         return {"loss": tf.reduce_sum(self.losses(self.outputs(batch, key), batch))}
 
     def counts(self, batch: TaskBatch) -> dict[str, tf.Tensor]:
-        real = tf.cast(batch.sequence_ids, tf.float32)  # [batch, sequences, length]
+        real = tf.cast(batch.sequence_ids > 0, tf.float32)  # [batch, sequences, length]
         weights = self._task.example_weights(batch.targets, self._class_weights)
         return {"loss": tf.reduce_sum(real[:, 0, 0] * weights), "tokens": tf.reduce_sum(real)}
 
