@@ -43,8 +43,11 @@ class Runner:
         order, done = np.argsort(-sequences.lengths, kind="stable"), 0
         while done < len(order):
             length = int(sequences.lengths[order[done]])
-            indexes = order[done : done + min(self._batch_size, max(4, _BATCH_TOKENS // length))]
-            outputs = self._run(sequences.inputs(indexes, length))
+            size = min(self._batch_size, max(4, _BATCH_TOKENS // length))
+            indexes = order[done : done + size]
+            # oneDNN keeps megabytes for each shape, so a last batch is filled up with repeats.
+            filled = np.resize(indexes, size) if done else indexes
+            outputs = self._run(sequences.inputs(filled, length))[: len(indexes)]
             if self._name and not np.isfinite(outputs).all():
                 raise UserError(
                     f"{self._name} gives numbers that are not finite, so its weights are damaged. "
