@@ -82,9 +82,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt $(if $(GPU_EXTRA),$(VENV)/.gp
 	@touch $@
 
 # On Linux, PyPI's torch brings its own cuDNN and NCCL, which overwrite those that TensorFlow loads.
+# seqeval has no wheel, and an older pip fails to build it without --use-pep517.
 $(VENV)/.installed-dev: $(VENV)/.installed
 	@echo "Installing what the tests and benchmarks need"
 	@test "$$(uname)" != Linux || $(PIP) --no-deps $(CPU_TORCH) 2>/dev/null \
 		|| $(PIP) --no-deps $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu
-	@$(PIP) --editable '.[dev]'
+	@$(PIP) --use-pep517 --editable '.[dev]'
 	@touch $@

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from seqeval.metrics import f1_score
 
 from bertpre.config import ReadingConfig
 from bertpre.dataset.questions import Answer, Question
@@ -58,10 +59,9 @@ def test_entities_cover_whole_words_and_leave_particles_out(caplog):
 
 @given(st.lists(st.tuples(*[st.sampled_from([*LABELS, "E-X", "S-Y"])] * 2), min_size=1))
 def test_entity_f1_is_seqevals(pairs):
-    metrics = pytest.importorskip("seqeval.metrics")
     true, found = map(list, zip(*pairs, strict=True))
     scores = tag_scores(tagged(true), [tagged(found).texts[0].spans])
-    assert scores["entity_f1"] == pytest.approx(metrics.f1_score([true], [found], zero_division=0))
+    assert scores["entity_f1"] == pytest.approx(f1_score([true], [found], zero_division=0))
 
 
 def test_the_crf_tags_the_example():
