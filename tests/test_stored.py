@@ -1,6 +1,8 @@
 """What an earlier release stored must open in this one. tests/stored/ is never regenerated.
 
 A new format version gets a folder of its own there, from scripts/store_version.py.
+The runs name the scratch folder they were made in, which is gone: so they also stand for a run
+whose inputs have moved. Those paths cannot be edited, because a checkpoint's state has a checksum.
 """
 
 import json
