@@ -104,7 +104,7 @@ def _native_stderr_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _out_of_reach(*modules: str) -> Iterator[None]:
-    """Keras imports these if it can, for features that bertpre does not use. It takes a second."""
+    """Keras imports these if it can, for features that bertpre does not use. That takes 2 s."""
     hidden = [name for name in modules if name not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
@@ -135,7 +135,7 @@ def load_tensorflow(verbose: bool) -> None:
     if verbose:
         return
     warnings.simplefilter("ignore")
-    with _out_of_reach("matplotlib.pyplot", "sklearn"):
+    with _out_of_reach("matplotlib.pyplot", "scipy.signal", "sklearn"):
         import_tensorflow_quietly()
     for name in ("tensorflow", "absl", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
