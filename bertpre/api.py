@@ -1,6 +1,5 @@
 """The functions of the Python API. Progress goes to the `bertpre` logger, at INFO."""
 
-import gc
 import os
 from typing import Any
 
@@ -13,6 +12,7 @@ from bertpre.pretrained.reading import open_model
 from bertpre.report.history import read_history
 from bertpre.report.summary import summary
 from bertpre.run.folder import Result, Run
+from bertpre.training.graphs import graphs_freed
 
 
 class _DisplayedResult(Result):
@@ -23,11 +23,6 @@ class _DisplayedResult(Result):
         return summary(read_history(run), run.report) if run.kind else None
 
 
-def _finished(result: Result) -> Result:
-    gc.collect()  # the run's graphs are cycles, which hold its weights and optimizer state
-    return _DisplayedResult(**vars(result))
-
-
 def pretrain(config: Config, output_dir: str | os.PathLike[str], *, texts: Any = None) -> Result:
     """Does what `bertpre pretrain` does, with a flag for each setting that was given.
 
@@ -35,7 +30,8 @@ def pretrain(config: Config, output_dir: str | os.PathLike[str], *, texts: Any =
     """
     run = Run(output_dir)
     given = settings_with_data(run, config, {"texts": texts})
-    return _finished(pretraining.pretrain(plan_pretraining(run, given)))
+    with graphs_freed():
+        return _DisplayedResult(**vars(pretraining.pretrain(plan_pretraining(run, given))))
 
 
 def fine_tune(
@@ -53,7 +49,8 @@ def fine_tune(
     """
     run = Run(output_dir)
     given = settings_with_data(run, config, {"train": train, "eval": eval, "unlabeled": unlabeled})
-    return _finished(finetuning.finetune(plan_finetuning(run, given)))
+    with graphs_freed():
+        return _DisplayedResult(**vars(finetuning.finetune(plan_finetuning(run, given))))
 
 
 def load(name: str | os.PathLike[str]) -> Model:

@@ -32,6 +32,7 @@ from bertpre.progress import Progress
 from bertpre.tasks import Task, embedding_task, inputs, scoring, task_of
 from bertpre.tasks.base import Row
 from bertpre.tasks.pretraining import Evaluator
+from bertpre.training.graphs import graphs_freed
 
 log = logging.getLogger(__name__)
 
@@ -182,7 +183,8 @@ class Model:
         with _as_file([data] if isinstance(data, str) else data) as path:
             if not scored_task(self._pretrained):
                 corpus = CorpusConfig(input_file=(str(path),), text_column=text_column)
-                metrics = evaluate(self._pretrained, corpus, None, _PRETRAINING_BATCH_SIZE)
+                with graphs_freed():
+                    metrics = evaluate(self._pretrained, corpus, None, _PRETRAINING_BATCH_SIZE)
                 return {name: value for name, value in metrics.items() if name != "corpus"}
             scores = self._evaluate(
                 path, ReadingConfig(text_column=text_column), label_column or ""

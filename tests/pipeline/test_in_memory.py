@@ -1,5 +1,6 @@
 """Frames for files, streams, and the folder that is served."""
 
+import gc
 import io
 import json
 import logging
@@ -148,3 +149,12 @@ def test_a_table_of_one_row_on_standard_input_is_a_table(monkeypatch):
     with streams.input_file("-") as name:
         (part,) = inputs.from_file(name, ReadingConfig(), None).parts
     assert part.texts == [["It is late"]]
+
+
+def test_a_run_leaves_no_graph_behind_to_hold_its_weights(run):
+    def graphs():
+        return [x for x in gc.get_objects() if type(x).__name__ == "FuncGraph"]
+
+    before = graphs()
+    assert api.pretrain(api.Config(num_train_steps=41), run).step == 41
+    assert [x.name for x in graphs() if x not in before] == []
