@@ -1,7 +1,6 @@
 """What each part of the recipe is worth: held-out figures after the same tokens without it."""
 
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import common
@@ -14,7 +13,6 @@ _FAST_BUT_FOR_THE_START = (
 )
 CHANGES = {
     "none": "",
-    "another seed": "--random_seed=1",
     "no co-occurrence counts": "--nocooccurrence_init",
     "the whole vocabulary in each softmax": "--softmax_samples=0",
     "classic initial weights": f"--recipe=classic {_FAST_BUT_FOR_THE_START}",
@@ -27,20 +25,24 @@ CHANGES = {
 
 
 def main() -> None:
-    parser = corpus_parser(__doc__)
-    parser.add_argument("--tokens", type=float, default=1e6)
+    add = (parser := corpus_parser(__doc__)).add_argument
+    add("--tokens", type=float, default=1e6)
+    add("--changes", nargs="+", choices=CHANGES, default=list(CHANGES))
+    add("--seeds", type=int, default=1)
     options = parser.parse_args()
-    # Nothing is timed, so two runs go at once.
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+    runs = [(change, seed) for change in options.changes for seed in range(options.seeds)]
+    with tempfile.TemporaryDirectory() as scratch:
         arena = Arena(options, Path(scratch))
-        points = pool.map(
-            lambda flags: arena.ours(options.tokens, *flags.split()), CHANGES.values()
-        )
-        rows = [
-            [name, f"{point['mlm_loss']:.2f}", f"{point['nsp_accuracy']:.1%}"]
-            for name, point in zip(CHANGES, points, strict=True)
-        ]
-    common.print_table(["change", "MLM loss", "NSP accuracy"], rows)
+
+        def row(pin: common.Pin, run: tuple[str, int]) -> list[object]:
+            change, seed = run
+            flags = [*CHANGES[change].split(), f"--random_seed={seed}"]
+            point = arena.ours(options.tokens, *flags, pin=pin)
+            figures = f"{point['mlm_loss']:.2f}", f"{point['nsp_accuracy']:.1%}"
+            return [change, seed, f"{point['tokens'] / 1e6:.2f}M", *figures]
+
+        rows = common.one_on_each_core(row, runs)
+    common.print_table(["change", "seed", "tokens", "MLM loss", "NSP accuracy"], rows)
 
 
 if __name__ == "__main__":

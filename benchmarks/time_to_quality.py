@@ -10,10 +10,12 @@ import json
 import os
 import tempfile
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import transformers
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks import common, peers
@@ -46,10 +48,10 @@ class Arena:
         batches = Batches(self.store.train, self.tokenizer, self.config.examples, seed=0)
         self._tokens_in_epoch = 128 * batches.epochs.rows_in_epoch
 
-    def ours(self, tokens: float, *flags: str) -> dict[str, float]:
+    def ours(self, tokens: float, *flags: str, pin: Sequence[str] = ()) -> dict[str, float]:
         run = Path(tempfile.mkdtemp(dir=self._scratch))
         budget = {"num_train_epochs": tokens / self._tokens_in_epoch, "output_dir": run}
-        argv = common.command("pretrain", *flags, **self._text, **budget)
+        argv = [*pin, *common.command("pretrain", *flags, **self._text, **budget)]
         seconds = common.timed(argv, env=os.environ | {"TF_XLA_FLAGS": ""})  # it compiles afresh
         with self._loading:
             model = transformers.BertForPreTraining.from_pretrained(run / "export").to(peers.DEVICE)
@@ -70,6 +72,10 @@ def plot(curves: dict[str, list[Point]], path: str) -> None:
             axes.plot([x[name] for x in points], losses, "o-", ms=4, label=_NAMES[who])
         axes.axhline(baseline, color="grey", ls=":", label="unigram baseline")
         axes.set(xscale="log", xlabel=label)
+        axes.xaxis.set(
+            major_formatter=ticker.EngFormatter(sep=""), minor_formatter=ticker.NullFormatter()
+        )
+        axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("held-out MLM loss")
     panels[0].legend(frameon=False)
