@@ -20,6 +20,7 @@ _LADDER = [
 ]
 _EVEN_PARAMETERS = 2.5e6  # an encoder of this size needs as many tokens; a larger one, more each
 _MOST_TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
+_HEAD_START = 5e5  # tokens that a model need not see, since it starts from counts
 _USEFUL_EPOCHS, _TOKENS_PER_ENTRY = 10, 100
 _MINUTES_WITHOUT_BUDGET = 20
 
@@ -62,4 +63,4 @@ def choose_sizes(values: Mapping[str, Any], text_tokens: int, hardware: Hardware
 def _tokens_needed(model: BertConfig) -> float:
     hidden = model.hidden_size
     encoder = model.num_hidden_layers * hidden * (4 * hidden + 2 * model.intermediate_size)
-    return encoder * min(_MOST_TOKENS_PER_PARAMETER, encoder / _EVEN_PARAMETERS)
+    return encoder * min(_MOST_TOKENS_PER_PARAMETER, encoder / _EVEN_PARAMETERS) - _HEAD_START
