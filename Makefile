@@ -27,7 +27,7 @@ pretrain: $(VENV)/.installed ## Train on INPUT=path, data_in/ or the demo; OUTPU
 	@exec $(BIN)/python -m scripts.pretrain $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the tests
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Run ruff and mypy
 	$(BIN)/ruff check .

@@ -28,6 +28,11 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest modules go first, so that no worker is left with one while the other waits."""
+    items.sort(key=lambda item: not item.get_closest_marker("compiled"))
+
+
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A finished run of 40 steps. Tests that change it take `run` instead."""
