@@ -63,4 +63,5 @@ def choose_sizes(values: Mapping[str, Any], text_tokens: int, hardware: Hardware
 def _tokens_needed(model: BertConfig) -> float:
     hidden = model.hidden_size
     encoder = model.num_hidden_layers * hidden * (4 * hidden + 2 * model.intermediate_size)
-    return encoder * min(_MOST_TOKENS_PER_PARAMETER, encoder / _EVEN_PARAMETERS) - _HEAD_START
+    needed = encoder * min(_MOST_TOKENS_PER_PARAMETER, encoder / _EVEN_PARAMETERS)
+    return max(needed - _HEAD_START, min(needed, _HEAD_START))

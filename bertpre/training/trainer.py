@@ -172,14 +172,12 @@ class Trainer:
         return self._schedule.learning_rate(state.step, self._spent(), state.rate_reduction)
 
     def _is_time_to_evaluate(self, spent_before: float) -> bool:
-        step, spent = self.state.step, self._spent()
+        step = self.state.step
         if self._config.eval_steps:
             return step % self._config.eval_steps == 0
-        if int(spent * _EVALUATIONS) == int(spent_before * _EVALUATIONS):
-            return False
-        since, left = step - self.state.evaluation.get("step", 0), step * (1 / spent - 1)
-        # The last step is always evaluated, so one just before it would say the same.
-        return min(since, 2 * left) >= _FEWEST_STEPS_BETWEEN_EVALUATIONS
+        since = step - self.state.evaluation.get("step", 0)
+        next_tenth = int(self._spent() * _EVALUATIONS) > int(spent_before * _EVALUATIONS)
+        return next_tenth and since >= _FEWEST_STEPS_BETWEEN_EVALUATIONS
 
     def _record(self, split: str, metrics: dict[str, Any], event: str) -> dict[str, Any]:
         state = self.state

@@ -189,12 +189,3 @@ def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(run, mo
     )
     assert "This run is finished" in succeeds("train", **flags).err
     assert Run(run).checkpoint().state.step == state.best_step < state.step
-
-
-def test_no_evaluation_comes_just_before_the_last_one(run):
-    shutil.rmtree(run / "checkpoints")
-    config = run / "config.toml"
-    config.write_text(config.read_text().replace("eval_steps = 20\n", ""))
-    succeeds("train", output_dir=run, num_train_steps=60)
-    # Step 54 ends a tenth, and is over 50 steps from the first evaluation.
-    assert [x["step"] for x in records(run, "eval")] == [0, 60]
