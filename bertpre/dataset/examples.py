@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,11 +25,15 @@ class TaskBatch(NamedTuple):
     targets: np.ndarray  # [batch, ...] as the task has them
 
 
+# From examples' indexes to their targets, where those of all examples would be too large to hold.
+TargetsAt = Callable[[np.ndarray], np.ndarray]
+
+
 class Examples:
     def __init__(
         self,
         sequences: Sequences,
-        targets: np.ndarray,
+        targets: np.ndarray | TargetsAt,
         counts: np.ndarray | int = 1,
         by_token: bool = False,
     ) -> None:
@@ -60,10 +65,11 @@ class Examples:
 
     def _batch(self, indexes: np.ndarray, chosen: np.ndarray, length: int) -> TaskBatch:
         """`chosen` [batch, sequences] are the sequences of those examples."""
-        if self._by_token:
-            targets = self.sequences.padded(self._targets, chosen[:, 0], length, NO_TARGET)
+        source = self._targets
+        if self._by_token and not callable(source):
+            targets = self.sequences.padded(source, chosen[:, 0], length, NO_TARGET)
         else:
-            targets = self._targets[indexes]
+            targets = source(indexes.clip(min=0)) if callable(source) else source[indexes]
             targets[indexes < 0] = 0
         return TaskBatch(*self.sequences.inputs(chosen, length), targets)
 

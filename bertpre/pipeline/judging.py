@@ -124,7 +124,8 @@ def _with_thresholds(task: TableTask, outcome: Outcome) -> TableTask:
 def _calibrated(
     outcome: Outcome, task: TableTask, logits: np.ndarray, targets: np.ndarray
 ) -> Outcome:
-    (weight,) = calibration.best_weights([logits], task.as_soft_targets(targets), task.link)
+    targets = task.as_soft_targets(targets)
+    (weight,) = calibration.best_weights([logits], targets, task.link)
     temperature, thresholds = 1 / float(np.clip(weight, 0.05, 4)), []
     if task.link == "sigmoid":
         thresholds = calibration.best_thresholds(task.soft_targets(logits / temperature), targets)

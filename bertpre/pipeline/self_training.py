@@ -200,8 +200,14 @@ def student_examples(lesson: Lesson, data: TaskData) -> Examples:
     task = data.task
     assert isinstance(task, TableTask)
     texts = [[*a, *b] for a, b in zip(lesson.texts, data.train.texts, strict=True)]
-    targets = [task.soft_targets(lesson.logits), task.as_soft_targets(data.train.targets)]
-    return task.examples_of(texts, np.concatenate(targets), data.encoding)
+    taught = len(lesson.logits)
+
+    def targets_at(rows: np.ndarray) -> np.ndarray:
+        targets = task.as_soft_targets(data.train.targets[(rows - taught).clip(min=0)])
+        targets[rows < taught] = task.soft_targets(lesson.logits[rows[rows < taught]])
+        return targets
+
+    return task.examples_of(texts, targets_at, data.encoding)
 
 
 def student_config(

@@ -1,8 +1,9 @@
-"""Any number of labels for each text. A target is 0 or 1 for each: [examples, labels]."""
+"""Any number of labels for each text. A target is their indexes, then -1: [examples, most]."""
 
 import collections
 import logging
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -54,27 +55,36 @@ class MultiLabel(Classification):
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
         values = table.column(columns[0])
         if (flags := _flags(values)) and self.labels == list(map(str, range(len(flags[0])))):
-            return np.array(flags, np.float32)
-        targets = np.zeros((len(values), len(self.labels)), np.float32)
+            return as_targets([np.flatnonzero(row) for row in flags])
         if len(columns) == 1:
             # A row that truly has none of the labels says so with an empty list.
             names = [names_in(value) if as_name(value) else [""] for value in values]
-            for row, indexes in enumerate(self._indexes(names, table)):
-                targets[row, indexes] = 1
-            return targets
+            return as_targets([sorted(set(x)) for x in self._indexes(names, table)])
+        places: list[list[int]] = [[] for _ in values]
         for place, column in enumerate(columns):
             for row, name in enumerate(map(as_name, table.column(column))):
                 if name.lower() not in YES_OR_NO:
                     raise bad_label(table, row, name, "is not 0 or 1.")
-                targets[row, place] = YES_OR_NO[name.lower()]
-        return targets
+                if YES_OR_NO[name.lower()]:
+                    places[row].append(place)
+        return as_targets(places)
+
+    def training_targets(self, targets: np.ndarray) -> np.ndarray:
+        """[examples, labels] 0 or 1."""
+        marks = np.zeros((len(targets), len(self.labels) + 1), np.float32)
+        np.put_along_axis(marks, targets, 1, axis=1)
+        return marks[:, :-1]
 
     def never_held_out(self, targets: np.ndarray) -> np.ndarray:
-        return targets.argmax(axis=0)
+        """The first example of each label, and the very first for a label that has none."""
+        labels, places = np.unique(targets, return_index=True)
+        firsts = np.zeros(len(self.labels) + 1, int)
+        firsts[labels] = places // targets.shape[1]
+        return firsts[:-1]
 
     def _balanced_weights(self, targets: np.ndarray) -> np.ndarray:
         """Each weighs a label's positive examples against its negative ones."""
-        counts = np.maximum(targets.sum(axis=0, dtype=float), 1)
+        counts = np.bincount(targets[targets >= 0], minlength=len(self.labels)).clip(min=1)
         return np.maximum(len(targets) - counts, 1) / counts
 
     def _indicators(self, targets: Any) -> Any:
@@ -86,7 +96,7 @@ class MultiLabel(Classification):
         return expit(logits).astype(np.float32)
 
     def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
-        return targets.astype(np.float32)
+        return self.training_targets(targets)
 
     def linear_model(self) -> Any:
         from sklearn.multiclass import OneVsRestClassifier
@@ -100,28 +110,31 @@ class MultiLabel(Classification):
         thresholds = np.array(self.spec.options.get("thresholds") or 0.5)
         return logits - np.log(thresholds / (1 - thresholds))
 
+    def _marks(self, logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """[examples, labels] what is true, and what is predicted."""
+        return self.training_targets(targets) > 0, self._margins(logits) > 0
+
     def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
         from sklearn.metrics import multilabel_confusion_matrix
 
-        true, found = targets > 0, self._margins(logits) > 0
+        true, found = self._marks(logits, targets)
         matrices = multilabel_confusion_matrix(true, found)  # [labels, truth, said]
         return self._scores(true, found) | {"confusion_matrix": matrices.tolist()}
 
     def _correctness(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
         from scipy.sparse import csr_array
 
-        return csr_array(targets > 0, dtype=float), csr_array(
-            self._margins(logits) > 0, dtype=float
-        )
+        true, found = self._marks(logits, targets)
+        return csr_array(true, dtype=float), csr_array(found, dtype=float)
 
     def calibration_error(self, logits: np.ndarray, targets: np.ndarray) -> float | None:
-        return calibration_error(self.soft_targets(logits), targets > 0)
+        return calibration_error(self.soft_targets(logits), self.training_targets(targets) > 0)
 
     def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return (self._margins(logits) * np.where(targets > 0, -1, 1)).max(axis=1)
+        return (self._margins(logits) * (1 - 2 * self.training_targets(targets))).max(axis=1)
 
     def label_of(self, target: np.ndarray) -> Any:
-        return [self.labels[index] for index in np.flatnonzero(target > 0)]
+        return [self.labels[index] for index in target[target >= 0]]
 
     def score_name(self, is_weighted: bool) -> str:
         return "macro_f1"
@@ -133,9 +146,16 @@ class MultiLabel(Classification):
         return float(np.mean(2 * counts / (examples + counts))) if len(counts) else 0.0
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
-        return self._rows(
-            list(map(self.label_of, self._margins(logits))), self.soft_targets(logits)
-        )
+        given = [self.label_of(np.flatnonzero(row > 0)) for row in self._margins(logits)]
+        return self._rows(given, self.soft_targets(logits))
+
+
+def as_targets(indexes: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
+    """From each example's labels. Memory grows with the most that one has, not with all labels."""
+    targets = np.full((len(indexes), max([1, *map(len, indexes)])), -1, np.int32)
+    for row, own in zip(targets, indexes, strict=True):
+        row[: len(own)] = own
+    return targets
 
 
 def _flags(values: list[Any]) -> list[list[bool]] | None:

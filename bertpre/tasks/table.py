@@ -9,7 +9,7 @@ import numpy as np
 
 from bertpre.config import BertConfig, ReadingConfig
 from bertpre.config.resolved import TaskSettings
-from bertpre.dataset.examples import MOST_TRAINED_WINDOWS, Examples
+from bertpre.dataset.examples import MOST_TRAINED_WINDOWS, Examples, TargetsAt
 from bertpre.dataset.labelled import Columns, Labelled
 from bertpre.dataset.sequences import Encoding
 from bertpre.dataset.table import Table, choose_label_columns, choose_text_columns, read_table
@@ -108,9 +108,12 @@ class TableTask(Task):
         return self.training_targets(targets).astype(np.float32)
 
     def examples(self, data: Labelled, encoding: Encoding) -> Examples:
-        return self.examples_of(data.texts, self.training_targets(data.targets), encoding)
+        return self.examples_of(data.texts, self._targets_at(data), encoding)
 
-    def examples_of(self, texts: Columns, targets: np.ndarray, encoding: Encoding) -> Examples:
+    def _targets_at(self, data: Labelled) -> TargetsAt:
+        return lambda rows: self.training_targets(data.targets[rows])
+
+    def examples_of(self, texts: Columns, targets: TargetsAt, encoding: Encoding) -> Examples:
         if not self.spec.options.get("windows"):
             return Examples(encoding.cut(texts), targets)
         sequences, counts = encoding.windows(texts[0])
@@ -148,10 +151,10 @@ class TableTask(Task):
         """The estimator of scikit-learn that TF-IDF feeds."""
 
     def tfidf(self, train: Labelled, is_weighted: bool = False) -> Tfidf:
-        targets, model = self.training_targets(train.targets), self.linear_model()
+        model = self.linear_model()
         if is_weighted and "class_weight" in model.get_params():  # as macro-F1 then decides
             model.set_params(class_weight="balanced")
-        return Tfidf(train.texts, targets, len(self.labels), model)
+        return Tfidf(train.texts, self._targets_at(train), len(self.labels), model)
 
     def baseline(self, train: Labelled) -> Callable[[Labelled], np.ndarray]:
         model = self.tfidf(train).fit(np.arange(len(train)))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bertpre.dataset.examples import TargetsAt
 from bertpre.dataset.labelled import Columns
 
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_TARGETS = 100_000, 40_000_000, 4_000_000
@@ -63,15 +64,16 @@ def _joined(parts: list[Any], rows: int) -> Any:
 class Tfidf:
     """Its scores are [examples, labels], like logits. A very large table is sampled."""
 
-    def __init__(self, columns: Columns, targets: np.ndarray, labels: int, estimator: Any) -> None:
+    def __init__(self, columns: Columns, targets: TargetsAt, labels: int, estimator: Any) -> None:
         characters = sum(len(text) for texts in columns for text in texts)
-        fraction = min(_MOST_CHARACTERS / max(characters, 1), _MOST_TARGETS / targets.size)
-        count = min(_MOST_ROWS, len(targets), int(fraction * len(targets)) + 1)
-        self.rows = np.sort(np.random.default_rng(0).permutation(len(targets))[:count])
+        rows, width = len(columns[0]), targets(np.arange(1)).size
+        fraction = min(_MOST_CHARACTERS / max(characters, 1), _MOST_TARGETS / (rows * width))
+        count = min(_MOST_ROWS, rows, int(fraction * rows) + 1)
+        self.rows = np.sort(np.random.default_rng(0).permutation(rows)[:count])
         most = _MOST_COEFFICIENTS // (2 * len(columns) * labels)
         self._features = _Features([texts[i] for texts in columns for i in self.rows], most)
         self._matrix = _joined(self._features.fitted, count)
-        self._targets, self._labels, self._estimator = targets[self.rows], labels, estimator
+        self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
 
     def fit(self, rows: np.ndarray) -> Self:
         """On those of these rows that are in the sample."""

@@ -4,13 +4,14 @@ from scipy.special import expit, softmax
 
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks import calibration, scoring, task_class
+from bertpre.tasks.multi_label import as_targets
 
 RNG = np.random.default_rng(0)
 LOGITS = 2 * RNG.normal(size=(4000, 3))
 CLASSES = (LOGITS + RNG.gumbel(size=LOGITS.shape)).argmax(axis=1)[:, None]  # drawn by their softmax
 TARGETS = {
     "classification": CLASSES,
-    "multi_label": 1.0 * (RNG.random(LOGITS.shape) < expit(LOGITS)),
+    "multi_label": as_targets([*map(np.flatnonzero, RNG.random(LOGITS.shape) < expit(LOGITS))]),
     "regression": LOGITS[:, :1] + RNG.normal(size=(4000, 1)),
 }
 
@@ -59,7 +60,7 @@ def test_tfidf_learns_a_word_in_a_script_without_spaces(name):
 
     marks = np.arange(60) % 3
     texts = [f"今天{'猫狗鸟'[mark]}很好{number}" for number, mark in enumerate(marks)]
-    targets = {"classification": marks[:, None], "multi_label": np.eye(3)[marks]}
+    targets = {"classification": marks[:, None], "multi_label": marks[:, None]}
     data = Labelled([texts], targets.get(name, 1.0 * marks[:, None]), texts)
     found = task(name).baseline(data.take(np.arange(45)))(heldout := data.take(np.arange(45, 60)))
     assert task(name).metrics(found, heldout.targets)[task(name).headline(False)] > 0.95

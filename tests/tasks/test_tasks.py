@@ -63,12 +63,14 @@ def test_class_metrics_and_weights_are_those_worked_out_by_hand():
 
 
 def test_multi_label_and_regression_metrics_are_those_worked_out_by_hand():
-    multi_label, true = task("multi_label", "ab"), np.array([[1, 0], [1, 1], [0, 0]])
+    multi_label, true = task("multi_label", "ab"), np.array([[0, -1], [0, 1], [-1, -1]])
     found = multi_label.metrics(np.array([[1, -1], [1, -1], [1, -1]]), true)
     assert (found["accuracy"], found["macro_f1"]) == pytest.approx((1 / 3, (0.8 + 0) / 2))
     assert found["confusion_matrix"] == [[[0, 1], [0, 2]], [[2, 0], [1, 0]]]
     assert multi_label.constant_score(found, "macro_f1") == pytest.approx((0.8 + 0.5) / 2)
     assert multi_label.class_weights("balanced", true).tolist() == [0.5, 2]
+    assert multi_label.training_targets(true).tolist() == [[1, 0], [1, 1], [0, 0]]
+    assert task("multi_label").never_held_out(true[::-1]).tolist() == [1, 1, 0]
 
     values, cubes = np.array([[1.0], [2], [3]]), np.array([[1.0], [8], [27]])
     pearson = np.corrcoef(values[:, 0], cubes[:, 0])[0, 1]
@@ -114,7 +116,7 @@ def targets_of(tmp_path, values):
 
 
 def test_lists_of_labels_are_read_by_name_and_lists_of_flags_by_place(tmp_path):
-    expected = [[1, 0, 0], [0, 1, 1]]
+    expected = [[0, -1], [1, 2]]
     by_name, by_place = ["['a']", "['b' 'c']"], ["[1, 0, 0]", "[0. 1. 1.]"]
     assert targets_of(tmp_path, by_name) == ("multi_label", ["a", "b", "c"], expected)
     assert targets_of(tmp_path, by_place) == ("multi_label", ["0", "1", "2"], expected)
