@@ -11,6 +11,7 @@ from pathlib import Path
 
 import transformers
 
+from bertpre import load
 from bertpre.run.metrics import read_records
 
 STORED = Path("tests/stored")
@@ -25,6 +26,31 @@ MORE = [
     """finetune --model=pretrained --train_file=t.csv --output_dir=self_trained --self_training
     --learning_rate=0.03 --train_batch_size=8 --num_train_steps=30""",
 ]
+# By the run's name: its training file, and what it is asked to predict.
+TASKS = {
+    "tagging": ("entities.conll", [["Mara Lindqvist lives in Oslo."]]),
+    "answering": ("questions.jsonl", [["When was it founded?"], ["It was founded in 1961."]]),
+    "embedding": ("pairs.csv", [["my printer is slow"], ["Restart the printer."]]),
+}
+_VIEWS = shutil.ignore_patterns("english.txt", "tensorboard", "report.html")
+
+
+def bertpre(command: str, work: Path) -> None:
+    subprocess.run([sys.executable, "-m", "bertpre", *command.split()], cwd=work, check=True)
+
+
+def store_tasks(work: Path, folder: Path) -> None:
+    """Fine-tunes `work`'s pretrained run for each of the other tasks, and keeps its predictions."""
+    expected = {}
+    for name, (file, texts) in TASKS.items():
+        shutil.copy(Path("examples", file), work)
+        flags = "--learning_rate=0.02 --train_batch_size=8 --num_train_steps=400 --eval_steps=400"
+        bertpre(
+            f"finetune --model=pretrained --train_file={file} --output_dir={name} {flags}", work
+        )
+        shutil.copytree(work / name, folder / name, ignore=_VIEWS)
+        expected[name] = {"texts": texts, "predicted": load(work / name).predict(*texts)}
+    (folder / "predictions.json").write_text(json.dumps(expected) + "\n")
 
 
 def main(version: str) -> None:
@@ -33,14 +59,11 @@ def main(version: str) -> None:
     shutil.copy("data_in/sample/english.txt", work)
     shutil.copy(STORED / "v1" / "t.csv", work)
 
-    def bertpre(command: str) -> None:
-        subprocess.run([sys.executable, "-m", "bertpre", *command.split()], cwd=work, check=True)
-
     for command in (PRETRAIN, FINETUNE, *MORE):
-        bertpre(command)
-    views = shutil.ignore_patterns("english.txt", "tensorboard", "report.html")
-    folder = shutil.copytree(work, STORED / work.name, ignore=views)
-    bertpre("train --output_dir=pretrained --num_train_steps=8")
+        bertpre(command, work)
+    folder = shutil.copytree(work, STORED / work.name, ignore=_VIEWS)
+    store_tasks(work, folder)
+    bertpre("train --output_dir=pretrained --num_train_steps=8", work)
 
     text, sentence = "The ferry is [MASK] today.", "The ferry."
     fill = transformers.pipeline("fill-mask", model=str(folder / "pretrained" / "export"))

@@ -85,6 +85,20 @@ def test_a_stored_teacher_and_a_stored_student_are_read(tmp_path):
     assert api.load(run / "export").predict(texts) == before
 
 
+@pytest.mark.parametrize("name", ["tagging", "answering", "embedding"])
+def test_a_stored_run_of_each_other_task_predicts_the_same_and_is_finished(name, tmp_path):
+    run = shutil.copytree(STORED / "v2" / name, tmp_path / name)
+    stored = json.loads((STORED / "v2" / "predictions.json").read_text())[name]
+
+    def nearly(rows):
+        return json.loads(json.dumps(rows), parse_float=lambda x: pytest.approx(float(x), abs=1e-4))
+
+    assert api.load(run / "export").predict(*stored["texts"]) == nearly(stored["predicted"])
+    shutil.rmtree(run / "export")
+    assert "is finished" in succeeds("finetune", output_dir=run).err
+    assert api.load(run / "export").predict(*stored["texts"]) == nearly(stored["predicted"])
+
+
 def test_every_released_name_and_flag_is_still_there():
     released = json.loads((STORED / "interface.json").read_text())
     for name in released.pop("python"):
