@@ -100,7 +100,9 @@ def _names_the_longest(row: list[str], below: list[list[str]]) -> bool:
 
 
 def _has_text_name(row: list[str]) -> bool:
-    return any(cell.strip().lower() in TEXT_NAMES for cell in row)
+    """Or a pair's two, as in `sentence1` and `sentence2`."""
+    cells = {cell.strip().lower() for cell in row}
+    return any(x in cells or {f"{x}1", f"{x}2"} <= cells for x in TEXT_NAMES)
 
 
 def _are_names(row: list[str]) -> list[bool]:

@@ -30,11 +30,13 @@ class Passage(NamedTuple):
 class Corpus:
     """The text of --input_file, or of --eval_file if `heldout`. `summary` grows with it."""
 
-    def __init__(self, config: CorpusConfig, heldout: bool = False) -> None:
+    def __init__(self, config: CorpusConfig, heldout: bool = False, flag: str = "") -> None:
+        """Errors name `flag`, if the files came from another than those two."""
         self._config = config
         self._heldout = heldout
-        self._flag = "eval_file" if heldout else "input_file"
-        files = find_files(getattr(config, self._flag), self._flag)
+        self._flag = flag or ("eval_file" if heldout else "input_file")
+        self._names = config.eval_file if heldout else config.input_file
+        files = find_files(self._names, self._flag)
         self._total_files = len(find_files([*config.input_file, *config.eval_file]).paths)
         eval_files = find_files(config.eval_file, "eval_file").paths if config.eval_file else ()
         left_out = set() if heldout else {path.resolve() for path in eval_files}
@@ -69,7 +71,7 @@ class Corpus:
                 self.summary.count_file(source)
                 self._bytes_done, self._source = self._bytes_done + path.stat().st_size, None
         if not self.summary.documents:
-            named = ", ".join(getattr(self._config, self._flag))
+            named = ", ".join(self._names)
             dropped = "; ".join(f"{n:,} {reason}" for reason, n in self.summary.dropped.items())
             detail = f" that can be used (left out: {dropped})" if dropped else ""
             raise UserError(f"--{self._flag}: {named} holds no text{detail}. Name files that do.")

@@ -61,9 +61,10 @@ def looks_related(path: str | Path, config: ReadingConfig | None = None) -> bool
         rows = first_rows(open_source(path, config or ReadingConfig(), "train_file"))
     except UserError:  # whichever reader is tried next will name the cause
         return False
-    names = tables.column_names(rows)
-    columns = named_columns(names)
-    return bool(columns) and all(x in columns or plain_name(x) == "id" for x in names)
+    columns = named_columns(names := tables.column_names(rows))
+    others = [x for x in names if x not in columns and plain_name(x) != "id"]
+    cells = (tables.text_of(tables.cell(row, name)) for name in others for row in rows)
+    return bool(columns) and not any(map(str.strip, cells))
 
 
 def read_related(
@@ -80,10 +81,7 @@ def read_related(
         path = search.find_file(path, "corpus") or path
     rows = first_rows(open_source(path, config, flag)) if path.is_file() else []
     if not rows:
-        try:
-            return _from_documents(_corpus_documents(str(path), config), name)
-        except UserError as error:  # the corpus reader names pretraining's flag
-            raise UserError(str(error).replace("--input_file", f"--{flag}")) from None
+        return _from_documents(_corpus_documents(str(path), config, flag), name)
     table = read_table(str(path), config, flag)
     columns = _text_columns(table)
     if len(columns) == 1:
@@ -208,9 +206,9 @@ def _table_documents(table: Table, column: str) -> list[Document]:
     return documents
 
 
-def _corpus_documents(name: str, config: ReadingConfig) -> list[Document]:
+def _corpus_documents(name: str, config: ReadingConfig, flag: str) -> list[Document]:
     reading = {x.name: getattr(config, x.name) for x in dataclasses.fields(ReadingConfig)}
-    corpus = Corpus(CorpusConfig(input_file=(name,), **reading))
+    corpus = Corpus(CorpusConfig(input_file=(name,), **reading), flag=flag)
     documents: list[list[str]] = []
     for passage in corpus.passages():
         if passage.opens_document:

@@ -35,7 +35,8 @@ class Unlabelled(NamedTuple):
         first = Source(find_files(self.files, "unlabeled_file").paths[0], ReadingConfig())
         names = {name for row in first_rows(first) for name in row if not name.isdecimal()}
         column = ",".join(self.text_columns) if names >= set(self.text_columns) else None
-        corpus = Corpus(CorpusConfig(input_file=self.files, text_column=column or None))
+        config = CorpusConfig(input_file=self.files, text_column=column or None)
+        corpus = Corpus(config, flag="unlabeled_file")
         deadline = time.perf_counter() + self.most_seconds
         with Progress("Sampling") as progress:
             for number, passage in enumerate(corpus.passages(), 1):

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from bertpre.dataset.table import MISSING, Table
@@ -68,6 +68,11 @@ def announce_classes(table: Table, rows: list[list[str]]) -> None:
     def where(name: str) -> str:
         return table.where_all([index for index, names in enumerate(rows) if name in names])
 
+    warn_of_odd_labels(counts, where)
+
+
+def warn_of_odd_labels(counts: collections.Counter[str], where: Callable[[str], str]) -> None:
+    """`where` gives the places of a label."""
     for rare, usual in list(_respellings(counts))[:_CLASSES_SHOWN]:
         log.warning(
             "%s: the label %r looks like another spelling of %r, but is a class of its own. If "
@@ -93,7 +98,7 @@ def _respellings(counts: collections.Counter[str]) -> Iterator[tuple[str, str]]:
 
 def _without_spelling(name: str) -> str | float:
     """Signs stay, so `C`, `C++` and `C#` differ, as do `1` and `-1`."""
-    bare = name.casefold().strip("'\" ").rstrip(".,;:! ") or name
+    bare = unicodedata.normalize("NFKC", name).casefold().strip("'\" ").rstrip(".,;:! ") or name
     if (number := YES_OR_NO.get(bare, as_number(bare))) is not None:
         return number
     return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", "", bare)

@@ -5,6 +5,7 @@ pipeline groups them rightly with the aggregation strategies "simple" and "first
 tags, each token of a word has the word's tag.
 """
 
+import collections
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from bertpre.dataset.fields import warn_of
 from bertpre.dataset.spans import TaggedFile, TaggedText, chunks
 from bertpre.errors import UserError, suggest
+from bertpre.tasks.labels import warn_of_odd_labels
 from bertpre.tasks.trimming import Trims, span_of
 from bertpre.vocab.offsets import Tokens
 from bertpre.vocab.words import split_words, word_starts
@@ -30,9 +32,11 @@ class Entity(NamedTuple):
 
 def find_labels(file: TaggedFile) -> list[str]:
     """Entities are trained as IOB2, whatever the file's scheme."""
-    types = sorted({span.type for text in file.texts for span in text.spans})
-    if not types:
+    counts = collections.Counter(span.type for text in file.texts for span in text.spans)
+    if not (types := sorted(counts)):
         raise UserError(f"From {file.texts[0].where} on, nothing is tagged. Tag some entities.")
+    firsts = {span.type: text.where for text in reversed(file.texts) for span in text.spans}
+    warn_of_odd_labels(counts, firsts.__getitem__)
     return types if file.is_plain else ["O", *(f"{role}-{x}" for x in types for role in "BI")]
 
 

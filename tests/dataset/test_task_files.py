@@ -9,7 +9,9 @@ from bertpre.dataset.questions import looks_like_questions, read_questions
 from bertpre.dataset.related import looks_related, read_related
 from bertpre.dataset.search import read_search_set
 from bertpre.dataset.tagged import looks_tagged, read_tagged
+from bertpre.dataset.unlabelled import Unlabelled
 from bertpre.errors import UserError
+from bertpre.tasks.tags import find_labels
 from tests.helpers import ROOT
 
 CONFIG = ReadingConfig()
@@ -64,6 +66,28 @@ def test_each_example_is_claimed_by_its_own_task_alone():
     owners = {"entities.conll": [0], "questions.jsonl": [1], "pairs.csv": [2], "topics.csv": []}
     for name, owner in owners.items():
         assert [i for i, looks in enumerate(guesses) if looks(ROOT / "examples" / name)] == owner
+
+
+def test_pairs_are_found_beside_an_empty_column_and_under_two_header_rows(tmp_path):
+    rows = "".join(f"Is ferry {n} late?,Ferry {n} is on time.,{{0}}\n" for n in range(5))
+    assert looks_related(write(tmp_path, "a.csv", "anchor,positive,\n" + rows.format("")))
+    scored = "Details,,Values\nsentence1,sentence2,score\n" + rows.format(0.5)
+    assert read_related(write(tmp_path, "b.csv", scored), CONFIG).scores.tolist() == [0.5] * 5
+
+
+@pytest.mark.parametrize("odd", ["per", "PER.", "\uff30\uff25\uff32"])
+def test_a_type_in_another_spelling_is_named(tmp_path, caplog, odd):
+    rows = (json.dumps({"text": "Ada ran", "label": [[0, 3, x]]}) for x in ("PER", "PER", odd))
+    find_labels(read_tagged(write(tmp_path, "a.jsonl", "\n".join(rows)), CONFIG))
+    assert f"line 3: the label {odd!r} looks like another spelling of 'PER'" in caplog.text
+
+
+def test_an_empty_file_is_refused_under_the_flag_that_named_it(tmp_path):
+    path = write(tmp_path, "a.txt", "\n")
+    with pytest.raises(UserError, match=r"^--unlabeled_file: .*a\.txt holds no text"):
+        list(Unlabelled((path,)).passages())
+    with pytest.raises(UserError, match=r"^--train_file: .*a\.txt holds no text"):
+        read_related(path, CONFIG)
 
 
 def test_a_misplaced_answer_is_named_and_an_absent_one_refused(tmp_path, caplog):
