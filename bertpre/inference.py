@@ -32,6 +32,7 @@ from bertpre.progress import Progress
 from bertpre.tasks import Task, embedding_task, inputs, scoring, task_of
 from bertpre.tasks.base import Row
 from bertpre.tasks.pretraining import Evaluator
+from bertpre.tasks.trained_on import overlap_with_training
 from bertpre.training.graphs import graphs_freed
 
 log = logging.getLogger(__name__)
@@ -200,7 +201,9 @@ class Model:
     def _evaluate(self, path: Path, reading: ReadingConfig, label_column: str) -> dict[str, Any]:
         task = copy.deepcopy(self._task)  # reading may set its options, for this file alone
         data = task.read(path, reading, "input_file", label_column)
-        return scoring.evaluation(task, task.predict_labelled(self._runner, data), data)
+        found = task.predict_labelled(self._runner, data)
+        overlap = overlap_with_training(self._pretrained.name, task, found, data)
+        return scoring.evaluation(task, found, data) | overlap
 
     def keras_encoder(self) -> keras.Model:
         """A new, trainable Keras model from `tokenize`'s inputs to `last_hidden_state` and, if the

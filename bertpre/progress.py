@@ -35,6 +35,18 @@ def collected_warnings() -> Iterator[list[str]]:
         logger.removeHandler(handler)
 
 
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """For work whose notices the user has had already."""
+    logger = logging.getLogger("bertpre")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 class Progress:
     """Shown only where the `bertpre` logger shows INFO, as it does on the command line."""
 

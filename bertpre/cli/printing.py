@@ -46,6 +46,8 @@ def evaluation(results: Mapping[str, Any]) -> str:
         lines.append(f"{name:<22} {results[name] or 0:.4f}  ({low:.4f} to {high:.4f})")
     if "calibration_error" in results:
         lines.append(table({"calibration_error": results["calibration_error"]}))
+    if without := results.get("overlap", {}).get("without"):
+        lines += ["", "Without the rows that it was fine-tuned on:", table(without)]
     lines += ["", "The worst mistakes:"] if results["mistakes"] else []
     for row in results["mistakes"][:10]:
         sure = f" ({row['probability']:.0%})" if row.get("probability") else ""

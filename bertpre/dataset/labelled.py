@@ -31,6 +31,11 @@ class Labelled:
         """Equal for examples whose texts differ only in case and spaces."""
         return ["\t".join(map(text_key, row)) for row in zip(*self.texts, strict=True)]
 
+    def are_in(self, other: "Labelled") -> np.ndarray:
+        """[examples] True for one whose text `other` has too."""
+        theirs = set(other.text_keys())
+        return np.array([key in theirs for key in self.text_keys()])
+
 
 def text_key(text: str) -> str:
     return " ".join(text.casefold().split())

@@ -49,10 +49,15 @@ class Unlabelled(NamedTuple):
                         return
 
 
-def texts_to_label(
-    train: Labelled, heldout: Labelled, source: Unlabelled, count: int, seed: int
-) -> list[list[str]]:
-    """Columns of up to `count` rows. Those that match a held-out row are left out, and counted."""
+class MoreText(NamedTuple):
+    to_label: list[list[str]]  # columns
+    pieces: list[str]  # of the corpus, in random order; the first of them are to be labelled
+
+
+def more_text(
+    train: Labelled, heldout: Labelled, source: Unlabelled, count: int, seed: int, sampled: int = 0
+) -> MoreText:
+    """Up to `count` rows and `sampled` pieces. Held-out texts are left out, and counted."""
     rng, banned, dropped = random.Random(seed), set(heldout.text_keys()), set[str]()
 
     def is_allowed(*texts: str) -> bool:
@@ -60,7 +65,7 @@ def texts_to_label(
             dropped.add(key)
         return key not in banned
 
-    rows: list[tuple[str, ...]] = []
+    sample = list[str]()
     if source.files and len(train.texts) == 2:
         log.warning("--unlabeled_file holds no pairs, so crops of the training rows are used.")
     elif source.files:
@@ -68,7 +73,8 @@ def texts_to_label(
         passages = (x for x in source.passages() if len(x) == 1 or is_allowed(" ".join(x)))
         paragraphs = (text for passage in passages for text in passage if is_allowed(text))
         pieces = (x for text in paragraphs for x in _pieces(text, lengths, rng) if is_allowed(x))
-        rows = [(text,) for text in _sample(pieces, count, seed)]
+        sample = _sample(pieces, max(count, sampled), seed)
+    rows: list[tuple[str, ...]] = [(text,) for text in sample[:count]]
     from_files, originals = len(rows), list(zip(*train.texts, strict=True))
     crops = (_crop_or_join(originals, rng) for _ in range(min(count - len(rows), 10 * len(train))))
     rows += (row for row in dict.fromkeys(crops) if is_allowed(*row))
@@ -77,7 +83,7 @@ def texts_to_label(
         "Left out, since they match a held-out row: %s.",
         f"{from_files:,}", f"{len(rows) - from_files:,}", f"{len(dropped):,}",
     )  # fmt: skip
-    return [[row[column] for row in rows] for column in range(len(train.texts))]
+    return MoreText([[row[column] for row in rows] for column in range(len(train.texts))], sample)
 
 
 def _sample(texts: Iterable[str], count: int, seed: int) -> list[str]:
@@ -89,7 +95,7 @@ def _sample(texts: Iterable[str], count: int, seed: int) -> list[str]:
     kept = set[str]()
     for text in texts:
         kept.add(text)
-        if len(kept) > 4 * count:
+        if len(kept) > 2 * count:
             kept = set(first(kept))
     return first(kept)
 

@@ -12,7 +12,7 @@ from bertpre.dataset.labelled import Labelled
 from bertpre.model.heads import TaskModel
 from bertpre.model.layers import set_weights
 from bertpre.model.runner import Runner
-from bertpre.pipeline.labelled import FEW_ROWS, TaskData, overlap
+from bertpre.pipeline.labelled import FEW_ROWS, TaskData
 from bertpre.pretrained.bert import from_huggingface
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.manifests import Outcome
@@ -91,13 +91,7 @@ class Judge:
             sides = (tuned, found), (their_task, theirs)
             compared = scoring.compare(*sides, heldout.targets, data.headline)
             results["baseline"] = {"name": task.baseline_name, **compared}
-        if (copied := overlap(data.train, heldout)).any():
-            fresh = np.flatnonzero(~copied)
-            scores = tuned.metrics(found[fresh], heldout.targets[fresh]) if len(fresh) else {}
-            results["overlap"] = {
-                "rows": int(copied.sum()),
-                "without": scoring.plain_scores(scores),
-            }
+        results |= scoring.overlap(tuned, found, heldout, data.train)
         if isinstance(task, TableTask):
             results["suspect_labels"] = self._suspect_labels(task, best)
         return results | {"samples": task.samples(found, heldout)}, outcome

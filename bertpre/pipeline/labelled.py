@@ -109,18 +109,12 @@ def _announce(task: Task, train: Labelled, heldout: Labelled) -> None:
     log.info("Task: %s%s. %s rows to train on, %s held out.", spec.task, what, *counts)
     if len(heldout) < FEW_ROWS:
         log.warning("With %d rows held out, the scores and the verdict are rough.", len(heldout))
-    if (copied := np.flatnonzero(overlap(train, heldout))).size:
+    if (copied := np.flatnonzero(heldout.are_in(train))).size:
         log.warning(
             "%s of the %s held-out rows are in the training file too, the first at %s. They "
             "flatter the scores, so results.json also has those without them.",
             f"{len(copied):,}", f"{len(heldout):,}", heldout.places[copied[0]],
         )  # fmt: skip
-
-
-def overlap(train: Labelled, heldout: Labelled) -> np.ndarray:
-    """[held-out rows] True for one whose text is trained on."""
-    trained = set(train.text_keys())
-    return np.array([key in trained for key in heldout.text_keys()])
 
 
 def _paths(plan: Plan[Finetuning]) -> dict[str, Path]:

@@ -17,7 +17,7 @@ from bertpre.config.resolved import Budget, Finetuning
 from bertpre.dataset.examples import Examples
 from bertpre.dataset.labelled import Columns, Labelled
 from bertpre.dataset.sequences import Encoding
-from bertpre.dataset.unlabelled import LONGEST_PIECE, Unlabelled, texts_to_label
+from bertpre.dataset.unlabelled import LONGEST_PIECE, Unlabelled, more_text
 from bertpre.errors import UserError
 from bertpre.model.runner import Runner
 from bertpre.pipeline.judging import Judge
@@ -31,6 +31,7 @@ from bertpre.tasks import task_of
 from bertpre.tasks.calibration import best_weights
 from bertpre.tasks.scoring import compare
 from bertpre.tasks.table import TableTask
+from bertpre.tasks.word_vectors import TEXTS_WANTED, WordVectors
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ FIRST_STAGE_FRACTION = 0.4  # of --max_minutes
 _CLOSE = 0.03  # the lead in the score, past which the baseline has little to teach
 _MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
+_FEWEST_FOR_VECTORS = 20_000  # texts
+_MOST_LABELS_FOR_VECTORS = 100  # past it, the linear model is naive Bayes, which needs counts
 _FIX = "Delete the student folder, and run the same command."
 
 Teacher = Callable[[Columns], np.ndarray]
@@ -105,8 +108,13 @@ def open_teacher(name: str, task: TableTask) -> Teacher:
     return lambda texts: (theirs.predict(runner, texts)[:, order] - mean) / deviation
 
 
+def _may_learn_vectors(config: Finetuning, task: TableTask) -> bool:
+    asked = config.task
+    return asked.baseline and not asked.teacher and len(task.labels) <= _MOST_LABELS_FOR_VECTORS
+
+
 def _ensemble(
-    config: Finetuning, judge: Judge, data: TaskData, first: Checkpoint
+    config: Finetuning, judge: Judge, data: TaskData, first: Checkpoint, corpus: list[str]
 ) -> tuple[Teacher, dict[str, Any]]:
     task = data.task
     assert isinstance(task, TableTask)
@@ -114,6 +122,10 @@ def _ensemble(
     if config.task.baseline:
         baseline = judge.baseline(data.first_rows)
         members.append(lambda texts: baseline(Labelled(texts, np.zeros(0), [])))
+    if len(corpus) >= _FEWEST_FOR_VECTORS and _may_learn_vectors(config, task):
+        log.info("Learning word vectors from --unlabeled_file, for the teacher.")
+        vectors = WordVectors(corpus, data.encoding.tokenizer)
+        members.append(task.tfidf(data.train, data.is_weighted, vectors).fit(data.first_rows))
     found = [member(data.validation.texts) for member in members]
     weights = best_weights(found, task.as_soft_targets(data.validation.targets), task.link)
     weights = weights if weights.any() else np.ones_like(weights)
@@ -153,17 +165,18 @@ def write_lesson(
             storage.set_aside(student.path),
         )
     started, asked = time.perf_counter(), config.task
-    if asked.teacher:
-        teacher, record = open_teacher(asked.teacher, task), dict[str, Any](model=asked.teacher)
-    else:
-        teacher, record = _ensemble(config, judge, data, run.own_checkpoint())
-    record[data.headline] = score = judge.score(teacher(data.heldout.texts), data.heldout)
-    log.info("Held out, the teacher's %s is %.3f.", data.headline, score)
     count = _texts_wanted(config, data, hardware, length)
     seed = config.training.random_seed
     seconds = 20 * _minutes_left(config, last.state.seconds)  # a third of the time left
     source = Unlabelled(asked.unlabeled_file, task.spec.text_columns, seconds / 2)
-    texts = texts_to_label(data.train, data.heldout, source, count, seed)
+    sampled = TEXTS_WANTED if _may_learn_vectors(config, task) else 0
+    texts, corpus = more_text(data.train, data.heldout, source, count, seed, sampled)
+    if asked.teacher:
+        teacher, record = open_teacher(asked.teacher, task), dict[str, Any](model=asked.teacher)
+    else:
+        teacher, record = _ensemble(config, judge, data, run.own_checkpoint(), corpus)
+    record[data.headline] = score = judge.score(teacher(data.heldout.texts), data.heldout)
+    log.info("Held out, the teacher's %s is %.3f.", data.headline, score)
     logits, deadline = [np.zeros((0, len(task.labels)))], started + seconds
     with Progress("Labelling") as progress:
         for start in range(0, len(texts[0]), _AT_ONCE):

@@ -5,6 +5,7 @@ from bertpre.report.history import History
 _LOSS = "distillation_loss"
 _RECENT_FRACTION = 0.3  # of the steps so far
 _STILL_FALLING, _RISEN = 0.98, 1.1  # as multiples of an earlier loss
+_CLOSE = 0.9  # the cosine from which its vectors can stand in for the full model's
 
 
 def judge_distillation(run: History, larger_budget: str) -> tuple[str, str, str]:
@@ -30,6 +31,8 @@ def judge_distillation(run: History, larger_budget: str) -> tuple[str, str, str]
     before = [x for x in heldout if x["step"] <= (1 - _RECENT_FRACTION) * last["step"]] or [first]
     if last[_LOSS] < _STILL_FALLING * min(record[_LOSS] for record in before):
         finished = f"It is ready to use. To come closer to the full model, {larger_budget}."
+        if last["teacher_cosine"] < _CLOSE:
+            finished = f"It is still far from the full model. Add text, or {larger_budget}."
         return "learning", reason, finished if is_done else let_it_run
     finished = "More steps will bring little. To come closer, add text or keep more layers."
     return "level", f"{reason} It has stopped falling.", finished if is_done else let_it_run

@@ -79,7 +79,7 @@ def _setting(value: Any) -> str:
 
 
 def _answer(value: Any) -> str:
-    return ", ".join(value) or "none" if isinstance(value, list) else str(value)
+    return (", ".join(value) if isinstance(value, list) else str(value)) or "none"
 
 
 def _marked(sample: dict[str, Any]) -> list[tuple[str, str]]:

@@ -50,6 +50,15 @@ def evaluation(task: Task, predictions: np.ndarray, data: Labelled) -> Metrics:
     }
 
 
+def overlap(task: Task, predictions: np.ndarray, data: Labelled, train: Labelled) -> Metrics:
+    """If some of `data` is in `train` too: how much, and the scores without it."""
+    if not (copied := data.are_in(train)).any():
+        return {}
+    fresh = np.flatnonzero(~copied)
+    scores = task.metrics(predictions[fresh], data.targets[fresh]) if len(fresh) else {}
+    return {"overlap": {"rows": int(copied.sum()), "without": plain_scores(scores)}}
+
+
 def compare(
     ours: tuple[Task, np.ndarray], theirs: tuple[Task, np.ndarray], targets: np.ndarray, name: str
 ) -> Metrics:

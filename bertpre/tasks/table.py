@@ -16,7 +16,7 @@ from bertpre.dataset.table import Table, choose_label_columns, choose_text_colum
 from bertpre.pretrained.handle import PretrainedModel
 from bertpre.run.manifests import TaskSpec
 from bertpre.tasks.base import Row, Task, mistake
-from bertpre.tasks.tfidf import Tfidf
+from bertpre.tasks.tfidf import Features, Tfidf
 
 if TYPE_CHECKING:
     from bertpre.model.heads import Head
@@ -150,11 +150,13 @@ class TableTask(Task):
     def linear_model(self) -> Any:
         """The estimator of scikit-learn that TF-IDF feeds."""
 
-    def tfidf(self, train: Labelled, is_weighted: bool = False) -> Tfidf:
+    def tfidf(
+        self, train: Labelled, is_weighted: bool = False, features: Features | None = None
+    ) -> Tfidf:
         model = self.linear_model()
         if is_weighted and "class_weight" in model.get_params():  # as macro-F1 then decides
             model.set_params(class_weight="balanced")
-        return Tfidf(train.texts, self._targets_at(train), len(self.labels), model)
+        return Tfidf(train.texts, self._targets_at(train), len(self.labels), model, features)
 
     def baseline(self, train: Labelled) -> Callable[[Labelled], np.ndarray]:
         model = self.tfidf(train).fit(np.arange(len(train)))

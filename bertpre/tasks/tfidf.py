@@ -1,7 +1,7 @@
 """TF-IDF of words and characters with a linear model: what a table is worth without BERT."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,8 @@ from bertpre.dataset.labelled import Columns
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_TARGETS = 100_000, 40_000_000, 4_000_000
 _MOST_COEFFICIENTS = 30_000_000
 _FOLDS = 3
+
+Features = Callable[[Sequence[str]], list[Any]]  # each part is sparse [texts, features]
 
 
 class _Features:
@@ -64,15 +66,24 @@ def _joined(parts: list[Any], rows: int) -> Any:
 class Tfidf:
     """Its scores are [examples, labels], like logits. A very large table is sampled."""
 
-    def __init__(self, columns: Columns, targets: TargetsAt, labels: int, estimator: Any) -> None:
+    def __init__(
+        self,
+        columns: Columns,
+        targets: TargetsAt,
+        labels: int,
+        estimator: Any,
+        features: Features | None = None,
+    ) -> None:
+        """`features` take the place of words and characters."""
         characters = sum(len(text) for texts in columns for text in texts)
         rows, width = len(columns[0]), targets(np.arange(1)).size
         fraction = min(_MOST_CHARACTERS / max(characters, 1), _MOST_TARGETS / (rows * width))
         count = min(_MOST_ROWS, rows, int(fraction * rows) + 1)
         self.rows = np.sort(np.random.default_rng(0).permutation(rows)[:count])
         most = _MOST_COEFFICIENTS // (2 * len(columns) * labels)
-        self._features = _Features([texts[i] for texts in columns for i in self.rows], most)
-        self._matrix = _joined(self._features.fitted, count)
+        sample = [texts[i] for texts in columns for i in self.rows]
+        self._features = own = features or _Features(sample, most)
+        self._matrix = _joined(own.fitted if isinstance(own, _Features) else own(sample), count)
         self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
 
     def fit(self, rows: np.ndarray) -> Self:

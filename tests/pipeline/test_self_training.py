@@ -10,7 +10,7 @@ import transformers
 
 import bertpre as api
 from bertpre.dataset.labelled import Labelled
-from bertpre.dataset.unlabelled import Unlabelled, texts_to_label
+from bertpre.dataset.unlabelled import Unlabelled, more_text
 from bertpre.pipeline import self_training
 from bertpre.pipeline.plan import plan_finetuning
 from bertpre.run.folder import Run
@@ -37,6 +37,7 @@ def few_steps():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(self_training, "_FEWEST_STEPS", 60)
         patch.setattr(self_training, "_TEXTS_PER_ROW", 4)
+        patch.setattr(self_training, "_FEWEST_FOR_VECTORS", 100)
         patch.setattr("bertpre.config.recipes.finetuning_epochs", lambda *_: 1)
         yield
 
@@ -69,7 +70,7 @@ def results(run):
 def test_a_model_behind_tfidf_gets_a_student_which_is_exported_and_compared(taught):
     found, printed = results(taught), taught.with_name("printed").read_text()
     stages = found["self_training"]
-    assert stages["exported"] == "student"
+    assert (stages["exported"], len(stages["teacher"]["weights"])) == ("student", 3)
     assert found["accuracy"] == stages["student"]["accuracy"] > stages["first"]["accuracy"]
     assert (found["baseline"]["name"], found["baseline"]["accuracy"]) == ("TF-IDF", 1)
     assert found["baseline"]["difference"] == pytest.approx(found["accuracy"] - 1)
@@ -90,7 +91,10 @@ def test_evaluate_gives_the_scores_of_the_run_with_their_intervals(taught):
         assert found[name] == pytest.approx(expected[name], abs=1e-4)
     low, high = found["intervals"]["accuracy"]
     assert low <= found["accuracy"] <= high
-    assert "95% intervals" in succeeds("evaluate", **flags).out
+    assert found["overlap"] == expected["overlap"]
+    printed = succeeds("evaluate", **flags | {"model": taught / "export"})
+    assert "95% intervals" in printed.out
+    assert re.search("1 of the 100 rows are in the file .*e.tsv, line 3", printed.err)
 
 
 def test_the_card_pools_windows_in_transformers_as_predict_does(taught):
@@ -138,9 +142,7 @@ def test_no_crop_is_a_held_out_text():
     def labelled(*rows):
         return Labelled([rows], np.zeros(len(rows)), rows)
 
-    (found,) = texts_to_label(
-        labelled(*["a b c"] * 20), labelled("A  b"), Unlabelled(), 200, seed=0
-    )
+    (found,), _ = more_text(labelled(*["a b c"] * 20), labelled("A  b"), Unlabelled(), 200, seed=0)
     assert "b c" in found
     assert "a b" not in found
 
@@ -159,5 +161,5 @@ def test_unlabelled_rows_are_distinct_read_by_the_trained_column_and_never_held_
     rows = [{"title": f"a {i % 50}\nb {i % 50}", "body": "Longer text. " * 9} for i in range(900)]
     (path := tmp_path / "u.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     train, heldout = (Labelled([[text]], np.zeros(1), [""]) for text in ("c", "a 7\nb 7"))
-    (found,) = texts_to_label(train, heldout, Unlabelled((str(path),), ["title"]), 98, seed=0)
+    (found,), _ = more_text(train, heldout, Unlabelled((str(path),), ["title"]), 98, seed=0)
     assert set(found) == {f"{x} {i}" for x in "ab" for i in range(50) if i != 7}

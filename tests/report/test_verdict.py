@@ -100,3 +100,12 @@ def test_a_classifier_is_judged_against_the_commonest_label(accuracies, losses, 
     config = FinetuneConfig().replace(task="classification", num_train_steps=400)
     run = History("run", config, training("loss", train), evaluations)
     assert judge(run).state == state
+
+
+@pytest.mark.parametrize(("cosine", "advice"), [(0.7, "still far"), (0.95, "ready to use")])
+def test_a_distilled_model_is_ready_only_when_it_is_close_to_the_full_one(cosine, advice):
+    losses = enumerate([0.3, 0.2, 0.1])
+    heldout = [where(i) | {"distillation_loss": x, "teacher_cosine": cosine} for i, x in losses]
+    config = Config().replace(num_train_steps=200, objective="distillation")
+    run = History("run", config, training("distillation_loss", [0.2, 0.1]), heldout)
+    assert advice in judge(run).advice
