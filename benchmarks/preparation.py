@@ -2,11 +2,8 @@
 
 import argparse
 import gzip
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import loky
@@ -36,31 +33,11 @@ def write_corpus(documents: list[str], megabytes: int, path: Path) -> None:
             number += 1
 
 
-def _family(pid: int) -> list[int]:
-    try:
-        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-    except OSError:
-        return []
-    return [pid, *(x for child in " ".join(lists).split() for x in _family(int(child)))]
-
-
-def peak_memory(argv: Sequence[str]) -> float:
-    """Of a process and its workers together, in MB. Mapped files are left out."""
-    process = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    peak = 0
-    while process.poll() is None:
-        peak = max(peak, sum(common.memory_field(pid, "RssAnon") for pid in _family(process.pid)))
-        time.sleep(0.05)
-    if process.returncode:
-        sys.exit(f"Failed: {' '.join(argv)}")
-    return peak / 1e6
-
-
 def measure_memory(text: Path, run: Path) -> list[float]:
     data = {"input_file": text, "output_dir": run}
     stages = [common.command(stage, **data) for stage in ("vocab", "prepare")]
     stages.append(common.command("train", output_dir=run, num_train_steps=40))
-    return [peak_memory(stage) for stage in stages]
+    return [common.peak_memory(stage) for stage in stages]
 
 
 def measure_speed(text: Path, vocab: Path, scratch: Path, rounds: int) -> None:

@@ -19,7 +19,7 @@ Features = Callable[[Sequence[str]], list[Any]]  # each part is sparse [texts, f
 class _Features:
     """Words, pairs of words, and runs of characters within words."""
 
-    def __init__(self, texts: Sequence[str], most: int) -> None:
+    def fit_transform(self, texts: Sequence[str], most: int) -> list[Any]:
         from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
         # A Korean or Chinese character holds about as much as two letters of an alphabet.
@@ -30,7 +30,7 @@ class _Features:
         self._runs = CountVectorizer(analyzer="char_wb", ngram_range=sizes, **options)
         counts = self._counts(texts, "fit_transform")
         self._weights = [TfidfTransformer(sublinear_tf=True).fit(x) for x in counts]
-        self.fitted = self._weighted(counts)
+        return self._weighted(counts)
 
     def _counts(self, texts: Sequence[str], method: str) -> list[Any]:
         """Characters are counted once for each distinct word, which is many times quicker."""
@@ -43,7 +43,10 @@ class _Features:
         return [getattr(self._words, method)(texts), counts @ runs]
 
     def _weighted(self, counts: list[Any]) -> list[Any]:
-        return [weights.transform(x) for weights, x in zip(self._weights, counts, strict=True)]
+        return [
+            weights.transform(x, copy=False)
+            for weights, x in zip(self._weights, counts, strict=True)
+        ]
 
     def __call__(self, texts: Sequence[str]) -> list[Any]:
         return self._weighted(self._counts(texts, "transform"))
@@ -82,8 +85,10 @@ class Tfidf:
         self.rows = np.sort(np.random.default_rng(0).permutation(rows)[:count])
         most = _MOST_COEFFICIENTS // (2 * len(columns) * labels)
         sample = [texts[i] for texts in columns for i in self.rows]
-        self._features = own = features or _Features(sample, most)
-        self._matrix = _joined(own.fitted if isinstance(own, _Features) else own(sample), count)
+        own = _Features()
+        self._features = features or own
+        parts = features(sample) if features else own.fit_transform(sample, most)
+        self._matrix = _joined(parts, count)
         self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
 
     def fit(self, rows: np.ndarray) -> Self:
