@@ -185,7 +185,7 @@ def choose_label_columns(table: Table, given: str) -> list[str]:
         return plain or known
     raise UserError(
         f"{table.source.path}: it is not clear which column holds the labels. Set --label_column "
-        f"to one of: {', '.join(names)}. For texts that have no labels, use --task=embedding."
+        f"to one of: {', '.join(names)}. With no labels, `finetune` takes --task=embedding."
     )
 
 
