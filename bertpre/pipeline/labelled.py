@@ -122,7 +122,7 @@ def _paths(plan: Plan[Finetuning]) -> dict[str, Path]:
     named = {"train_file": plan.config.task.train_file, "eval_file": plan.config.task.eval_file}
     paths = {flag: Path(name).expanduser() for flag, name in named.items() if name}
     for flag, path in paths.items():
-        copy = next((plan.run.tables / flag).glob("*"), None)
+        copy = plan.run.table_copy(flag)
         if copy and plan.resumes and not path.exists():
             log.info("%s is gone, so the run's own copy is read: %s", path, copy)
             paths[flag] = copy

@@ -29,6 +29,7 @@ from bertpre.run.folder import Run
 from bertpre.run.metrics import read_records
 from bertpre.tasks import task_of
 from bertpre.tasks.calibration import best_weights
+from bertpre.tasks.classification import MOST_SVM_LABELS
 from bertpre.tasks.scoring import compare
 from bertpre.tasks.table import TableTask
 from bertpre.tasks.word_vectors import TEXTS_WANTED, WordVectors
@@ -41,7 +42,6 @@ _CLOSE = 0.03  # the lead in the score, past which the baseline has little to te
 _MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
 _FEWEST_FOR_VECTORS = 20_000  # texts
-_MOST_LABELS_FOR_VECTORS = 100  # past it, the linear model is naive Bayes, which needs counts
 _FIX = "Delete the student folder, and run the same command."
 
 Teacher = Callable[[Columns], np.ndarray]
@@ -109,8 +109,9 @@ def open_teacher(name: str, task: TableTask) -> Teacher:
 
 
 def _may_learn_vectors(config: Finetuning, task: TableTask) -> bool:
+    """With more labels the linear model is naive Bayes, which needs counts."""
     asked = config.task
-    return asked.baseline and not asked.teacher and len(task.labels) <= _MOST_LABELS_FOR_VECTORS
+    return asked.baseline and not asked.teacher and len(task.labels) <= MOST_SVM_LABELS
 
 
 def _ensemble(

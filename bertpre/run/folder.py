@@ -58,6 +58,10 @@ class Run:
             return True
         return any(self.checkpoints.folder.glob("step-*/state.json"))
 
+    def table_copy(self, flag: str) -> Path | None:
+        """The run's own copy of the file that this flag named."""
+        return next((self.tables / flag).glob("*"), None)
+
     @property
     def manifest(self) -> Manifest | None:
         """None until the first checkpoint."""

@@ -21,7 +21,7 @@ from bertpre.tasks.table import TableTask
 
 _MISSING = {"NA", "N/A", "#N/A", "n/a", "NaN", "nan", "NULL", "null"}
 _MOST_LABELS = 10_000
-_MOST_SVM_LABELS = 100  # it fits one classifier for each
+MOST_SVM_LABELS = 100  # it fits one classifier for each
 
 
 class Classification(TableTask):
@@ -126,7 +126,7 @@ class Classification(TableTask):
         from sklearn.naive_bayes import ComplementNB
         from sklearn.svm import LinearSVC
 
-        if len(self.labels) > _MOST_SVM_LABELS:
+        if len(self.labels) > MOST_SVM_LABELS:
             return ComplementNB(alpha=0.1)
         return LinearSVC(C=0.2 * len(self.labels) ** 0.5, tol=0.1, dual=True, random_state=0)
 

@@ -1,13 +1,13 @@
 """Finds the rows of a test file that a model was fine-tuned on, where its run is at hand."""
 
 import copy
-import dataclasses
 import logging
 from pathlib import Path
 
 import numpy as np
 
 from bertpre.config import ReadingConfig
+from bertpre.config.setting import settings_of
 from bertpre.dataset.labelled import Labelled
 from bertpre.errors import UserError
 from bertpre.progress import without_notices
@@ -24,10 +24,10 @@ def overlap_with_training(
     """`model` names a run or its export. An export that was moved has no training file."""
     folder = Path(model).expanduser()
     run = Run(folder.parent if folder == Run(folder.parent).export else folder)
-    path = next((run.tables / "train_file").glob("*"), None)
+    path = run.table_copy("train_file")
     if not (path and path.is_file() and run.checkpoints.steps() and (manifest := run.manifest)):
         return {}
-    names = {field.name for field in dataclasses.fields(ReadingConfig)}
+    names = settings_of(ReadingConfig)
     reading = ReadingConfig(**{k: v for k, v in manifest.settings.items() if k in names})
     label_column = manifest.settings.get("label_column") or ""
     try:

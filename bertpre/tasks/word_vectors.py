@@ -41,9 +41,8 @@ class WordVectors:
             places = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), ids
             shape = len(lengths), len(self._tokenizer)
             parts.append(sparse.csr_array((np.ones(len(ids), np.float32), places), shape))
-            if (
-                pairs := pairs + np.square(np.diff(parts[-1].indptr), dtype=int).sum()
-            ) > most_pairs:
+            pairs += np.square(np.diff(parts[-1].indptr), dtype=int).sum()
+            if pairs > most_pairs:
                 break
         return sparse.vstack(parts, format="csr")
 
