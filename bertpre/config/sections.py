@@ -306,7 +306,7 @@ class DeviceConfig(Section):
     gradient_accumulation_steps: int | None = setting(
         None,
         "Micro-batches on each device. More save memory, and do not change the update. By default, "
-        "the fewest that fit a GPU's memory or a CPU's cache.",
+        "the fewest that fit a GPU's memory or a CPU's cache. A batch of short texts takes fewer.",
         at_least=1,
         may_change=True,
     )

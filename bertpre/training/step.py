@@ -66,10 +66,12 @@ class TrainStep:
         training: Training,
         transform: GradientTransform = unchanged,
         dropout_by_sequence: bool = True,
+        longest: int = 1,
     ) -> None:
+        """`longest` is the tokens of the largest example, for which micro-batches were planned."""
         self._task, self._devices, self._seed = task, devices, training.random_seed
         self._batch_size, self._dropout_by_sequence = training.train_batch_size, dropout_by_sequence
-        parameters = task.parameters()
+        self._longest, parameters = longest, task.parameters()
         self._variables = {name: x.variable.value for name, x in parameters.items()}
         self.updaters = []
         for copy in devices.by_device(self._variables):
@@ -87,8 +89,6 @@ class TrainStep:
         self.micro_batch_size = math.ceil(own / self.micro_batches)
         self.gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
         self._outputs = tf.function(self._forward, jit_compile=True, autograph=False)
-        is_split = self.micro_batches * self._devices.replicas > 1
-        self._takes_two_passes = self._task.couples_examples and is_split
         # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all.
         self.compiled = tf.function(self._step, autograph=False, reduce_retracing=True)
 
@@ -104,7 +104,16 @@ class TrainStep:
 
     def __call__(self, batch: Any, learning_rate: float, step: int) -> None:
         """Its metrics go into `window`."""
-        self.compiled(self._devices.spread(batch), np.float32(learning_rate), np.int64(step))
+        numbers = np.float32(learning_rate), np.int64(step), self.micro_batches_for(batch)
+        self.compiled(self._devices.spread(batch), *numbers)
+
+    def micro_batches_for(self, batch: Any) -> int:
+        """Fewer where the examples are short, since each one adds a whole gradient to the sum."""
+        most = self.micro_batches
+        if not self._dropout_by_sequence:  # whose masks depend on the split
+            return most
+        needed = most * math.prod(batch[0].shape[1:]) / self._longest
+        return next((n for n in range(math.ceil(needed), most) if most % n == 0), most)
 
     def compile(self) -> None:
         """Takes a step that changes nothing: under this loss scale, no gradient is finite."""
@@ -116,9 +125,9 @@ class TrainStep:
                 self(self.batch(0), 0.0, 0)
         self.window.close()
 
-    def _step(self, batch: Any, learning_rate: tf.Tensor, step: tf.Tensor) -> None:
+    def _step(self, batch: Any, learning_rate: tf.Tensor, step: tf.Tensor, count: int) -> None:
         scale = tf.identity(self.updaters[0].loss_scale)
-        results = self._devices.strategy.run(self._on_replica, (batch, scale, step))
+        results = self._devices.strategy.run(self._on_replica, (batch, scale, step, count))
         by_device = self._devices.by_device(results)
         for updater, (gradients, sums, counts) in zip(self.updaters, by_device, strict=True):
             with tf.device(updater.loss_scale.device):
@@ -126,18 +135,20 @@ class TrainStep:
                 if updater is self.updaters[0]:
                     self.window.add(sums, counts, norm, scale)
 
-    def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor) -> Any:
-        replica, count = tf.distribute.get_replica_context(), self.micro_batches
+    def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor, count: int) -> Any:
+        """In `count` micro-batches."""
+        replica = tf.distribute.get_replica_context()
         counts = replica.all_reduce("sum", self._task.counts(batch))
         first = tf.cast(replica.replica_id_in_sync_group, tf.int32) * count
-        if self._takes_two_passes:
-            batch, own_loss = self._with_output_gradients(batch, step, first)
-        split = self._split(batch)
+        takes_two_passes = self._task.couples_examples and count * self._devices.replicas > 1
+        if takes_two_passes:
+            batch, own_loss = self._with_output_gradients(batch, step, first, count)
+        split = self._split(batch, count)
 
         def of_micro_batch(index: Any) -> Any:
             micro_batch = batch._make(x[index] for x in split)
             number = tf.cast(first + index, tf.int64)
-            return self.gradients(micro_batch, counts, scale, step, number)
+            return self.gradients(micro_batch, counts, scale, step, number, takes_two_passes)
 
         def accumulate(index: tf.Tensor, so_far: Any) -> Any:
             return index + 1, tf.nest.map_structure(tf.add, so_far, of_micro_batch(index))
@@ -154,18 +165,21 @@ class TrainStep:
                 (tf.constant(0, tf.int32), start),
                 parallel_iterations=1,
             )
-        if self._takes_two_passes:
+        if takes_two_passes:
             results = results[0], {"loss": own_loss}
         return *replica.all_reduce("sum", results), counts
 
-    def _split(self, batch: Any) -> list[tf.Tensor]:
-        leading = [self.micro_batches, self.micro_batch_size]
+    def _split(self, batch: Any, count: int) -> list[tf.Tensor]:
+        leading = [count, self.micro_batches * self.micro_batch_size // count]
         return [tf.reshape(x, [*leading, *keras.ops.shape(x)[1:]]) for x in batch]
 
-    def _with_output_gradients(self, batch: Any, step: tf.Tensor, first: tf.Tensor) -> Any:
+    def _with_output_gradients(
+        self, batch: Any, step: tf.Tensor, first: tf.Tensor, count: int
+    ) -> Any:
         """The batch with the loss's gradient for its targets (Gao et al. 2021), and its loss."""
-        replica, split, found = tf.distribute.get_replica_context(), self._split(batch), list[Any]()
-        for index in range(self.micro_batches):
+        replica, split = tf.distribute.get_replica_context(), self._split(batch, count)
+        size, found = split[0].shape[1], list[Any]()
+        for index in range(count):
             with tf.control_dependencies(found[-1:]):  # one at a time, for the memory's sake
                 number = tf.cast(first + index, tf.int64)
                 found.append(self._outputs(batch._make(x[index] for x in split), step, number))
@@ -173,29 +187,34 @@ class TrainStep:
         with tf.GradientTape() as tape:
             tape.watch(outputs)
             losses = cast(CoupledTask, self._task).losses(outputs, whole)
-        own = tf.range(self.micro_batches * self.micro_batch_size) + first * self.micro_batch_size
+        own = tf.range(count * size) + first * size
         gradients = tf.gather(tape.gradient(losses, outputs), own)
         return batch._replace(targets=gradients), tf.reduce_sum(tf.gather(losses, own))
 
-    def _key(self, step: tf.Tensor, number: tf.Tensor) -> Key:
+    def _key(self, batch: Any, step: tf.Tensor, number: tf.Tensor) -> Key:
         if not self._dropout_by_sequence:
             return tf.stack([number * 2**31 + self._seed, step])
-        return sequence_keys(
-            self._seed, step, number * self.micro_batch_size, self.micro_batch_size
-        )
+        size = batch[0].shape[0]
+        return sequence_keys(self._seed, step, number * size, size)
 
     def _forward(self, batch: Any, step: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
-        return cast(CoupledTask, self._task).outputs(batch, self._key(step, number))
+        return cast(CoupledTask, self._task).outputs(batch, self._key(batch, step, number))
 
     def _gradients(
-        self, batch: Any, counts: Tensors, scale: tf.Tensor, step: tf.Tensor, number: tf.Tensor
+        self,
+        batch: Any,
+        counts: Tensors,
+        scale: tf.Tensor,
+        step: tf.Tensor,
+        number: tf.Tensor,
+        is_second_pass: bool = False,
     ) -> tuple[Tensors, Tensors]:
         """Of micro-batch `number`. Each loss is a mean over the whole batch's `counts`."""
         with tf.GradientTape() as tape:
-            if self._takes_two_passes:
+            if is_second_pass:
                 sums = {"loss": tf.reduce_sum(self._forward(batch, step, number) * batch.targets)}
             else:
-                sums = self._task.sums(batch, self._key(step, number), step)
+                sums = self._task.sums(batch, self._key(batch, step, number), step)
             loss = scale * sum(
                 weight * sums[name] / tf.maximum(counts[name], 1e-9)
                 for name, weight in self._task.loss_weights.items()

@@ -52,7 +52,7 @@ class Trainer:
         self._callbacks = make_callbacks(config.training.callbacks)
         self.step = TrainStep(
             task, devices, config.optimization, config.training, transform,
-            manifest.dropout_by_sequence,
+            manifest.dropout_by_sequence, config.step.length,
         )  # fmt: skip
         self.state = State()
         self._metrics: MetricsLog | None = None  # on the chief

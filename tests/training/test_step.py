@@ -25,7 +25,13 @@ def make_step(tokenizer):
     frequencies = np.zeros(len(tokenizer), np.float32)
 
     def make(
-        replicas=1, accumulations=1, precision="float32", optimizer="sgd", dropout=0.0, rows=8
+        replicas=1,
+        accumulations=1,
+        precision="float32",
+        optimizer="sgd",
+        dropout=0.0,
+        rows=8,
+        longest=24,
     ):
         strategy = mirrored(("CPU:0", "CPU:1")) if replicas == 2 else None
         devices = Devices(DeviceConfig(precision=precision), strategy)
@@ -40,7 +46,7 @@ def make_step(tokenizer):
         settings |= {"embedding_lr_multiplier": 1, "head_lr_multiplier": 1, "max_eval_sequences": 8}
         config = resolved(optimizer=optimizer, **settings)
         task = PretrainingTask(model, batches, batches, frequencies, config.training)
-        step = TrainStep(task, devices, config.optimization, config.training)
+        step = TrainStep(task, devices, config.optimization, config.training, longest=longest)
         return step, model
 
     return make
@@ -73,19 +79,23 @@ def with_dropout(make_step):
     return step, three_steps(step), layers.get_weights(model)
 
 
-@pytest.mark.parametrize(("replicas", "accumulations"), [(2, 1), (1, 2), (2, 3)])
+@pytest.mark.parametrize(
+    ("replicas", "accumulations", "longest", "used"), [(2, 1, 24, 1), (1, 8, 100, 2), (2, 3, 24, 3)]
+)
 def test_replicas_and_micro_batches_give_the_same_update_even_with_dropout(
-    make_step, plain, with_dropout, replicas, accumulations
+    make_step, plain, with_dropout, replicas, accumulations, longest, used
 ):
+    """Examples of 24 tokens need fewer of the micro-batches that were planned for longer ones."""
     whole, losses, weights = with_dropout
     assert losses != pytest.approx(plain[1], abs=1e-3)
-    step, model = make_step(replicas, accumulations, dropout=0.3)
+    step, model = make_step(replicas, accumulations, dropout=0.3, longest=longest)
+    assert step.micro_batches_for(step.batch(0)) == used
     targets = [whole.batch(index).mlm_weights for index in range(3)]
     assert any(x[:4].sum() != x[4:].sum() for x in targets)
     assert three_steps(step) == pytest.approx(losses, abs=1e-5)
     assert_same_weights(layers.get_weights(model), weights, 1e-5)
     nodes = operations(
-        step.compiled, step._devices.spread(step.batch(0)), np.float32(0), np.int64(0)
+        step.compiled, step._devices.spread(step.batch(0)), np.float32(0), np.int64(0), used
     )
     loops = [node for node in nodes if node.op in ("While", "StatelessWhile")]
     assert len(loops) == (replicas if accumulations > 1 else 0)
@@ -167,7 +177,7 @@ def test_each_precision_has_gpu_kernels_its_own_products_and_the_same_loss(
     )
     assert not {"If", "StatelessIf"} & {node.op for node in compiled}  # the host would wait
     whole = step.compiled.get_concrete_function(
-        batch, np.float32(0), np.int64(0)
+        batch, np.float32(0), np.int64(0), 1
     ).graph.as_graph_def()
     for nodes, device in [(compiled, "XLA_GPU_JIT"), (whole.node, "GPU")]:
         assert {x.op for x in nodes if not has_kernel(x, device)} <= {"Placeholder"}
