@@ -7,6 +7,7 @@ from typing import NamedTuple
 from bertpre.config.bert import BertConfig
 
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
+_COMPILING_FLOPS = 2.5e11  # what a CPU could have done while one layer compiles
 BFLOAT16_HIDDEN_SIZE = 256  # below it, converting costs a CPU what the products save
 RUNTIME_BYTES = 8e8
 _USABLE_MEMORY = 0.8  # of a GPU's, since the estimate is good to a fifth
@@ -62,6 +63,12 @@ class Hardware(NamedTuple):
     def steps_per_minute(self, step: Workload) -> float:
         seconds = step.flops / (self.replicas(step) * self.flops_per_second)
         return 60 / (max(seconds, _SHORTEST_GPU_STEP) if self.gpu_bytes else seconds)
+
+    def shape_cost(self, step: Workload) -> float:
+        """The tokens that could be trained on while a shape compiles. A GPU had better pad."""
+        per_token = step.flops / (step.batch_size * step.length)
+        compiling = _COMPILING_FLOPS * step.model.num_hidden_layers
+        return math.inf if self.gpu_bytes else compiling / per_token
 
     def micro_batches(self, step: Workload) -> int:
         """The fewest equal ones that fit a GPU's memory, or a CPU's cache."""

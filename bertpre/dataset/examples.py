@@ -13,6 +13,7 @@ NO_TARGET = -100
 MOST_TRAINED_WINDOWS = 16
 _BATCHES_SORTED_TOGETHER = 50
 _WORTH_A_SHAPE = 0.12  # the fraction of tokens that one more compiled shape must save
+_USUAL_SHAPES, _MOST_SHAPES = 4, 10
 
 
 class TaskBatch(NamedTuple):
@@ -97,11 +98,19 @@ class PackedExamples(Examples):
 class Buckets:
     """Each step's examples and padded length, as a pure function of the seed and the step."""
 
-    def __init__(self, lengths: np.ndarray, indexes: np.ndarray, size: int, seed: int) -> None:
+    def __init__(
+        self,
+        lengths: np.ndarray,
+        indexes: np.ndarray,
+        size: int,
+        seed: int,
+        shape_cost: float = math.inf,
+    ) -> None:
+        """Compiling a shape takes as long as training on `shape_cost` tokens."""
         self._lengths, self._indexes, self._size, self._seed = lengths, indexes, size, seed
         self.steps_in_epoch = math.ceil(len(indexes) / size)
         self._epoch = functools.lru_cache(2)(self._shuffle)
-        self.shapes = _few_lengths(self._longest(self._epoch(0)))
+        self.shapes = _few_lengths(self._longest(self._epoch(0)), shape_cost / size)
 
     def __call__(self, step: int) -> tuple[np.ndarray, int]:
         epoch, index = divmod(step, self.steps_in_epoch)
@@ -122,16 +131,18 @@ class Buckets:
         return rng.permutation(order.reshape(-1, self._size))
 
 
-def _few_lengths(needed: np.ndarray) -> list[int]:
+def _few_lengths(needed: np.ndarray, cost: float) -> list[int]:
     """Each shape costs a compilation, so lengths are added only while they save enough."""
 
     def padded(lengths: list[int]) -> int:
         return int(np.array(lengths)[np.searchsorted(lengths, needed)].sum())
 
     lengths = [int(needed.max())]
-    while len(lengths) < 4 and len(needed) > _BATCHES_SORTED_TOGETHER:
+    while len(lengths) < _MOST_SHAPES and len(needed) > _BATCHES_SORTED_TOGETHER:
         more = min((sorted({*lengths, int(x)}) for x in np.unique(needed)), key=padded)
-        if padded(more) > (1 - _WORTH_A_SHAPE) * padded(lengths):
+        saved = padded(lengths) - padded(more)  # in an epoch, by each example of a batch
+        is_much = len(lengths) < _USUAL_SHAPES and saved >= _WORTH_A_SHAPE * padded(lengths)
+        if not is_much and saved < cost:
             break
         lengths = more
     return lengths

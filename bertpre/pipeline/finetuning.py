@@ -117,7 +117,7 @@ class _Stages:
         if not self._may_self_train:  # so the first model has all of the time
             return self._train(run, config, self._examples, self._first_weights) or has_trained
         if self._devices.is_chief:
-            usual = self._examples.tokens(math.ceil(self._examples.sizes.mean()))
+            usual = self._examples.sequences.lengths.sum() / len(self._examples)
             self_training.write_lesson(run, config, self._data, self._judge, self._hardware, usual)
         self._devices.wait_for_all()
         lesson = self_training.read_lesson(run.student.labels)
@@ -189,12 +189,15 @@ class _Stages:
         if checkpoint and isinstance(checkpoint.manifest, FinetuningManifest):
             manifest = dataclasses.replace(checkpoint.manifest, settings=manifest.settings)
         ids = self._trained_ids(examples, manifest)
+        # The dropout masks of a run that began in version 1 depend on its shapes.
+        keeps_shapes = not manifest.dropout_by_sequence
+        shape_cost = math.inf if keeps_shapes else self._hardware.shape_cost(config.step)
         with devices.strategy.scope():
             head = data.task.make_head(config.model, devices.policy)
             model = TaskModel(config.model, head, devices.policy)
             task = FinetuningTask(
                 model, data.task, examples, data.heldout, data.encoding, data.class_weights, ids,
-                config.training,
+                config.training, shape_cost,
             )  # fmt: skip
         start = checkpoint or functools.partial(initial_weights, model)
         training.train(task, config, devices, run, manifest, start, label=label)

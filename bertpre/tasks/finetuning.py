@@ -40,6 +40,7 @@ class FinetuningTask:
         class_weights: np.ndarray,
         trained_ids: np.ndarray,
         config: Training,
+        shape_cost: float,
     ) -> None:
         """Of the token table, only the embeddings of `trained_ids` are trained."""
         self.model, self._task, self._examples, self._heldout = model, task, examples, heldout
@@ -47,7 +48,7 @@ class FinetuningTask:
         self._trained_rows = model.encoder.embeddings.choose_rows(trained_ids)
         indexes = np.arange(len(examples))
         self._buckets = Buckets(
-            examples.sizes, indexes, config.train_batch_size, config.random_seed
+            examples.sizes, indexes, config.train_batch_size, config.random_seed, shape_cost
         )
         self.steps_in_epoch: float = self._buckets.steps_in_epoch
         self.score_name = task.score_name(bool((class_weights != 1).any()))

@@ -87,9 +87,9 @@ def test_replicas_accumulation_and_several_lengths_give_the_same_weights(
     flags = {"model": trained, "train_file": tuned.with_name("train.csv"), "train_batch_size": 8}
     flags |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_train_steps": 12}
     flags |= {"optimizer": "sgd", "learning_rate": 0.1}
-    monkeypatch.setattr(examples, "_few_lengths", lambda needed: [needed.max()])
+    monkeypatch.setattr(examples, "_few_lengths", lambda needed, _: [needed.max()])
     succeeds("finetune", **flags, output_dir=tmp_path / "plain")
-    monkeypatch.setattr(examples, "_few_lengths", lambda x: [int(np.median(x)), x.max()])
+    monkeypatch.setattr(examples, "_few_lengths", lambda x, _: [int(np.median(x)), x.max()])
     monkeypatch.setattr(devices, "_local_strategy", lambda _: devices.mirrored(("CPU:0", "CPU:1")))
     pretraining = {"input_file": SAMPLE, "output_dir": tmp_path / "first", "num_train_steps": 1}
     succeeds("pretrain", *SMALL, **pretraining)  # a process may train on its replicas twice

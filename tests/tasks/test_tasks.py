@@ -109,6 +109,17 @@ def test_buckets_show_each_example_once_an_epoch_in_few_shapes():
     assert first[0][0].tolist() != second[0][0].tolist()
 
 
+def test_buckets_have_more_shapes_where_padding_costs_more_than_compiling():
+    lengths = np.repeat(np.arange(10, 90, 10), 3200)
+
+    def shapes(cost):
+        return Buckets(lengths, np.arange(len(lengths)), 8, 1, cost).shapes
+
+    # One more shape saves 10 tokens for each of nearly 3,200 examples.
+    assert shapes(20_000) == list(range(10, 90, 10))
+    assert len(shapes(40_000)) <= 4
+
+
 def targets_of(tmp_path, values):
     name, names = described(tmp_path, values)
     found = table.read_table(str(tmp_path / "t.tsv"), ReadingConfig(), "train_file")
