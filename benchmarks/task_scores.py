@@ -13,11 +13,14 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from benchmarks import common
 from bertpre.config import FinetuneConfig, ReadingConfig
 from bertpre.config.resolve import Facts, resolve
 from bertpre.pretrained.reading import open_model
 from bertpre.tasks import read_training_file
+from bertpre.tasks.table import TableTask
 
 
 class Start(NamedTuple):
@@ -108,14 +111,20 @@ def pretrained(name: str, options: argparse.Namespace) -> str:
     return str(run)
 
 
-def baseline(model: str, train: Path, test: Path, task_name: str | None) -> tuple[str, str, float]:
-    """Trained on all of the training file: its name, its metric's, and its score."""
+def baselines(
+    model: str, train: Path, test: Path, task_name: str | None
+) -> tuple[str, dict[str, float]]:
+    """The metric, and the scores of the baseline and the teacher's linear models, on all rows."""
     start = open_model(model)
     asked = resolve(FinetuneConfig(task=task_name), Facts(start)).task
     task, data = read_training_file(train, ReadingConfig(), asked, start)
-    heldout = task.read(test, ReadingConfig(), "input_file")
-    metrics = task.metrics(task.baseline(data)(heldout), heldout.targets)
-    return task.baseline_name, task.headline(False), metrics[task.headline(False)]
+    heldout, metric = task.read(test, ReadingConfig(), "input_file"), task.headline(False)
+    if isinstance(task, TableTask) and (others := task.teaching_models()):
+        scores = task.tfidf(data).fit_with(others, np.arange(len(data)))(heldout.texts)
+        found = dict(zip((task.baseline_name, "weighted", "naive Bayes"), scores, strict=True))
+    else:
+        found = {task.baseline_name: task.baseline(data)(heldout)}
+    return metric, {name: task.metrics(x, heldout.targets)[metric] for name, x in found.items()}
 
 
 def measure(name: str, options: argparse.Namespace) -> list[str]:
@@ -132,13 +141,13 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
         found.append(json.loads(subprocess.check_output(scoring)))
         results = json.loads((run / "results.json").read_text())
         stages.append(results.get("self_training", {}).get("exported", "first"))
-    simple, metric, theirs = baseline(model, train, test, row.task)
+    metric, theirs = baselines(model, train, test, row.task)
     scores = [100 * x[metric] for x in found]
     tokens = common.last_evaluation(Path(model))["tokens"] if STARTS[row.start].corpus else 0
     return [
         name, f"{tokens / 1e6:.1f}M", metric,
         f"{statistics.mean(scores):.1f} ({min(scores):.1f}-{max(scores):.1f})", ", ".join(stages),
-        f"{simple}: {100 * theirs:.1f}",
+        ", ".join(f"{simple}: {100 * score:.1f}" for simple, score in theirs.items()),
     ]  # fmt: skip
 
 

@@ -45,7 +45,7 @@ class Judge:
         return self._data.task.predict_labelled(self.runner(checkpoint), data)
 
     @functools.cached_property
-    def _tfidf(self) -> Tfidf:
+    def tfidf(self) -> Tfidf:
         assert isinstance(self._data.task, TableTask)
         tfidf = self._data.task.tfidf(self._data.train, self._data.is_weighted)
         if len(tfidf.rows) < len(self._data.train):
@@ -57,9 +57,9 @@ class Judge:
         if not isinstance(self._data.task, TableTask):
             return self._data.task.baseline(self._data.train)
         if self._fitted_rows != len(rows):
-            self._tfidf.fit(rows)
+            self.tfidf.fit(rows)
             self._fitted_rows = len(rows)
-        return lambda data: self._tfidf(data.texts)
+        return lambda data: self.tfidf(data.texts)
 
     def score(self, predictions: np.ndarray, data: Labelled) -> float:
         return float(self._data.task.metrics(predictions, data.targets)[self._data.headline] or 0)
@@ -101,8 +101,8 @@ class Judge:
         train = self._data.train
         rows = np.random.default_rng(0).permutation(len(train))[:_MOST_SEARCHED]
         if self._config.task.baseline and len(train) >= FEW_ROWS:
-            rows = self._tfidf.rows
-            errors = task.errors(self._tfidf.out_of_fold(), train.targets[rows])
+            rows = self.tfidf.rows
+            errors = task.errors(self.tfidf.out_of_fold(), train.targets[rows])
             rows = rows[np.argsort(-errors)[: min(_SUSPECTS, np.count_nonzero(errors > 0))]]
         if not len(rows):
             return []

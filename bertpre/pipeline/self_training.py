@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bertpre import storage
+from bertpre.config import recipes
 from bertpre.config.hardware import Hardware
 from bertpre.config.resolved import Budget, Finetuning
 from bertpre.dataset.examples import Examples
-from bertpre.dataset.labelled import Columns, Labelled
+from bertpre.dataset.labelled import Columns
 from bertpre.dataset.sequences import Encoding
 from bertpre.dataset.unlabelled import LONGEST_PIECE, Unlabelled, more_text
 from bertpre.errors import UserError
@@ -41,6 +42,7 @@ FIRST_STAGE_FRACTION = 0.4  # of --max_minutes
 _CLOSE = 0.03  # the lead in the score, past which the baseline has little to teach
 _MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
+_STEPS_FOR_A_LARGER_BATCH = 1000
 _FEWEST_FOR_VECTORS = 20_000  # texts
 _FIX = "Delete the student folder, and run the same command."
 
@@ -119,43 +121,54 @@ def _ensemble(
 ) -> tuple[Teacher, dict[str, Any]]:
     task = data.task
     assert isinstance(task, TableTask)
-    members: list[Teacher] = [lambda texts: task.predict(judge.runner(first), texts)]
+    groups: list[Callable[[Columns], list[np.ndarray]]]
+    groups = [lambda texts: [task.predict(judge.runner(first), texts)]]
     if config.task.baseline:
-        baseline = judge.baseline(data.first_rows)
-        members.append(lambda texts: baseline(Labelled(texts, np.zeros(0), [])))
+        groups.append(judge.tfidf.fit_with(task.teaching_models(), data.first_rows))
     if len(corpus) >= _FEWEST_FOR_VECTORS and _may_learn_vectors(config, task):
         log.info("Learning word vectors from --unlabeled_file, for the teacher.")
         vectors = WordVectors(corpus, data.encoding.tokenizer)
-        members.append(task.tfidf(data.train, data.is_weighted, vectors).fit(data.first_rows))
-    found = [member(data.validation.texts) for member in members]
+        groups.append(
+            task.tfidf(data.train, data.is_weighted, vectors).fit_with([], data.first_rows)
+        )
+
+    def members(texts: Columns) -> list[np.ndarray]:
+        return [logits for group in groups for logits in group(texts)]
+
+    found = members(data.validation.texts)
     weights = best_weights(found, task.as_soft_targets(data.validation.targets), task.link)
     weights = weights if weights.any() else np.ones_like(weights)
-
-    def teacher(texts: Columns) -> np.ndarray:
-        return np.stack([member(texts) for member in members], axis=-1) @ weights
-
-    return teacher, {"weights": weights.tolist()}
+    return lambda texts: np.stack(members(texts), axis=-1) @ weights, {"weights": weights.tolist()}
 
 
 def _minutes_left(config: Finetuning, first_seconds: float) -> float:
     return max(0.0, config.training.budget.minutes - first_seconds / 60)
 
 
-def _texts_wanted(config: Finetuning, data: TaskData, hardware: Hardware, length: int) -> int:
+def _texts_and_batch_size(
+    config: Finetuning, data: TaskData, hardware: Hardware, length: float
+) -> tuple[int, int]:
     """What the time allows, by the model's arithmetic, so that it is the same on a busy machine."""
     minutes = config.training.budget.minutes * (1 - FIRST_STAGE_FRACTION)
-    characters = np.mean([len(text) for text in data.train.texts[0]])
+    minutes = _MINUTES_WITHOUT_BUDGET if math.isinf(minutes) else minutes
+    characters, rows = np.mean([len(text) for text in data.train.texts[0]]), len(data.train)
     step = config.step._replace(length=math.ceil(length * min(1, LONGEST_PIECE / characters)))
-    steps = hardware.steps_per_minute(step) * min(minutes, _MINUTES_WITHOUT_BUDGET)
-    affordable = max(len(data.train), steps * step.batch_size / _EPOCHS - len(data.train))
-    most = min(_MOST_TEXTS, _TEXTS_PER_ROW * len(data.train), _MOST_LOGITS // len(data.task.labels))
-    return int(min(most, affordable))
+    examples = hardware.steps_per_minute(step) * minutes * step.batch_size
+    most = min(_MOST_TEXTS, _TEXTS_PER_ROW * rows, _MOST_LOGITS // len(data.task.labels))
+    count = int(min(most, max(rows, examples / _EPOCHS - rows)))
+    if "train_batch_size" in config.settings.given():
+        return count, step.batch_size
+    # The first model's batch suits fewer and longer rows. On these, the update would be much of it.
+    size = recipes.finetuning_batch_size(config.model, count + rows, data.task.spec.task)
+    while size > step.batch_size and examples < size * _STEPS_FOR_A_LARGER_BATCH:
+        size //= 2
+    return count, max(size, step.batch_size)
 
 
 def write_lesson(
-    run: Run, config: Finetuning, data: TaskData, judge: Judge, hardware: Hardware, length: int
+    run: Run, config: Finetuning, data: TaskData, judge: Judge, hardware: Hardware, length: float
 ) -> None:
-    """Unless the student's folder has one from this first stage. `length` is a usual row's."""
+    """Unless the student's folder has one from this first stage. `length` is a row's mean."""
     student, last, task = run.student, run.own_checkpoint("last"), data.task
     assert isinstance(task, TableTask)
     if student.labels.exists() and _record(student.labels)["first_sha256"] == last.weights_sha256:
@@ -166,7 +179,7 @@ def write_lesson(
             storage.set_aside(student.path),
         )
     started, asked = time.perf_counter(), config.task
-    count = _texts_wanted(config, data, hardware, length)
+    count, batch_size = _texts_and_batch_size(config, data, hardware, length)
     seed = config.training.random_seed
     seconds = 20 * _minutes_left(config, last.state.seconds)  # a third of the time left
     source = Unlabelled(asked.unlabeled_file, task.spec.text_columns, seconds / 2)
@@ -192,6 +205,7 @@ def write_lesson(
         (folder / "texts.json").write_text(json.dumps([x[: len(found)] for x in texts]))
         fields = {"first_sha256": last.weights_sha256, "teacher": record, "texts": len(found)}
         fields |= {"seconds": last.state.seconds + time.perf_counter() - started}
+        fields |= {"batch_size": batch_size}
         storage.write_record(
             folder / "record.json", FORMAT_VERSION, fields | {"files": storage.hash_files(folder)}
         )
@@ -228,23 +242,28 @@ def student_config(
     config: Finetuning, lesson: Lesson, examples: Examples, hardware: Hardware
 ) -> Finetuning:
     """Soft labels on many texts need no dropout, and few epochs."""
-    steps_in_epoch = math.ceil(len(examples) / config.training.train_batch_size)
+    size = lesson.record.get("batch_size", config.training.train_batch_size)
+    steps_in_epoch = math.ceil(len(examples) / size)
     epochs = min(_MOST_EPOCHS, max(_EPOCHS, _FEWEST_STEPS / steps_in_epoch))
     budget = Budget(math.inf, epochs, max(0.01, _minutes_left(config, lesson.record["seconds"])))
     warmup = math.ceil(0.04 * epochs * steps_in_epoch)
     dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     minutes = None if math.isinf(budget.minutes) else budget.minutes
     changed = {"num_train_steps": None, "num_train_epochs": epochs, "max_minutes": minutes}
-    step = config.step._replace(length=examples.tokens(int(examples.sizes.max())))
+    changed |= {"train_batch_size": size, "num_warmup_steps": warmup}
+    step = config.step._replace(batch_size=size, length=examples.tokens(int(examples.sizes.max())))
     micro_batches = config.settings.devices.gradient_accumulation_steps or hardware.micro_batches(
         step
     )
     return dataclasses.replace(
         config,
-        settings=config.settings.with_derived(changed | dropout | {"num_warmup_steps": warmup}),
+        settings=config.settings.with_derived(changed | dropout),
         model=dataclasses.replace(
             config.model, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
         ),
         optimization=config.optimization._replace(num_warmup_steps=warmup),
-        training=config.training._replace(budget=budget, gradient_accumulation_steps=micro_batches),
+        training=config.training._replace(
+            budget=budget, train_batch_size=size, gradient_accumulation_steps=micro_batches
+        ),
+        step=step,
     )

@@ -130,6 +130,18 @@ class Classification(TableTask):
             return ComplementNB(alpha=0.1)
         return LinearSVC(C=0.2 * len(self.labels) ** 0.5, tol=0.1, dual=True, random_state=0)
 
+    def teaching_models(self) -> list[Any]:
+        from sklearn.naive_bayes import ComplementNB
+        from sklearn.pipeline import make_pipeline
+
+        from bertpre.tasks.information import ByInformation
+
+        if len(self.labels) > MOST_SVM_LABELS:
+            return []
+        svm = self.linear_model()
+        svm.C *= 2  # a row of TF-IDF has a squared length of 2, and a weighted one of 1
+        return [make_pipeline(ByInformation(), svm), ComplementNB(alpha=0.1)]
+
     def loss(self, logits: Any, targets: Any, class_weights: np.ndarray) -> Any:
         import tensorflow as tf
 

@@ -150,6 +150,10 @@ class TableTask(Task):
     def linear_model(self) -> Any:
         """The estimator of scikit-learn that TF-IDF feeds."""
 
+    def teaching_models(self) -> list[Any]:
+        """Other estimators on the same features, which join it in a self-training teacher."""
+        return []
+
     def tfidf(
         self, train: Labelled, is_weighted: bool = False, features: Features | None = None
     ) -> Tfidf:

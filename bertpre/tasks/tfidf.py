@@ -93,17 +93,29 @@ class Tfidf:
 
     def fit(self, rows: np.ndarray) -> Self:
         """On those of these rows that are in the sample."""
-        self._model = self._fitted(np.isin(self.rows, rows))
+        self._model = self._fitted(np.isin(self.rows, rows), self._estimator)
         return self
 
-    def _fitted(self, wanted: np.ndarray) -> Any:
+    def fit_with(
+        self, others: Sequence[Any], rows: np.ndarray
+    ) -> Callable[[Columns], list[np.ndarray]]:
+        """The scores of its own estimator and of others. They share the features, the slow part."""
+        models = [self._fitted(np.isin(self.rows, rows), x) for x in (self._estimator, *others)]
+
+        def scores(columns: Columns) -> list[np.ndarray]:
+            matrix = self._matrix_of(columns)
+            return [self._scores(model, matrix) for model in models]
+
+        return scores
+
+    def _fitted(self, wanted: np.ndarray, estimator: Any) -> Any:
         from sklearn.base import clone
         from sklearn.dummy import DummyClassifier
 
         targets = self._targets[wanted]
         targets = targets[:, 0] if targets.shape[1] == 1 else targets
         is_one_class = targets.dtype.kind == "i" and targets.ndim == 1 and np.ptp(targets) == 0
-        model = DummyClassifier() if is_one_class else clone(self._estimator)
+        model = DummyClassifier() if is_one_class else clone(estimator)
         with warnings.catch_warnings(action="ignore"):  # of rare labels, and loose convergence
             return model.fit(self._matrix[wanted], targets)
 
@@ -119,9 +131,12 @@ class Tfidf:
         scores[:, model.classes_] = found
         return scores
 
-    def __call__(self, columns: Columns) -> np.ndarray:
+    def _matrix_of(self, columns: Columns) -> Any:
         found = self._features([text for texts in columns for text in texts])
-        return self._scores(self._model, _joined(found, len(columns[0])))
+        return _joined(found, len(columns[0]))
+
+    def __call__(self, columns: Columns) -> np.ndarray:
+        return self._scores(self._model, self._matrix_of(columns))
 
     def out_of_fold(self) -> np.ndarray:
         """For each of `rows`, the scores of a model that was not trained on it."""
@@ -129,6 +144,6 @@ class Tfidf:
         scores = np.zeros((len(self.rows), self._labels), np.float32)
         for fold in np.unique(folds):
             scores[folds == fold] = self._scores(
-                self._fitted(folds != fold), self._matrix[folds == fold]
+                self._fitted(folds != fold, self._estimator), self._matrix[folds == fold]
             )
         return scores

@@ -1,7 +1,9 @@
+import dataclasses
 import json
 import random
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,11 +11,14 @@ import torch
 import transformers
 
 import bertpre as api
+from bertpre.config.hardware import Hardware
 from bertpre.dataset.labelled import Labelled
 from bertpre.dataset.unlabelled import Unlabelled, more_text
 from bertpre.pipeline import self_training
 from bertpre.pipeline.plan import plan_finetuning
+from bertpre.pretrained.reading import open_model
 from bertpre.run.folder import Run
+from bertpre.tasks import task_of
 from tests.helpers import ENGLISH, assert_same_weights, last_weights, refusal, succeeds
 
 WORDS = sorted(set(re.findall("[a-z]{4,}", ENGLISH)))[:120]
@@ -70,7 +75,7 @@ def results(run):
 def test_a_model_behind_tfidf_gets_a_student_which_is_exported_and_compared(taught):
     found, printed = results(taught), taught.with_name("printed").read_text()
     stages = found["self_training"]
-    assert (stages["exported"], len(stages["teacher"]["weights"])) == ("student", 3)
+    assert (stages["exported"], len(stages["teacher"]["weights"])) == ("student", 5)
     assert found["accuracy"] == stages["student"]["accuracy"] > stages["first"]["accuracy"]
     assert (found["baseline"]["name"], found["baseline"]["accuracy"]) == ("TF-IDF", 1)
     assert found["baseline"]["difference"] == pytest.approx(found["accuracy"] - 1)
@@ -136,6 +141,21 @@ def test_a_teacher_needs_the_same_labels_and_given_steps_mean_one_stage(trained,
     assert "has the labels a, b" in refusal(
         "finetune", **flags, teacher=taught, output_dir=tmp_path / "r"
     )
+
+
+def test_the_student_has_the_batch_of_its_own_rows_unless_one_is_given(taught, tmp_path):
+    def planned(**flags):
+        given = {"model": str(taught), "train_file": str(taught.with_name("t.tsv"))} | flags
+        config = plan_finetuning(Run(tmp_path), given).config
+        config = dataclasses.replace(config, step=config.step._replace(batch_size=16))
+        rows = Labelled([["a b"] * 5000], np.zeros(5000), [""] * 5000)
+        data = SimpleNamespace(train=rows, task=task_of(model))
+        return self_training._texts_and_batch_size(config, data, Hardware(), 20)
+
+    model = open_model(str(taught))
+    assert planned() == (20_000, 64)
+    assert planned(train_batch_size=16) == (20_000, 16)
+    assert planned(max_minutes=1e-4) == (5000, 16)
 
 
 def test_no_crop_is_a_held_out_text():

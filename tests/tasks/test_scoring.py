@@ -64,3 +64,31 @@ def test_tfidf_learns_a_word_in_a_script_without_spaces(name):
     data = Labelled([texts], targets.get(name, 1.0 * marks[:, None]), texts)
     found = task(name).baseline(data.take(np.arange(45)))(heldout := data.take(np.arange(45, 60)))
     assert task(name).metrics(found, heldout.targets)[task(name).headline(False)] > 0.95
+
+
+def test_a_feature_weighs_the_root_of_what_it_says_about_the_label():
+    from scipy import sparse, stats
+
+    from bertpre.tasks.information import ByInformation
+
+    features = RNG.random((40, 6)) * (RNG.random((40, 6)) < 0.4)
+    labels = np.array([0, 2, 2, 5] * 10)
+    counts = np.stack([(features[labels == label] > 0).sum(axis=0) for label in (0, 2, 5)])
+    prior = counts.sum(axis=1, keepdims=True) / counts.sum()
+    expected = features * np.sqrt(stats.entropy(counts + prior, prior))
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True).clip(min=1e-12)
+    found = ByInformation().fit_transform(sparse.csr_matrix(features, dtype=np.float32), labels)
+    assert found.toarray() == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_each_linear_teacher_learns_and_scores_a_label_that_it_never_saw_lowest(columns):
+    from bertpre.dataset.labelled import Labelled
+
+    marks = np.arange(60) % 2 * 2
+    texts = [f"{['cat', '', 'dog'][mark]} number {number}" for number, mark in enumerate(marks)]
+    own, data = task("classification"), Labelled([texts] * columns, marks[:, None], texts)
+    members = own.tfidf(data).fit_with(own.teaching_models(), np.arange(40))
+    found = np.stack(members([texts[40:]] * columns))  # [members, texts, labels]
+    assert found.argmax(axis=2).tolist() == [marks[40:].tolist()] * 3
+    assert (found.argmin(axis=2) == 1).all()
