@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 import keras
@@ -88,6 +88,9 @@ class TrainStep:
         self.micro_batches = min(micro_batches, own)
         self.micro_batch_size = math.ceil(own / self.micro_batches)
         self.gradients = tf.function(self._gradients, jit_compile=True, autograph=False)
+        self._second_pass = tf.function(
+            self._gradients_from_outputs, jit_compile=True, autograph=False
+        )
         self._outputs = tf.function(self._forward, jit_compile=True, autograph=False)
         # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all.
         self.compiled = tf.function(self._step, autograph=False, reduce_retracing=True)
@@ -144,11 +147,12 @@ class TrainStep:
         if takes_two_passes:
             batch, own_loss = self._with_output_gradients(batch, step, first, count)
         split = self._split(batch, count)
+        gradients = self._second_pass if takes_two_passes else self.gradients
 
         def of_micro_batch(index: Any) -> Any:
             micro_batch = batch._make(x[index] for x in split)
             number = tf.cast(first + index, tf.int64)
-            return self.gradients(micro_batch, counts, scale, step, number, takes_two_passes)
+            return gradients(micro_batch, counts, scale, step, number)
 
         def accumulate(index: tf.Tensor, so_far: Any) -> Any:
             return index + 1, tf.nest.map_structure(tf.add, so_far, of_micro_batch(index))
@@ -201,20 +205,27 @@ class TrainStep:
         return cast(CoupledTask, self._task).outputs(batch, self._key(batch, step, number))
 
     def _gradients(
-        self,
-        batch: Any,
-        counts: Tensors,
-        scale: tf.Tensor,
-        step: tf.Tensor,
-        number: tf.Tensor,
-        is_second_pass: bool = False,
+        self, batch: Any, counts: Tensors, scale: tf.Tensor, step: tf.Tensor, number: tf.Tensor
     ) -> tuple[Tensors, Tensors]:
         """Of micro-batch `number`. Each loss is a mean over the whole batch's `counts`."""
+        key = self._key(batch, step, number)
+        return self._differentiate(lambda: self._task.sums(batch, key, step), counts, scale)
+
+    def _gradients_from_outputs(
+        self, batch: Any, counts: Tensors, scale: tf.Tensor, step: tf.Tensor, number: tf.Tensor
+    ) -> tuple[Tensors, Tensors]:
+        """The same, where the targets are the loss's gradient for the outputs."""
+
+        def sums() -> Tensors:
+            return {"loss": tf.reduce_sum(self._forward(batch, step, number) * batch.targets)}
+
+        return self._differentiate(sums, counts, scale)
+
+    def _differentiate(
+        self, find_sums: Callable[[], Tensors], counts: Tensors, scale: tf.Tensor
+    ) -> tuple[Tensors, Tensors]:
         with tf.GradientTape() as tape:
-            if is_second_pass:
-                sums = {"loss": tf.reduce_sum(self._forward(batch, step, number) * batch.targets)}
-            else:
-                sums = self._task.sums(batch, self._key(batch, step, number), step)
+            sums = find_sums()
             loss = scale * sum(
                 weight * sums[name] / tf.maximum(counts[name], 1e-9)
                 for name, weight in self._task.loss_weights.items()
