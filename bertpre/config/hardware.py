@@ -65,7 +65,7 @@ class Hardware(NamedTuple):
         return 60 / (max(seconds, _SHORTEST_GPU_STEP) if self.gpu_bytes else seconds)
 
     def shape_cost(self, step: Workload) -> float:
-        """The tokens that could be trained on while a shape compiles. A GPU had better pad."""
+        """The tokens that a CPU could train on while a shape compiles. A GPU pads cheaply."""
         per_token = step.flops / (step.batch_size * step.length)
         compiling = _COMPILING_FLOPS * step.model.num_hidden_layers
         return math.inf if self.gpu_bytes else compiling / per_token

@@ -158,7 +158,7 @@ def _texts_and_batch_size(
     count = int(min(most, max(rows, examples / _EPOCHS - rows)))
     if "train_batch_size" in config.settings.given():
         return count, step.batch_size
-    # The first model's batch suits fewer and longer rows. On these, the update would be much of it.
+    # With the first model's batch, a step on these short texts would be mostly the optimizer's.
     size = recipes.finetuning_batch_size(config.model, count + rows, data.task.spec.task)
     while size > step.batch_size and examples < size * _STEPS_FOR_A_LARGER_BATCH:
         size //= 2
