@@ -1,6 +1,7 @@
 """The recipes: the learning rate, optimizer, schedule and dropout of a run that names none."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from bertpre.config.bert import BertConfig
@@ -95,6 +96,15 @@ def softmax_samples(model: BertConfig) -> int:
 
 def batch_size(model: BertConfig) -> int:
     return 32 if model.hidden_size <= 256 else 64 if model.hidden_size <= 512 else 256
+
+
+def halved_batch_size(
+    size: int, smallest: int, steps_at: Callable[[int], float], wanted: int
+) -> int:
+    """Halved until the run has `wanted` steps, since a short run gains from many small steps."""
+    while size > smallest and steps_at(size) < wanted:
+        size //= 2
+    return size
 
 
 def _rounded(learning_rate: float) -> float:

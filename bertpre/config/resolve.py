@@ -198,14 +198,10 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
         # In a few minutes, a GPU would take a small model through a small text hundreds of times.
         values["num_train_epochs"] = _MOST_DEFAULT_EPOCHS
 
-    # A short run gains more from many small steps. A budget in steps leaves nothing to trade.
-    batch_size, may_shrink = (
-        recipes.batch_size(model),
-        not (is_classic or values["num_train_steps"]),
-    )
-    smallest = 4 if distils else 16  # there every token has a target, and not one in seven
-    while may_shrink and batch_size > smallest and planned_steps(batch_size) < _FEWEST_STEPS:
-        batch_size //= 2
+    batch_size = recipes.batch_size(model)
+    if not (is_classic or values["num_train_steps"]):  # a budget in steps leaves nothing to trade
+        smallest = 4 if distils else 16  # there every token has a target, and not one in seven
+        batch_size = recipes.halved_batch_size(batch_size, smallest, planned_steps, _FEWEST_STEPS)
     _fill(values, {"train_batch_size": batch_size})
 
     steps = planned_steps(values["train_batch_size"])
@@ -254,9 +250,8 @@ def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
         step = _workload(values | {"train_batch_size": size}, model, usual_length)
         return (values["max_minutes"] or math.inf) * facts.hardware.steps_per_minute(step)
 
-    may_shrink = not has_length and values["task"] != "embedding"  # whose negatives are its batch
-    while may_shrink and batch_size > 8 and steps_in_minutes(batch_size) < 2 * _FEWEST_STEPS:
-        batch_size //= 2
+    if not has_length and values["task"] != "embedding":  # whose negatives are its batch
+        batch_size = recipes.halved_batch_size(batch_size, 8, steps_in_minutes, 2 * _FEWEST_STEPS)
     _fill(values, {"train_batch_size": batch_size})
     steps_in_epoch = math.ceil(data.examples / values["train_batch_size"])
     shares_minutes = values["self_training"] is not False and not facts.resumes

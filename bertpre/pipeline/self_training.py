@@ -160,8 +160,9 @@ def _texts_and_batch_size(
         return count, step.batch_size
     # With the first model's batch, a step on these short texts would be mostly the optimizer's.
     size = recipes.finetuning_batch_size(config.model, count + rows, data.task.spec.task)
-    while size > step.batch_size and examples < size * _STEPS_FOR_A_LARGER_BATCH:
-        size //= 2
+    size = recipes.halved_batch_size(
+        size, step.batch_size, lambda size: examples / size, _STEPS_FOR_A_LARGER_BATCH
+    )
     return count, max(size, step.batch_size)
 
 
