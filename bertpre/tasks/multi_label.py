@@ -105,6 +105,10 @@ class MultiLabel(Classification):
         svm = LinearSVC(C=0.5, class_weight="balanced", tol=0.1, dual=True, random_state=0)
         return OneVsRestClassifier(svm)
 
+    def teaching_models(self) -> list[Any]:
+        """Classification's further models take one label for each text."""
+        return []
+
     def _margins(self, logits: np.ndarray) -> np.ndarray:
         """Above 0 for each label that is given."""
         thresholds = np.array(self.spec.options.get("thresholds") or 0.5)

@@ -183,3 +183,16 @@ def test_unlabelled_rows_are_distinct_read_by_the_trained_column_and_never_held_
     train, heldout = (Labelled([[text]], np.zeros(1), [""]) for text in ("c", "a 7\nb 7"))
     (found,), _ = more_text(train, heldout, Unlabelled((str(path),), ["title"]), 98, seed=0)
     assert set(found) == {f"{x} {i}" for x in "ab" for i in range(50) if i != 7}
+
+
+def test_multi_label_fine_tuning_needs_no_optional_flag(trained, tmp_path):
+    rng, topics = random.Random(0), {"sea": WORDS[0], "land": WORDS[1], "air": WORDS[2]}
+    with (path := tmp_path / "t.jsonl").open("w") as file:
+        for _ in range(400):
+            labels = [name for name in topics if rng.random() < 0.4]
+            words = [*map(topics.get, labels), *rng.choices(WORDS[3:], k=4)]
+            print(json.dumps({"text": " ".join(words), "labels": labels}), file=file)
+    succeeds("finetune", model=trained, train_file=path, output_dir=tmp_path / "run")
+    results = json.loads((tmp_path / "run" / "results.json").read_text())
+    assert results["task"] == "multi_label"
+    assert results["self_training"]["teacher"]["macro_f1"] > 0.9
