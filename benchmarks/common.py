@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import loky
 
 from bertpre.report.history import read_history
-from bertpre.run.folder import Run
+from bertpre.run import Run
 
 T, R = TypeVar("T"), TypeVar("R")
 Pin = list[str]

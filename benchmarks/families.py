@@ -79,6 +79,7 @@ def _compare(name: str) -> None:
     from bertpre.export.writing import write_export
     from bertpre.pretrained.reading import open_model
     from bertpre.run.manifests import ExportManifest
+
     from bertpre.tasks import task_of
 
     try:

@@ -12,27 +12,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from keras import layers
 
 from benchmarks import common, gpu_compiler, throughput
 from bertpre.cli.process import load_tensorflow
+from bertpre.config import PRESETS
+from bertpre.config.resolve import Facts
+from bertpre.dataset.batches import Batches, log_frequencies
+from bertpre.models.kernels import Sampler
+from bertpre.train.devices import Devices
+from bertpre.train.step import TrainStep
 
 load_tensorflow(verbose=False)
 
 import tensorflow as tf  # noqa: E402
 
 from bertpre.config import Config, DeviceConfig  # noqa: E402
-from bertpre.config.bert import PRESETS  # noqa: E402
 from bertpre.config.hardware import RUNTIME_BYTES, Hardware  # noqa: E402
-from bertpre.config.resolve import Data, Facts, resolve  # noqa: E402
-from bertpre.config.resolved import Pretraining  # noqa: E402
-from bertpre.dataset.batches import Batch, Batches, log_frequencies  # noqa: E402
 from bertpre.dataset.store import open_store  # noqa: E402
-from bertpre.model import initialization, layers, operations  # noqa: E402
-from bertpre.model.pretraining import PretrainingModel  # noqa: E402
-from bertpre.model.vocabulary_loss import Sampler  # noqa: E402
-from bertpre.tasks.pretraining import PretrainingTask  # noqa: E402
-from bertpre.training.devices import Devices  # noqa: E402
-from bertpre.training.step import TrainStep  # noqa: E402
 from bertpre.vocab.files import read_tokenizer  # noqa: E402
 from scripts.demo_corpus import fetch_demo  # noqa: E402
 

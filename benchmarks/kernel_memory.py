@@ -7,7 +7,7 @@ import nbclient
 import nbformat
 
 from benchmarks import common
-from bertpre.config.bert import PRESETS
+from bertpre.config import PRESETS
 
 
 def main() -> None:

@@ -4,7 +4,6 @@ import argparse
 from typing import NamedTuple
 
 from bertpre.config import ReadingConfig
-from bertpre.dataset import table
 
 
 class Labelled(NamedTuple):

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import peers
-from bertpre.config.resolved import Pretraining
 from bertpre.dataset.store import Store
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.vocab import Tokenizer
 
 _WARMUP_FRACTION = 0.06
 

@@ -12,11 +12,10 @@ import torch
 import transformers
 from torch.nn import functional
 
-from bertpre.config import BertConfig
-from bertpre.config.resolved import Examples
-from bertpre.dataset.batches import Batch, Batches, evaluation_batches
+from bertpre.dataset.batches import Batches, evaluation_batches
+from bertpre.dataset.sequences import Examples
 from bertpre.dataset.store import Text
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.vocab import Tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Step = Callable[[float], int]  # takes a learning rate, trains on a batch, counts its real tokens

@@ -12,7 +12,7 @@ import subprocess
 from pathlib import Path
 
 from benchmarks import common
-from bertpre.pretrained.reading import open_model
+from bertpre.pretrained import open_model
 
 
 def pretrained(minutes: float, preset: str, options: argparse.Namespace) -> Path:

@@ -19,12 +19,8 @@ import numpy as np
 from benchmarks import common
 from benchmarks.labelled import task_parser
 from bertpre.config import ReadingConfig
-from bertpre.dataset.questions import read_questions
-from bertpre.dataset.spans import TaggedText, chunks, parse_tag
-from bertpre.dataset.tagged import looks_tagged, read_tagged
-from bertpre.tasks.answer_scores import answer_scores
-from bertpre.tasks.tag_scores import tag_scores
-from bertpre.tasks.tags import find_labels
+from bertpre.tasks.answering import read_questions
+from bertpre.tasks.tagged_files import TaggedText, chunks, looks_tagged, parse_tag, read_tagged
 
 _BATCH_SIZE, _WARMUP_FRACTION, _STRIDE, _LONGEST_ANSWER = 32, 0.06, 128, 30
 Rows = list[dict[str, Any]]

@@ -12,7 +12,6 @@ def default_allocator() -> None:
 def no_xla() -> None:
     process.load_tensorflow(verbose=False)
     import tensorflow as tf
-
     from bertpre.model import vocabulary_loss
 
     function = tf.function
@@ -23,7 +22,6 @@ def no_xla() -> None:
 def whole_last_layer() -> None:
     process.load_tensorflow(verbose=False)
     import tensorflow as tf
-
     from bertpre.model.encoder import Encoder
 
     call = Encoder.call
@@ -43,7 +41,6 @@ def whole_last_layer() -> None:
 def plain_vocabulary_loss() -> None:
     process.load_tensorflow(verbose=False)
     import tensorflow as tf
-
     from bertpre.model import pretraining
 
     def plain(states: Any, table: Any, bias: Any, targets: Any) -> Any:

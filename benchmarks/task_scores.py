@@ -17,10 +17,8 @@ import numpy as np
 
 from benchmarks import common
 from bertpre.config import FinetuneConfig, ReadingConfig
-from bertpre.config.resolve import Facts, resolve
-from bertpre.pretrained.reading import open_model
-from bertpre.tasks import read_training_file
-from bertpre.tasks.table import TableTask
+from bertpre.config.resolve import Facts
+from bertpre.pretrained import open_model
 
 
 class Start(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks import common
 from bertpre.config import Config
-from bertpre.config.resolve import Facts, resolve
+from bertpre.config.resolve import Facts
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer

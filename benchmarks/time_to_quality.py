@@ -22,7 +22,7 @@ from benchmarks import common, peers
 from benchmarks.peer_runs import Trial, train_peer
 from bertpre.cli.process import keep_freed_memory
 from bertpre.config import Config
-from bertpre.config.resolve import Facts, resolve
+from bertpre.config.resolve import Facts
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer

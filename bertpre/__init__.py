@@ -12,18 +12,18 @@ if TYPE_CHECKING:
     from bertpre.api import fine_tune, load, pretrain
     from bertpre.config import Config, FinetuneConfig
     from bertpre.errors import Stopped, TrainingError, UserError
-    from bertpre.inference import Guess, Model
-    from bertpre.run.folder import Result
-    from bertpre.training.callbacks import Event
+    from bertpre.predict import Guess, Model
+    from bertpre.run import Result
+    from bertpre.train.plugins import Event
 
-# Imported on first use, so that `import bertpre` does not wait for TensorFlow.
+# Imported on first use, so that `import bertpre` is quick.
 _HOMES = {
     "Config": "config",
-    "Event": "training.callbacks",
+    "Event": "train.plugins",
     "FinetuneConfig": "config",
-    "Guess": "inference",
-    "Model": "inference",
-    "Result": "run.folder",
+    "Guess": "predict",
+    "Model": "predict",
+    "Result": "run",
     "Stopped": "errors",
     "TrainingError": "errors",
     "UserError": "errors",
@@ -54,6 +54,4 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'bertpre' has no attribute {name!r}")
-    if _HOMES[name] in ("api", "inference"):  # these load TensorFlow
-        importlib.import_module("bertpre.cli.notebook").set_up()
     return getattr(importlib.import_module(f"bertpre.{_HOMES[name]}"), name)

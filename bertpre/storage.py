@@ -19,7 +19,10 @@ from bertpre.errors import UserError
 log = logging.getLogger(__name__)
 
 LOCK_NAME = ".bertpre.lock"
+RECORD = "record.json"
 _HEARTBEAT_SECONDS = 10.0
+
+Upgrade = Callable[[dict[str, Any], int], None]  # of a record, given its version; see `migrate`
 
 
 def sha256_of(path: Path) -> str:
@@ -208,8 +211,10 @@ class _Fields(dict[str, Any]):
         )
 
 
-def read_record(path: Path, newest: int, fix: str) -> dict[str, Any]:
-    """The fields that `write_record` was given."""
+def read_record(
+    path: Path, newest: int, fix: str, upgrade: Upgrade | None = None
+) -> dict[str, Any]:
+    """The fields that `write_record` was given. `upgrade` changes those of an earlier version."""
 
     def as_fields(found: dict[str, Any]) -> _Fields:
         fields = _Fields(found)
@@ -217,13 +222,29 @@ def read_record(path: Path, newest: int, fix: str) -> dict[str, Any]:
         return fields
 
     record = read_json(path, fix, as_fields)
-    check_version(path, record.pop("format_version", None), newest)
+    check_version(path, version := record.pop("format_version", None), newest)
+    if upgrade and version < newest:
+        upgrade(record, version)
     return record
 
 
 def hash_files(folder: Path) -> dict[str, str]:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): sha256_of(path) for path in files}
+
+
+def seal(
+    folder: Path, version: int, fields: Mapping[str, Any], name: str = RECORD
+) -> dict[str, str]:
+    """Writes the folder's record, with the hash of every file in it. Returns the hashes."""
+    hashes = hash_files(folder)
+    write_record(folder / name, version, {**fields, "files": hashes})
+    return hashes
+
+
+def check_files(folder: Path, hashes: Mapping[str, str], fix: str) -> None:
+    if changed := first_changed(folder, hashes):
+        raise UserError(f"{changed} is missing, truncated or altered. {fix}".strip())
 
 
 def first_changed(folder: Path, hashes: Mapping[str, str]) -> Path | None:

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from bertpre.cli.commands import COMMANDS
-from bertpre.cli.flags import describe_flag, flag_name
+from bertpre.cli.main import describe_flag, flag_name
 from bertpre.config import Config, FinetuneConfig
-from bertpre.config.setting import Setting, settings_of
+from bertpre.config.schema import Setting, settings_of
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
 _INTRODUCTION = """\

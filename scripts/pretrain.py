@@ -10,15 +10,11 @@ from pathlib import Path
 
 from bertpre.cli.main import run
 from bertpre.config import BUDGETS
-from bertpre.config.bert import Preset
-from bertpre.corpus.files import is_hidden
-from bertpre.run.folder import Run
+from bertpre.read.files import is_hidden
 from scripts.demo_corpus import fetch_demo
 
 DATA = Path("data_in")
 _DEMO_MINUTES = 2.5
-_SIZES = {*Preset._fields, "preset", "config", "flagfile", "bert_config_file", "init_checkpoint"}
-_SIZES -= {"max_seq_length"}
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -40,12 +36,6 @@ def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> 
         if given.isdisjoint(BUDGETS):
             flags.append(f"--max_minutes={_DEMO_MINUTES}")
     folder_name = output or str(Path("save_model", name))
-    last_run = [
-        folder_name,
-        *(x.partition("=")[2] for x in extra if x.startswith("--output_dir=")),
-    ][-1]
-    if given.isdisjoint(_SIZES) and not Run(last_run).kind:
-        flags.append("--preset=auto")
     return ["pretrain", *flags, f"--output_dir={folder_name}", *extra]
 
 

@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bertpre.cli.main import main
-from bertpre.config import Config, CorpusConfig
+from bertpre.config import Config, CorpusConfig, ExamplesConfig
 from bertpre.config.hardware import Hardware
-from bertpre.config.resolve import Data, Facts, resolve
-from bertpre.config.resolved import Examples
+from bertpre.config.resolve import DataSize, Facts, resolve_pretraining, with_sizes
 from bertpre.dataset.store import Text
-from bertpre.pipeline.inspection import inspect_text
-from bertpre.run.folder import Run
+from bertpre.pretraining.data import inspect_text
+from bertpre.run import Run
 
 ROOT = Path(__file__).parent.parent
 SAMPLE = ROOT / "data_in" / "sample"
@@ -132,7 +131,7 @@ def random_text(tokenizer, documents, sentences=(5, 60), words=(5, 45), seed=0):
 
 def examples(length=128, probability=0.15, **settings):
     settings = {"objective": "mlm_nsp", "short_seq_prob": 0.1} | settings
-    return Examples(
+    return ExamplesConfig(
         max_seq_length=length,
         masked_lm_prob=probability,
         max_predictions_per_seq=int(np.ceil(probability * length)),
@@ -141,6 +140,7 @@ def examples(length=128, probability=0.15, **settings):
 
 
 def resolved(tokens=10**7, hardware=Hardware(), **settings):  # noqa: B008
-    asked = Config().replace(**settings)
-    vocab_size = resolve(asked, Facts()).vocab.vocab_size
-    return resolve(asked, Facts(data=Data(vocab_size, tokens), hardware=hardware))
+    """For the tiny preset, unless the settings name another."""
+    asked = Config(**{"preset": "tiny"} | settings)
+    vocab_size = with_sizes(asked, Facts()).vocab.vocab_size
+    return resolve_pretraining(asked, DataSize(vocab_size, tokens), Facts(hardware=hardware))

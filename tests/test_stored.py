@@ -12,10 +12,8 @@ import pytest
 
 import bertpre as api
 from bertpre.cli.commands import COMMANDS
-from bertpre.config import config
 from bertpre.dataset import store
-from bertpre.pipeline import self_training
-from bertpre.run import checkpoints, folder, manifests, metrics, teacher
+from bertpre.migrate import config
 from bertpre.vocab import files
 from tests.helpers import ROOT, succeeds
 

@@ -1,41 +1,46 @@
 """What each command does. Those that need TensorFlow load it after the cheap checks."""
 
+import contextlib
 import json
 import logging
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from bertpre.cli import printing, streams
-from bertpre.cli.flags import Arguments
+from bertpre.cli import output
+from bertpre.cli.commands import Arguments
 from bertpre.cli.process import load_tensorflow
 from bertpre.config import Config, CorpusConfig, FinetuneConfig, ReadingConfig
-from bertpre.config.config import Sections
 from bertpre.config.hardware import Hardware
-from bertpre.config.resolved import Pretraining
-from bertpre.config.setting import settings_of
-from bertpre.corpus.files import find_files, split_at_commas
-from bertpre.corpus.summary import describe
+from bertpre.config.schema import Settings, settings_of
 from bertpre.errors import UserError
-from bertpre.export import table
-from bertpre.pipeline import data, inspection, sizing, vocabulary
-from bertpre.pipeline.plan import (
+from bertpre.plan import (
     Plan,
+    choose_auto_sizes,
+    examples_config,
     over_config_file,
-    plan_examples,
     plan_finetuning,
     plan_pretraining,
 )
-from bertpre.pretrained.reading import open_model
-from bertpre.run.folder import Run
-from bertpre.tasks import inputs, task_of
+from bertpre.predict import Model
+from bertpre.pretrained import open_model
+from bertpre.read.columns import NAMES
+from bertpre.read.corpus import describe_corpus
+from bertpre.read.files import find_files, split_at_commas
+from bertpre.read.sources import Source
+from bertpre.read.tables import Table
+from bertpre.run import Run
 
 log = logging.getLogger(__name__)
+
 
 _NOT_NUMPY = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".parquet", ".xlsx", ".npz")
 
 
-def _asked(arguments: Arguments, kind: type[Sections]) -> dict[str, Any]:
+def _asked(arguments: Arguments, kind: type[Settings]) -> dict[str, Any]:
     typed = {name: value for name, value in arguments.given.items() if name in kind.settings()}
     path = arguments.given.get("config")
     return over_config_file(kind, Path(path).expanduser(), typed) if path else typed
@@ -45,29 +50,30 @@ def _section(arguments: Arguments, kind: Any) -> Any:
     return kind(**{k: v for k, v in arguments.given.items() if k in settings_of(kind)})
 
 
-def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) -> Plan[Pretraining]:
+def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) -> Plan[Config]:
     run = Run(arguments("output_dir"))
     return plan_pretraining(run, _asked(arguments, Config), reads_text, trains)
 
 
-def _data_plan(arguments: Arguments) -> Plan[Pretraining]:
+def _data_plan(arguments: Arguments) -> Plan[Config]:
     plan = _plan(arguments, trains=False)
-    if sizing.is_undecided(plan):
-        sizing.choose(plan, Hardware())
+    if plan.is_unsized:
+        choose_auto_sizes(plan, Hardware())
     return plan
 
 
-def _is_dry_run(arguments: Arguments, plan: Plan[Pretraining]) -> bool:
+def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
     load_tensorflow(arguments("verbose"))
     if arguments("dry_run"):
-        from bertpre.pipeline.training import settle
-        from bertpre.training.devices import Devices
+        from bertpre.pretraining import data
+        from bertpre.stage import settle
+        from bertpre.train.devices import Devices
 
         devices = Devices.planned(plan.asked.devices)
         settle(plan, devices)
-        forecast = inspection.forecast(plan, devices.hardware())
-        devices.keep(forecast.config.training.replicas)
-        print(printing.forecast(forecast, str(devices)))
+        forecast = data.forecast(plan, devices.hardware())
+        devices.keep(forecast.resolved.replicas)
+        print(output.forecast(forecast, str(devices)))
     return bool(arguments("dry_run"))
 
 
@@ -75,28 +81,33 @@ def pretrain(arguments: Arguments) -> None:
     plan = _plan(arguments)
     if _is_dry_run(arguments, plan):
         return
-    from bertpre.pipeline import pretraining, reporting
+    from bertpre.pretraining import run as pretraining
+    from bertpre.report import samples_of
 
     result = pretraining.pretrain(plan)
     if result.export_dir:
-        print(printing.pretrained(result, reporting.samples_of(plan.run).filled[::2]))
+        print(output.pretrained(result, samples_of(plan.run).filled[::2]))
 
 
 def train(arguments: Arguments) -> None:
     plan = _plan(arguments, reads_text=False)
     if _is_dry_run(arguments, plan):
         return
-    from bertpre.pipeline import pretraining
+    from bertpre.pretraining import run as pretraining
 
-    print(printing.trained(pretraining.train(plan)))
+    print(output.trained(pretraining.train(plan)))
 
 
 def vocab(arguments: Arguments) -> None:
+    from bertpre.pretraining import data
+
     plan = _data_plan(arguments)
-    print(f"{len(vocabulary.vocab(plan)):,} tokens in {plan.run.vocab}")
+    print(f"{len(data.make_vocabulary(plan)):,} tokens in {plan.run.vocab}")
 
 
 def prepare(arguments: Arguments) -> None:
+    from bertpre.pretraining import data
+
     plan = _data_plan(arguments)
     print(f"{len(data.prepare(plan).train.tokens):,} training tokens in {plan.run.data}")
 
@@ -108,28 +119,30 @@ def export(arguments: Arguments) -> None:
     if arguments("quantize") and arguments("format") != "onnx":
         raise UserError("--quantize applies only to --format=onnx.")
     load_tensorflow(arguments("verbose"))
-    from bertpre.pipeline import exporting
+    from bertpre.export import export_examples, export_model
 
     if arguments("format") == "tfrecord":
-        plan = plan_examples(run, asked, masked_lm_prob=0.15)
-        print(exporting.export_examples(plan, arguments("export_dir")))
+        config = examples_config(run, asked, masked_lm_prob=0.15)
+        print(export_examples(run, config, arguments("export_dir")))
     else:
         which, destination = arguments("checkpoint"), arguments("export_dir")
-        print(exporting.export(run, arguments("format"), which, destination, arguments("quantize")))
+        print(export_model(run, arguments("format"), which, destination, arguments("quantize")))
 
 
 def report(arguments: Arguments) -> None:
-    from bertpre.pipeline import reporting
+    from bertpre.report import write_report
 
     names = [x for given in arguments("output_dir") for x in split_at_commas(given)]
     runs = [Run(name) for name in names]
-    path = reporting.report(runs, arguments("output_file"))
+    path = write_report(runs, arguments("output_file"))
     for run in runs:
-        print(f"{run}: {printing.verdict(run)}")
+        print(f"{run}: {output.verdict(run)}")
     print(f"The report is {path}")
 
 
 def inspect(arguments: Arguments) -> None:
+    from bertpre.pretraining import data
+
     run = Run(arguments("output_dir") or "")
     named = arguments("input_file")
     if not arguments("output_dir") and len(named) == 1 and Run(named[0]).exists:
@@ -138,52 +151,58 @@ def inspect(arguments: Arguments) -> None:
     if not named:
         if not run.exists:
             raise UserError("Name text with --input_file, or a prepared run with --output_dir.")
-        corpus = plan_examples(run, {}).config.corpus
+        corpus = examples_config(run, {}).corpus
     if arguments("dump"):
-        for warning in inspection.inspect_text(corpus, sys.stdout.write)["warnings"]:
+        for warning in data.inspect_text(corpus, sys.stdout.write)["warnings"]:
             log.warning("%s", warning)
         return
     if arguments("output_dir") or not named:
         if named:
             log.warning("This shows %s. To see --input_file, leave --output_dir out.", run)
-        facts = inspection.inspect_run(plan_examples(run, {}))
+        facts = data.inspect_run(run, examples_config(run, {}))
     else:
-        facts = inspection.inspect_text(corpus)
-    print(printing.as_json(facts) if arguments("json") else printing.inspected(facts))
+        facts = data.inspect_text(corpus)
+    print(output.as_json(facts) if arguments("json") else output.inspected(facts))
 
 
 def evaluate(arguments: Arguments) -> None:
     find_files(arguments("input_file"))
-    pretrained = open_model(arguments("model"))
-    load_tensorflow(arguments("verbose"))
-    from bertpre import inference
-
-    if task := inference.scored_task(pretrained):
+    model, length = _load(arguments), arguments("max_seq_length")
+    if model._is_scored_on_labels:
         if len(paths := arguments("input_file")) > 1:
-            raise UserError(
-                f"A model for {task.spec.task} is scored on one --input_file at a time."
-            )
-        results = inference.evaluate_labelled(
-            pretrained, Path(paths[0]).expanduser(), _section(arguments, ReadingConfig),
-            arguments("label_column") or "", arguments("max_seq_length"),
-        )  # fmt: skip
-        print(json.dumps(results) if arguments("json") else printing.evaluation(results))
+            raise UserError("A fine-tuned model is scored on one --input_file at a time.")
+        table = Table.open(paths[0], _section(arguments, ReadingConfig), "input_file")
+        results = model._score_table(table, arguments("label_column"), length)
+        print(json.dumps(results) if arguments("json") else output.scores(results))
         return
     corpus = _section(arguments, CorpusConfig)
-    metrics = inference.evaluate(
-        pretrained, corpus, arguments("max_seq_length"), arguments("eval_batch_size")
-    )
-    for line in describe(metrics.pop("corpus")):
+    metrics, facts = model._score_corpus(corpus, arguments("eval_batch_size"), length)
+    for line in describe_corpus(facts):
         log.info("%s", line)
-    print(json.dumps(metrics) if arguments("json") else printing.table(metrics))
+    print(json.dumps(metrics) if arguments("json") else output.metrics_table(metrics))
 
 
-def _load(arguments: Arguments, pretrained: Any = None) -> Any:
-    pretrained = pretrained or open_model(arguments("model"))
-    load_tensorflow(arguments("verbose"))
-    from bertpre.inference import Model
+def _load(arguments: Arguments) -> Model:
+    return Model(open_model(arguments("model")), lambda: load_tensorflow(arguments("verbose")))
 
-    return Model(pretrained)
+
+@contextlib.contextmanager
+def _input_table(arguments: Arguments, text_columns: Sequence[str] = ()) -> Iterator[Table]:
+    """Its results must line up with it, so empty rows stay, and plain text has a row a line."""
+    name, reading = arguments("input_file"), _section(arguments, ReadingConfig)
+    if name != output.STANDARD:
+        if not (path := Path(name).expanduser()).is_file():
+            raise UserError(
+                f"--input_file: {name} is not a file. Name a table, such as a CSV file."
+            )
+        yield Table.of_source(Source(path, reading, keeps_empty_rows=True), "input_file")
+        return
+    with tempfile.TemporaryDirectory() as folder:  # it is read more than once
+        with (path := Path(folder, "stdin")).open("wb") as file:
+            shutil.copyfileobj(sys.stdin.buffer, file)
+        source = Source(path, reading, keeps_empty_rows=True, name="standard input")
+        header_names = [*NAMES["text"], *(x for x in text_columns if not x.isdecimal())]
+        yield Table.of_source(source, "input_file", header_names)  # it has no suffix to go by
 
 
 def fill_mask(arguments: Arguments) -> None:
@@ -191,46 +210,43 @@ def fill_mask(arguments: Arguments) -> None:
         raise UserError(f"Give a text, as in: bertpre fill_mask {arguments.command.example}")
     model = _load(arguments)
     filled = {text: model.fill_mask(text, arguments("top_k")) for text in arguments.texts}
-    print(printing.guesses_as_json(filled) if arguments("json") else printing.guesses(filled))
+    print(output.guesses_as_json(filled) if arguments("json") else output.guesses(filled))
 
 
 def embed(arguments: Arguments) -> None:
-    path = streams.output_path(arguments("output_file"), arguments("overwrite"))
+    path = output.output_path(arguments("output_file"), arguments("overwrite"))
     if path and path.suffix.lower() in _NOT_NUMPY:
         raise UserError(f"--output_file={path}: vectors are written for NumPy. End it in .npy.")
-    with streams.input_file(arguments("input_file")) as name:
-        found = inputs.from_file(name, _section(arguments, ReadingConfig), None)
-        parts = _load(arguments)._embed_parts(found, arguments("pooling"), arguments("layer"))
-        with streams.output_file(path) as file:
+    with _input_table(arguments) as table:
+        rows, _, table = table.survey()
+        model = _load(arguments)
+        found = model._untasked_parts(table)
+        parts = model._embed_parts(found, rows, arguments("pooling"), arguments("layer"))
+        with output.output_file(path) as file:
             if not path:
-                return table.write_json_arrays(file, parts)
-            size = table.write_npy(file, found.rows, parts)
-    print(f"{found.rows:,} vectors of {size} numbers in {path}")
+                return output.write_json_arrays(file, parts)
+            size = output.write_npy(file, rows, parts)
+    print(f"{rows:,} vectors of {size} numbers in {path}")
 
 
 def finetune(arguments: Arguments) -> None:
     run = Run(arguments("output_dir"))
     plan = plan_finetuning(run, _asked(arguments, FinetuneConfig))
     load_tensorflow(arguments("verbose"))
-    from bertpre.pipeline import finetuning
+    from bertpre import finetuning
 
     result = finetuning.finetune(plan)
     if result.export_dir:
-        print(printing.finetuned(result))
+        print(output.finetuned(result))
 
 
 def predict(arguments: Arguments) -> None:
-    path = streams.output_path(arguments("output_file"), arguments("overwrite"))
-    suffix, pretrained = (
-        table.table_suffix(path) if path else ".jsonl",
-        open_model(arguments("model")),
-    )
-    if not (task := task_of(pretrained)):
-        raise UserError(f"{pretrained.name} has no task head. Train one with `bertpre finetune`.")
-    with streams.input_file(arguments("input_file"), task.spec.text_columns) as name:
-        found = inputs.from_file(name, _section(arguments, ReadingConfig), task)
-        parts = _load(arguments, pretrained)._predict_parts(found)
-        with streams.output_file(path) as file:
-            table.write_predictions(file, suffix, list(found.columns), parts)
+    path = output.output_path(arguments("output_file"), arguments("overwrite"))
+    suffix, model = output.table_suffix(path) if path else ".jsonl", _load(arguments)
+    with _input_table(arguments, model._task.spec.text_columns) as table:
+        rows, columns, table = model._task.as_inputs(table).survey()
+        parts = model._predict_parts(model._task_parts(table), rows)
+        with output.output_file(path) as file:
+            output.write_predictions(file, suffix, columns, parts)
     if path:
-        print(f"{found.rows:,} predictions in {path}")
+        print(f"{rows:,} predictions in {path}")

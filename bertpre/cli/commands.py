@@ -1,10 +1,28 @@
 """The table of commands, with the flags that each takes."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from bertpre.config import sections
-from bertpre.config.setting import Section, Setting, setting, settings_of
+from bertpre.config import (
+    CorpusConfig,
+    DeviceConfig,
+    ExamplesConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ReadingConfig,
+    TaskConfig,
+    TrainingConfig,
+    VocabConfig,
+)
+from bertpre.config.schema import Section, Setting, setting, settings_of
+
+# What `--help` shows of a command with many flags. `--helpfull` shows them all.
+COMMON_FLAGS = """input_file output_dir preset max_minutes num_train_steps num_train_epochs
+    init_checkpoint vocab_size do_lower_case text_column encoding language eval_file objective
+    max_seq_length train_batch_size learning_rate device config dry_run
+    model train_file label_column task unlabeled_file teacher json dump""".split()  # noqa: SIM905
+Groups = dict[str, list[Setting]]
+_LOOP = (OptimizerConfig, TrainingConfig, DeviceConfig)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +57,7 @@ class _Options(Section):
     pooling: str | None = setting(
         None,
         "The mean over tokens, the state of [CLS], or the model's own pooling, normalization and "
-        "length. By default model after --task=embedding, and otherwise mean.",
+        "length. By default model for an embedding model, and otherwise mean.",
         ["mean", "cls", "model"],
     )
     layer: int = setting(-1, "0 is the embeddings, 1 the first layer, and -1 the last.")
@@ -54,15 +72,6 @@ class _ReportOptions(Section):
     )
 
 
-# What `--help` shows of a command with many flags. `--helpfull` shows them all.
-COMMON_FLAGS = """input_file output_dir preset max_minutes num_train_steps num_train_epochs
-    init_checkpoint vocab_size do_lower_case text_column encoding language eval_file objective
-    max_seq_length train_batch_size learning_rate device config dry_run
-    model train_file label_column task unlabeled_file teacher json dump""".split()  # noqa: SIM905
-
-Groups = dict[str, list[Setting]]
-
-
 class Command(NamedTuple):
     summary: str
     example: str
@@ -72,9 +81,16 @@ class Command(NamedTuple):
 
     @property
     def flags(self) -> dict[str, Setting]:
-        """A renamed flag is there under its old name too."""
-        flags = [flag for group in self.groups.values() for flag in group]
-        return {name: flag for flag in flags for name in (flag.flag, flag.name)}
+        return {flag.name: flag for group in self.groups.values() for flag in group}
+
+
+class Arguments(NamedTuple):
+    command: Command
+    given: dict[str, Any]  # the flags that were typed
+    texts: list[str]
+
+    def __call__(self, name: str) -> Any:
+        return self.given.get(name, self.command.flags[name].default)
 
 
 def _some(section: type, names: str) -> list[Setting]:
@@ -94,13 +110,12 @@ def _whole(*kinds: type, without: str = "") -> Groups:
     }
 
 
-_MODEL = _some(sections.TaskConfig, "model")
-_SEED = _some(sections.TrainingConfig, "random_seed")
-_LOOP = (sections.OptimizerConfig, sections.TrainingConfig, sections.DeviceConfig)
+_MODEL = _some(TaskConfig, "model")
+_SEED = _some(TrainingConfig, "random_seed")
 _DATA_STAGE: Groups = {
     "Run": [*_options("output_dir config"), *_SEED],
-    **_whole(sections.CorpusConfig, sections.VocabConfig),
-    "Model": _some(sections.ModelConfig, "preset bert_config_file init_checkpoint"),
+    **_whole(CorpusConfig, VocabConfig),
+    "Model": _some(ModelConfig, "preset bert_config_file init_checkpoint"),
 }
 
 COMMANDS = {
@@ -109,10 +124,10 @@ COMMANDS = {
         "--input_file=news/ --output_dir=save_model/news --preset=mini --max_minutes=60",
         {"Run": _options("output_dir config dry_run")}
         | _whole(
-            sections.CorpusConfig,
-            sections.VocabConfig,
-            sections.ExamplesConfig,
-            sections.ModelConfig,
+            CorpusConfig,
+            VocabConfig,
+            ExamplesConfig,
+            ModelConfig,
             *_LOOP,
         ),
         ("output_dir",),
@@ -133,7 +148,7 @@ COMMANDS = {
         "Train on a run's token store, or resume.",
         "--output_dir=save_model/news --num_train_steps=10000",
         {"Run": _options("output_dir config dry_run")}
-        | _whole(sections.ExamplesConfig, sections.ModelConfig, *_LOOP),
+        | _whole(ExamplesConfig, ModelConfig, *_LOOP),
         ("output_dir",),
     ),
     "export": Command(
@@ -142,7 +157,7 @@ COMMANDS = {
         {
             "Export": _options("output_dir format checkpoint export_dir quantize"),
             "Examples, for --format=tfrecord": [
-                *_whole(sections.ExamplesConfig, without="pack")["Examples"],
+                *_whole(ExamplesConfig, without="pack")["Examples"],
                 *_SEED,
             ],
         },
@@ -157,8 +172,7 @@ COMMANDS = {
     "inspect": Command(
         "Show how text will be read or, given a run, what it trains on.",
         "--input_file=news/ --dump",
-        {"Output": _options("output_dir json dump")}
-        | _whole(sections.CorpusConfig, without="num_workers"),
+        {"Output": _options("output_dir json dump")} | _whole(CorpusConfig, without="num_workers"),
     ),
     "evaluate": Command(
         "Score a fine-tuned model on a labelled file, or a pretrained one on a text.",
@@ -166,12 +180,12 @@ COMMANDS = {
         {
             "Evaluation": [
                 *_MODEL,
-                *_some(sections.TaskConfig, "label_column max_seq_length"),
-                *_some(sections.TrainingConfig, "eval_batch_size"),
+                *_some(TaskConfig, "label_column max_seq_length"),
+                *_some(TrainingConfig, "eval_batch_size"),
                 *_options("json"),
             ]
         }
-        | _whole(sections.CorpusConfig, without="eval_file"),
+        | _whole(CorpusConfig, without="eval_file"),
         ("model", "input_file"),
     ),
     "fill_mask": Command(
@@ -185,21 +199,21 @@ COMMANDS = {
         "Write one vector for each line or row.",
         "--model=save_model/news --input_file=titles.txt --output_file=titles.npy",
         {"Embedding": [*_MODEL, *_options("input_file output_file overwrite pooling layer")]}
-        | _whole(sections.ReadingConfig),
+        | _whole(ReadingConfig),
         ("model", "input_file", "output_file"),
     ),
     "finetune": Command(
         "Train a model to classify, score, tag, answer or search.",
         "--model=save_model/news --train_file=topics.csv --output_dir=save_model/topics",
         {"Run": _options("output_dir config")}
-        | _whole(sections.TaskConfig, sections.ReadingConfig, *_LOOP, without="max_eval_rows"),
+        | _whole(TaskConfig, ReadingConfig, *_LOOP, without="max_eval_sequences"),
         ("output_dir",),
     ),
     "predict": Command(
         "Add a fine-tuned model's predictions to a table.",
         "--model=save_model/topics --input_file=new.csv --output_file=labelled.csv",
         {"Prediction": [*_MODEL, *_options("input_file output_file overwrite")]}
-        | _whole(sections.ReadingConfig),
+        | _whole(ReadingConfig),
         ("model", "input_file", "output_file"),
     ),
 }

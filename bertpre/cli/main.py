@@ -1,19 +1,128 @@
-"""The entry point: picks the command, and turns errors into messages and exit codes."""
+"""The entry point: parses a command's flags with absl, and turns errors into exit codes."""
 
 import contextlib
 import gc
+import json
+import re
 import signal
 import sys
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
+
+from absl import flags
 
 from bertpre import __version__
-from bertpre.cli import flags
-from bertpre.cli.commands import COMMANDS
+from bertpre.cli.commands import COMMANDS, COMMON_FLAGS, Arguments
+from bertpre.config.schema import Setting
 from bertpre.errors import Stopped, TrainingError, UserError, suggest
 
+_DEFINERS: dict[type, Callable[..., Any]] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+    dict: flags.DEFINE_string,
+    tuple: flags.DEFINE_multi_string,
+}
+_FEW_FLAGS = 12  # up to so many, `--help` shows them all
+_PLACEHOLDERS = {
+    bool: "",
+    int: "=N",
+    float: "=X",
+    str: "=TEXT",
+    dict: "=KEY=VALUE,...",
+    tuple: "=NAME",
+}
 _HELP = {"--help", "-h", "-help", "--helpshort", "--helpfull"}
 _TRAINING = {"pretrain", "train", "finetune"}
+
+
+def parse(name: str, argv: Sequence[str]) -> Arguments:
+    command, values = COMMANDS[name], flags.FlagValues()
+    for typed, flag in command.flags.items():
+        _DEFINERS[flag.kind](typed, None, flag.help, flag_values=values)
+    try:
+        texts = values([name, *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise UserError(_unknown(name, error.flagname)) from None
+    except flags.Error as error:
+        raise UserError(f"{str(error).strip()}. See `bertpre {name} --helpfull`.") from None
+    if texts and not command.takes_texts:
+        raise UserError(
+            f"{texts[0]!r} belongs to no flag. Write --flag=value, and put a glob or a path with "
+            "spaces in quotes."
+        )
+    given = {}
+    for typed, flag in command.flags.items():
+        if (value := values[typed].value) is not None:
+            given[flag.name] = flag.checked(
+                _table(flag.name, value) if flag.kind is dict else value
+            )
+    if missing := [flag for flag in command.required if not given.get(flag)]:
+        raise UserError(f"--{missing[0]} is needed, as in: bertpre {name} {command.example}")
+    return Arguments(command, given, texts)
+
+
+def _unknown(name: str, flag: str) -> str:
+    if takers := [other for other, command in COMMANDS.items() if flag in command.flags]:
+        return f"`bertpre {name}` has no --{flag}. These have it: {', '.join(takers)}."
+    return f"`bertpre {name}` has no --{flag}. {suggest(flag, COMMANDS[name].flags, '--')}"
+
+
+def _table(name: str, text: str) -> dict[str, Any]:
+    """`a=1,b=true` or `500:1e-4,1000:1e-5`."""
+    table = {}
+    for part in filter(None, text.split(",")):
+        if not (match := re.fullmatch(r"\s*(\w+)\s*[=:]\s*(.+?)\s*", part)):
+            raise UserError(f"--{name}: write {part!r} as name=value.")
+        try:
+            table[match[1]] = json.loads(re.sub(r"^(-?)\.", r"\g<1>0.", match[2].lower()))
+        except ValueError:
+            table[match[1]] = match[2]
+    return table
+
+
+def describe_flag(flag: Setting) -> str:
+    sentences = [flag.help]
+    if flag.choices:
+        sentences.append(f"One of: {', '.join(flag.choices)}.")
+    if flag.default not in (None, (), {}) and flag.kind is not bool:
+        sentences.append(f"Default: {flag.default}.")
+    return " ".join(sentences)
+
+
+def flag_name(flag: Setting) -> str:
+    return f"--[no]{flag.name}" if flag.default is True else f"--{flag.name}"
+
+
+def command_help(name: str, full: bool) -> str:
+    command = COMMANDS[name]
+    groups, last_line = command.groups, "--flagfile=FILE reads more flags, one a line."
+    if not full and len(command.flags) > _FEW_FLAGS:
+        groups = {"Common flags": [command.flags[x] for x in COMMON_FLAGS if x in command.flags]}
+        last_line = f"`bertpre {name} --helpfull` lists all the flags."
+    lines = [command.summary, "", f"  bertpre {name} {command.example}"]
+    for heading, group in groups.items():
+        lines += ["", f"{heading}:"]
+        for flag in group:
+            lines.append(f"  {flag_name(flag)}{_PLACEHOLDERS[flag.kind]}")
+            lines += (f"      {line}" for line in textwrap.wrap(describe_flag(flag), 92))
+    return "\n".join([*lines, "", last_line])
+
+
+def general_help() -> str:
+    rows = (f"  {name:<10} {command.summary}" for name, command in COMMANDS.items())
+    return "\n".join(
+        [
+            "bertpre pretrains BERT on your own text.\n",
+            f"  bertpre pretrain {COMMANDS['pretrain'].example}\n",
+            "Commands:",
+            *rows,
+            "\n`bertpre COMMAND --help` lists a command's common flags, and --helpfull all.",
+        ]
+    )
 
 
 def _dispatch(argv: Sequence[str]) -> None:
@@ -23,13 +132,13 @@ def _dispatch(argv: Sequence[str]) -> None:
         print(f"bertpre {__version__}")
     elif name in {"help", *_HELP}:
         is_of_command = rest and rest[0] in COMMANDS
-        print(flags.command_help(rest[0], full) if is_of_command else flags.general_help())
+        print(command_help(rest[0], full) if is_of_command else general_help())
     elif name not in COMMANDS:
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     elif _HELP & set(rest):
-        print(flags.command_help(name, full))
+        print(command_help(name, full))
     else:
-        arguments = flags.parse(name, rest)
+        arguments = parse(name, rest)
         from bertpre.cli import actions, process  # slow, and --help needs neither
 
         process.show_notices()
@@ -40,7 +149,7 @@ def _dispatch(argv: Sequence[str]) -> None:
 def main(argv: Sequence[str]) -> int:
     """Exits 2 for a mistake of the user's, 1 for a fault, and 128 plus a signal's number."""
     if not argv:
-        print(flags.general_help(), file=sys.stderr)
+        print(general_help(), file=sys.stderr)
         return 2
     code = _exit_code(argv)
     try:

@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import hashlib
-import importlib.metadata
+import importlib
 import logging
 import os
 import re
@@ -16,6 +17,8 @@ from pathlib import Path
 from typing import TextIO
 
 from tqdm import tqdm
+
+from bertpre.progress import notebook_shell
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_COMPILED_STEPS, _ROOM_FOR_CACHE = 100, 1 << 30
@@ -139,3 +142,35 @@ def load_tensorflow(verbose: bool) -> None:
         import_tensorflow_quietly()
     for name in ("tensorflow", "absl", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+class _InTheCell(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:  # a notebook shows standard error in red
+            print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            print(record.getMessage(), flush=True)
+
+
+@functools.cache
+def set_up_notebook() -> bool:
+    """Whether this is one. A level or handler of the user's own stays."""
+    if not (shell := notebook_shell()):
+        return False
+    logger = logging.getLogger("bertpre")
+    if not logger.handlers:
+        logger.handlers, logger.propagate = [_InTheCell()], False
+    logger.setLevel(logger.level or logging.INFO)
+    keep_freed_memory()
+    shell.events.register("post_run_cell", lambda _: return_freed_memory())
+    return True
+
+
+def start_tensorflow_in_notebook() -> None:
+    """Does nothing outside one."""
+    if not set_up_notebook():
+        return
+    if "tensorflow" not in sys.modules:
+        keep_compiled_steps()
+        import_tensorflow_quietly()
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)

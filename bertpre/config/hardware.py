@@ -4,7 +4,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from bertpre.config.bert import BertConfig
+from bertpre.config import Budget
+from bertpre.models.architecture import Architecture
 
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
 _COMPILING_FLOPS = 2.5e11  # what a CPU could have done while one layer compiles
@@ -18,7 +19,7 @@ _HOST_SECONDS_PER_GPU, _SHORTEST_GPU_STEP = 1e-3, 4e-3
 class Workload(NamedTuple):
     """One training step."""
 
-    model: BertConfig
+    model: Architecture
     batch_size: int
     length: int
     masked_fraction: float  # of the tokens, each of which has logits over the vocabulary
@@ -36,9 +37,8 @@ class Workload(NamedTuple):
     def flops(self) -> float:
         tokens = self.batch_size * self.length
         if self.teacher_layers:  # a forward pass costs a third of a layer in training
-            hidden, layers = self.model.hidden_size, self.model.num_hidden_layers
-            layer = 2 * hidden * (2 * hidden + self.model.intermediate_size + self.length)
-            return tokens * layer * (6 * layers + 2 * self.teacher_layers)
+            forward = self.model.token_flops(self.length)
+            return tokens * forward * (3 + self.teacher_layers / self.model.num_hidden_layers)
         as_trained = dataclasses.replace(self.model, vocab_size=self.logits)
         return tokens * as_trained.training_flops(self.length, self.masked_fraction)
 
@@ -63,6 +63,11 @@ class Hardware(NamedTuple):
     def steps_per_minute(self, step: Workload) -> float:
         seconds = step.flops / (self.replicas(step) * self.flops_per_second)
         return 60 / (max(seconds, _SHORTEST_GPU_STEP) if self.gpu_bytes else seconds)
+
+    def steps_within(self, budget: Budget, steps_in_epoch: float, step: Workload) -> float:
+        """For a budget in minutes, an estimate."""
+        by_minutes = budget.minutes * self.steps_per_minute(step)
+        return min(budget.steps, budget.epochs * steps_in_epoch, by_minutes)
 
     def shape_cost(self, step: Workload) -> float:
         """The tokens that a CPU could train on while a shape compiles. A GPU pads cheaply."""

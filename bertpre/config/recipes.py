@@ -1,28 +1,44 @@
-"""The recipes: the learning rate, optimizer, schedule and dropout of a run that names none."""
+"""The rules behind the defaults: a model's size, learning rate, optimizer, batch and dropout."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from bertpre.config.bert import BertConfig
+from bertpre.config import BUDGETS, PRESETS, Budget, Preset
+from bertpre.config.hardware import Hardware, Workload
+from bertpre.models.architecture import Architecture
+from bertpre.models.bert import Bert
 
-Defaults = dict[str, Any]  # by the settings' keys
+Defaults = dict[str, Any]  # by the settings' names
 
 _EPOCHS_WITHOUT_DROPOUT = 8
+# Width pays before depth does, since the embeddings start from counts.
+_LADDER = [
+    PRESETS["tiny"],
+    Preset(2, 256, 4, 1024, vocab_size=16384),
+    PRESETS["mini"],
+    Preset(4, 384, 6, 1536, vocab_size=24576),
+    *(PRESETS[name] for name in ("small", "medium", "base", "large")),
+]
+_EVEN_PARAMETERS = 2.5e6  # an encoder of this size needs as many tokens; a larger one, more each
+_MOST_TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
+_HEAD_START = 5e5  # tokens that a model need not see, since it starts from counts
+_USEFUL_EPOCHS, _TOKENS_PER_ENTRY = 10, 100
+_MINUTES_WITHOUT_BUDGET = 20
 
 
 def _adamw(learning_rate: float, warmup_steps: int) -> Defaults:
     return {
         "optimizer": "adamw",
         "learning_rate": learning_rate,
-        "embedding_rate_share": 1.0,
-        "head_rate_share": 1.0,
+        "embedding_lr_multiplier": 1.0,
+        "head_lr_multiplier": 1.0,
         "schedule": "linear",
         "num_warmup_steps": warmup_steps,
     }
 
 
-def classic(model: BertConfig, steps: float) -> Defaults:
+def classic(model: Architecture, steps: float) -> Defaults:
     """Devlin et al. (2019). Their learning rate of 1e-4 was for base; smaller models take more."""
     learning_rate = 1e-4 if model.hidden_size > 512 else round(0.128 / model.hidden_size, 5)
     dropout = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
@@ -30,7 +46,7 @@ def classic(model: BertConfig, steps: float) -> Defaults:
 
 
 def fast(
-    model: BertConfig, steps: float, epochs: float, optimizer: str, from_counts: bool
+    model: Architecture, steps: float, epochs: float, optimizer: str, from_counts: bool
 ) -> Defaults:
     """Tuned on tiny and mini. To be cautious, a larger or longer run gets a lower learning rate."""
     by_size, by_depth = min(1.0, 128 / model.hidden_size), min(1.0, 2 / model.num_hidden_layers)
@@ -38,8 +54,8 @@ def fast(
     return {
         "optimizer": "muon",
         "learning_rate": _rounded(peak * by_depth**0.25 * min(1.0, 1000 / steps) ** 0.25),
-        "embedding_rate_share": 0.2 if from_counts else 0.5,
-        "head_rate_share": 0.1,
+        "embedding_lr_multiplier": 0.2 if from_counts else 0.5,
+        "head_lr_multiplier": 0.1,
         "schedule": "wsd",
         "num_warmup_steps": min(2000, math.ceil(0.04 * steps)),
         "hidden_dropout_prob": 0.1 if epochs > _EPOCHS_WITHOUT_DROPOUT else 0.0,
@@ -47,40 +63,40 @@ def fast(
     }
 
 
-def continued(model: BertConfig, steps: float) -> Defaults:
+def continued(model: Architecture, steps: float) -> Defaults:
     """Gentle enough to keep what a trained model knows: 1e-4 for base, as in the paper."""
     return _adamw(_rounded(1e-4 * 768 / model.hidden_size), min(2000, math.ceil(0.06 * steps)))
 
 
-def distillation(model: BertConfig, steps: float) -> Defaults:
+def distillation(model: Architecture, steps: float) -> Defaults:
     """5e-4 at a hidden size of 384. The targets are exact, so there is no dropout."""
     learning_rate = _rounded(min(1e-3, 5e-4 * 384 / model.hidden_size))
     dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     return _adamw(learning_rate, min(2000, math.ceil(0.06 * steps))) | dropout
 
 
-def finetuning(model: BertConfig, steps: float, task: str | None, is_embedder: bool) -> Defaults:
+def finetuning(model: Architecture, steps: float, factor: float) -> Defaults:
     """The learning rate falls with the hidden size and the depth, to 3e-5 for base."""
     by_depth = max(1.0, 12 / max(2, model.num_hidden_layers)) ** 0.7
     learning_rate = min(1.5e-3, 3e-5 * (768 / model.hidden_size) ** 1.3 * by_depth)
-    if task == "embedding":  # a model that embeds well already is easily spoiled
-        learning_rate /= 6 if is_embedder else 2
-    return _adamw(_rounded(learning_rate), math.ceil(0.06 * steps))
+    return _adamw(_rounded(factor * learning_rate), math.ceil(0.06 * steps))
 
 
-def finetuning_batch_size(model: BertConfig, examples: int, task: str | None) -> int:
-    if task == "embedding" and examples < 2000:
-        return 32  # the batch is its negatives
+def finetuning_batch_size(model: Architecture, examples: int) -> int:
     return 16 if examples < 2000 else 64 if examples >= 15_000 and model.hidden_size <= 256 else 32
 
 
-def finetuning_epochs(steps_in_epoch: int, task: str | None) -> int:
-    """Small files get more, and so do tags, which are many to an example."""
-    if task == "token_classification":
-        return min(20, max(3, math.ceil(1000 / steps_in_epoch)))
-    if task == "embedding":
-        return min(10, max(1, round(200 / steps_in_epoch)))
+def finetuning_epochs(steps_in_epoch: int) -> int:
+    """Small files get more."""
     return min(20, max(2 if steps_in_epoch >= 250 else 3, math.ceil(400 / steps_in_epoch)))
+
+
+class TaskRecipe(NamedTuple):
+    """Where a task's defaults differ from the usual ones."""
+
+    epochs: Callable[[int], int] | None = None  # from the steps in an epoch
+    smallest_batch_size: int = 8
+    learning_rate_factor: float = 1.0
 
 
 def adam_arguments(is_classic: bool) -> dict[str, float]:
@@ -88,13 +104,13 @@ def adam_arguments(is_classic: bool) -> dict[str, float]:
     return {"beta_2": 0.999, "epsilon": 1e-6} if is_classic else {"beta_2": 0.98, "epsilon": 1e-8}
 
 
-def softmax_samples(model: BertConfig) -> int:
+def softmax_samples(model: Architecture) -> int:
     """Enough to learn as much as from the whole vocabulary. 0 where that is no larger."""
     samples = 1024 * math.ceil(model.hidden_size / 128)
     return samples if 2 * samples <= model.vocab_size else 0
 
 
-def batch_size(model: BertConfig) -> int:
+def pretraining_batch_size(model: Architecture) -> int:
     return 32 if model.hidden_size <= 256 else 64 if model.hidden_size <= 512 else 256
 
 
@@ -109,3 +125,45 @@ def halved_batch_size(
 
 def _rounded(learning_rate: float) -> float:
     return float(f"{learning_rate:.2g}")
+
+
+def choose_sizes(values: Mapping[str, Any], text_tokens: int, hardware: Hardware) -> dict[str, Any]:
+    """`--preset=auto`: the largest model that the budget and the text give enough tokens.
+
+    It chooses the settings that are still None and, without a budget, the epochs too.
+    """
+    has_budget = any(values[name] for name in BUDGETS)
+    budget = Budget.of(values) if has_budget else Budget(math.inf, 40, _MINUTES_WITHOUT_BUDGET)
+    largest_vocabulary = max(1024, text_tokens // _TOKENS_PER_ENTRY // 1024 * 1024)
+    given = {name: value for name, value in values.items() if value is not None}
+    length = values["max_seq_length"] or 128
+
+    def tokens_for(model: Architecture) -> float:
+        batch_size = values["train_batch_size"] or pretraining_batch_size(model)
+        step = Workload(model, batch_size, length, 0.3, softmax_samples=softmax_samples(model))
+        step_tokens = batch_size * length
+        return step_tokens * hardware.steps_within(budget, text_tokens / step_tokens, step)
+
+    chosen: dict[str, Any] = {}
+    for preset in _LADDER:
+        sizes = preset._asdict() | {"vocab_size": min(preset.vocab_size, largest_vocabulary)}
+        del sizes["max_seq_length"]
+        if hidden := values["hidden_size"]:
+            heads = max(n for n in range(1, max(2, hidden // 64) + 1) if hidden % n == 0)
+            sizes |= {"num_attention_heads": heads, "intermediate_size": 4 * hidden}
+        if (hidden or preset.hidden_size) % (values["num_attention_heads"] or 1):
+            continue
+        model = Bert.of(sizes | {"max_position_embeddings": length} | given)
+        tokens = tokens_for(model)
+        if chosen and min(tokens, _USEFUL_EPOCHS * text_tokens) < _tokens_needed(model):
+            break
+        chosen = sizes
+        if not has_budget:
+            chosen["num_train_epochs"] = max(1, round(tokens / text_tokens))
+    return {name: value for name, value in chosen.items() if name not in given}
+
+
+def _tokens_needed(model: Architecture) -> float:
+    encoder = model.layer_parameters
+    needed = encoder * min(_MOST_TOKENS_PER_PARAMETER, encoder / _EVEN_PARAMETERS)
+    return max(needed - _HEAD_START, min(needed, _HEAD_START))

@@ -1,4 +1,4 @@
-"""Turns what the user asked for into what the run does. All defaults are filled in here.
+"""Fills in what the user did not ask for. No code after it works out a default.
 
 A given value beats `--init_checkpoint` and `--bert_config_file`, which beat the preset. The
 recipe comes last, since it depends on the model, the data and the budget.
@@ -8,22 +8,24 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, overload
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from bertpre.config import recipes, resolved
-from bertpre.config.bert import FAMILY_FIELDS, PRESETS, BertConfig
-from bertpre.config.config import BUDGETS, Config, FinetuneConfig, read_bert_config
+from bertpre import storage
+from bertpre.config import BUDGETS, PRESETS, Budget, Config, FinetuneConfig, ModelConfig, recipes
 from bertpre.config.hardware import Hardware, Workload
-from bertpre.config.resolved import Budget, Finetuning, Pretraining
+from bertpre.config.recipes import TaskRecipe
+from bertpre.config.schema import settings_of
 from bertpre.errors import UserError
+from bertpre.models.architecture import Architecture
+from bertpre.models.bert import Bert
 
-Values = dict[str, Any]  # every setting by its key; None until it is filled in
-
+C = TypeVar("C", Config, FinetuneConfig)
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+Values = dict[str, Any]  # every setting by its name; None until it is filled in
 _TOKENS_PER_PARAMETER = 20
 _FEWEST_STEPS = 500
 _MOST_DEFAULT_EPOCHS = 40
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
-_WHEN = {True: "always", False: "never", None: "auto"}
 _OF_A_NEW_VOCABULARY = ("vocab_size", "vocab_type", "do_lower_case")
 _DISTILLATION_TOKENS, _MOST_DISTILLATION_EPOCHS = 2e6, 10  # without a budget
 _LONGEST_DISTILLED = 256  # by default, for an embedding model
@@ -33,7 +35,7 @@ class Start(Protocol):
     """The pretrained model that a run starts from."""
 
     name: str
-    config: BertConfig
+    architecture: Architecture
     sentence_options: dict[str, Any]
     max_length: int
 
@@ -41,93 +43,141 @@ class Start(Protocol):
     def embedding_length(self) -> int: ...
 
 
-class Data(NamedTuple):
-    """The training data, in brief."""
+class DataSize(NamedTuple):
+    """Of the training data."""
 
     vocab_size: int
     tokens: int
     examples: int = 1  # in fine-tuning, with
-    longest: int = 1  # the tokens of the longest, and
-    shown: Mapping[str, str] = {}  # the settings that the tables showed, such as the task
+    longest: int = 1  # the tokens of the longest
 
 
 class Facts(NamedTuple):
-    """What the defaults depend on, beside the settings."""
+    """What the defaults depend on, beside the settings and the data."""
 
     start: Start | None = None
-    resumes: bool = False  # so the stored run has filled in nearly everything
-    data: Data | None = None  # before it is known, the recipe is provisional and is not stored
+    trained: Architecture | None = None  # in the run's checkpoints, so nearly all is filled in
     hardware: Hardware = Hardware()
-    trained: BertConfig | None = None  # the model in the run's own checkpoints
+
+    @property
+    def resumes(self) -> bool:
+        return self.trained is not None
 
 
-@overload
-def resolve(asked: Config, facts: Facts) -> Pretraining: ...
-@overload
-def resolve(asked: FinetuneConfig, facts: Facts) -> Finetuning: ...
-def resolve(asked: Config | FinetuneConfig, facts: Facts) -> Pretraining | Finetuning:
-    return _pretraining(asked, facts) if isinstance(asked, Config) else _finetuning(asked, facts)
+@dataclasses.dataclass(frozen=True)
+class Resolved(Generic[C]):
+    """A config that is filled in, with what follows from it on these devices."""
+
+    config: C
+    step: Workload
+    hardware: Hardware
+    share_of_minutes: float = 1.0  # for a stage that must leave time for the next
+
+    @property
+    def budget(self) -> Budget:
+        budget = self.config.training.budget
+        return budget._replace(minutes=self.share_of_minutes * budget.minutes)
+
+    @property
+    def model(self) -> Architecture:
+        return self.step.model
+
+    @property
+    def replicas(self) -> int:
+        return self.hardware.replicas(self.step)
+
+    @property
+    def micro_batches(self) -> int:
+        """On each replica. It is not stored unless given, since a run may resume on others."""
+        given = self.config.devices.gradient_accumulation_steps
+        return given or self.hardware.micro_batches(self.step)
+
+
+def with_sizes(asked: Config, facts: Facts) -> Config:
+    """Fills in what the stages before training need: the model and the examples."""
+    values = asked.as_dict()
+    if facts.start:
+        _fill_from_start(values, facts.start)
+    elif values["bert_config_file"] and not facts.resumes:
+        _fill(values, read_bert_config(Path(values["bert_config_file"])))
+    elif not facts.resumes:
+        is_fixed = any(values[name] for name in (*_SIZES, "num_train_steps", "num_train_epochs"))
+        _fill(values, {"preset": "tiny" if is_fixed else "auto"})
+    _fill_sizes(values)
+    if values["type_vocab_size"] < 2 and not values["init_checkpoint"]:
+        raise UserError(f"--type_vocab_size={values['type_vocab_size']} must be at least 2.")
+    _fill_objective(values)
+    return asked.with_derived(values)
+
+
+def resolve_pretraining(asked: Config, data: DataSize, facts: Facts) -> Resolved[Config]:
+    values = with_sizes(asked, facts).as_dict()
+    base = facts.start.architecture if facts.start else facts.trained
+
+    def model() -> Architecture:
+        unsettable = dataclasses.asdict(base) if base else {}  # such as ELECTRA's embedding size
+        return (type(base) if base else Bert).of(
+            unsettable | values | {"vocab_size": data.vocab_size}
+        )
+
+    _fill_recipe(values, model(), data, facts)  # which gives the model its dropout
+    step = _pretraining_workload(values, model(), facts)
+    return Resolved(asked.with_derived(values), step, facts.hardware)
+
+
+def read_bert_config(path: Path) -> dict[str, Any]:
+    """The settings in a --bert_config_file from Google, Hugging Face or bertpre."""
+    stated = storage.read_json(path, "Name a BERT config.json.")
+    if (family := stated.get("model_type", "bert")) != "bert":
+        raise UserError(
+            f"{path} has model_type={family!r}, and a new model is a BERT. Name a BERT "
+            "config.json, or start from that model with --init_checkpoint."
+        )
+    return model_fields(Bert, stated, str(path))
+
+
+def model_fields(kind: type[Architecture], stated: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """The sizes and constants in a config.json, checked as their flags would be."""
+    try:
+        known = kind.read_config(stated)
+        values = {x.name: known[x.name] for x in dataclasses.fields(kind) if x.name in known}
+        if "hidden_size" not in values:
+            raise UserError(f"it has no hidden_size, so it is no config of a {kind.title}.")
+        ModelConfig(**{k: v for k, v in values.items() if k in settings_of(ModelConfig)})
+    except UserError as error:
+        raise UserError(f"{name}: {str(error).removeprefix('--')}") from None
+    return values
 
 
 def _fill(values: Values, defaults: Mapping[str, Any]) -> None:
     values |= {k: v for k, v in defaults.items() if k in values and values[k] is None}
 
 
-def _pretraining(asked: Config, facts: Facts) -> Pretraining:
-    values = asked.as_dict()
-    if base := (facts.start.config if facts.start else facts.trained):
-        values |= {name: getattr(base, name) for name in FAMILY_FIELDS}
-    if facts.start:
-        _fill_from_start(values, facts.start)
-    elif values["bert_config_file"] and not facts.resumes:
-        _fill(values, read_bert_config(Path(values["bert_config_file"])))
-    _fill_sizes(values)
-    if values["type_vocab_size"] < 2 and not values["init_checkpoint"]:
-        raise UserError(f"--type_vocab_size={values['type_vocab_size']} must be at least 2.")
-    _fill_objective(values)
-    without_recipe = dict(values)
-    data = facts.data or Data(values["vocab_size"], tokens=10**7)
-    _fill_recipe(values, data, facts)
-
-    model = BertConfig.of(values | {"vocab_size": data.vocab_size})
-    step = _pretraining_workload(values, model, facts)
-    distils = values["objective"] == "distillation"
-    return Pretraining(
-        asked.with_derived(values if facts.data else without_recipe),
-        model,
-        *_optimization_and_training(values, step, facts.hardware),
-        step,
-        asked.corpus,
-        _record(resolved.Vocabulary, values),
-        _record(resolved.Examples, values | {"objective": "mlm"} if distils else values),
-        values["recipe"],
-        values["word_matching"],
-        values["cooccurrence_init"],
-        values["init_checkpoint"] or "",
-        distils,
-    )
-
-
 def replaces_vocabulary(vocab_size: int | None, start: Start) -> bool:
-    return vocab_size not in (None, start.config.vocab_size)
+    return vocab_size not in (None, start.architecture.vocab_size)
 
 
-def _fill_from_start(values: Values, start: Start) -> None:
-    free = (*_DROPOUTS, "max_position_embeddings")
-    fixed = {k: v for k, v in start.config.stock_fields().items() if k not in free}
-    total = start.config.num_hidden_layers
-    if (values["num_hidden_layers"] or 0) > total:
+def _check_layers(values: Values, start: Start) -> None:
+    if (values["num_hidden_layers"] or 0) > (total := start.architecture.num_hidden_layers):
         raise UserError(
             f"--num_hidden_layers={values['num_hidden_layers']} is more than the {total} layers "
             f"of {start.name}. Give fewer, or leave it out."
         )
+
+
+def _fill_from_start(values: Values, start: Start) -> None:
+    free = (*_DROPOUTS, "max_position_embeddings")
+    fixed = {k: v for k, v in dataclasses.asdict(start.architecture).items() if k not in free}
+    _check_layers(values, start)
     may_differ = ["num_hidden_layers"]
     if replaces_vocabulary(values["vocab_size"], start):
         may_differ += _OF_A_NEW_VOCABULARY
     for name in ["preset", "bert_config_file", "vocab_file", *_OF_A_NEW_VOCABULARY, *fixed]:
-        if name not in may_differ and values[name] not in (
-            Config.settings()[name].default,
-            fixed.get(name),
+        declared = Config.settings().get(name)
+        if (
+            declared
+            and name not in may_differ
+            and values[name] not in (declared.default, fixed.get(name))
         ):
             raise UserError(
                 f"--{name}={values[name]} cannot be used with --init_checkpoint: the model config "
@@ -136,18 +186,18 @@ def _fill_from_start(values: Values, start: Start) -> None:
     if values["objective"] == "distillation":
         _fill_distilled_length(values, start)
     _fill(values, fixed | {"max_seq_length": min(128, start.max_length)})
-    positions = max(values["max_seq_length"], start.config.max_position_embeddings)
+    positions = max(values["max_seq_length"], start.architecture.max_position_embeddings)
     _fill(values, {"max_position_embeddings": positions})
 
 
 def _fill_distilled_length(values: Values, start: Start) -> None:
     if start.sentence_options:
         _fill(values, {"max_seq_length": min(_LONGEST_DISTILLED, start.embedding_length)})
-    if (values["max_seq_length"] or 0) > start.config.max_position_embeddings:
+    if (values["max_seq_length"] or 0) > start.architecture.max_position_embeddings:
         raise UserError(
             f"--max_seq_length={values['max_seq_length']} is beyond the "
-            f"{start.config.max_position_embeddings} positions of {start.name}, which this run "
-            "distils from. Shorten it."
+            f"{start.architecture.max_position_embeddings} positions of {start.name}, which "
+            "this run distils from. Shorten it."
         )
 
 
@@ -162,7 +212,7 @@ def _fill_sizes(values: Values) -> None:
             "Shorten it, or raise --max_position_embeddings."
         )
     _fill(values, preset._asdict() | {"max_position_embeddings": length})
-    constants = dataclasses.asdict(BertConfig.of(values))
+    constants = dataclasses.asdict(Bert.of(values))
     _fill(values, {k: v for k, v in constants.items() if k not in _DROPOUTS})
 
 
@@ -175,8 +225,14 @@ def _fill_objective(values: Values) -> None:
     _fill(values, {"max_predictions_per_seq": max(1, needed)})
 
 
-def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
-    model = BertConfig.of(values | {"vocab_size": data.vocab_size})
+def _workload(values: Values, model: Architecture, length: int) -> Workload:
+    masked = values.get("masked_lm_prob", 0.0)
+    batch_size, recompute = values["train_batch_size"], values["recompute_activations"]
+    optimizer, samples = str(values["optimizer"]).lower(), values.get("softmax_samples") or 0
+    return Workload(model, batch_size, length, masked, recompute, optimizer, samples)
+
+
+def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Facts) -> None:
     length, is_classic = values["max_seq_length"], values["recipe"] == "classic"
     distils = values["objective"] == "distillation"
     is_exact = is_classic or values["init_checkpoint"]
@@ -185,7 +241,7 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
     def planned_steps(batch_size: int) -> float:
         step = _pretraining_workload(values | {"train_batch_size": batch_size}, model, facts)
         steps_in_epoch = data.tokens / (batch_size * length)
-        return steps_within(Budget.of(values), steps_in_epoch, step, facts.hardware)
+        return facts.hardware.steps_within(Budget.of(values), steps_in_epoch, step)
 
     given_budgets = [name for name in BUDGETS if values[name]]
     if not given_budgets and distils:
@@ -198,7 +254,7 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
         # In a few minutes, a GPU would take a small model through a small text hundreds of times.
         values["num_train_epochs"] = _MOST_DEFAULT_EPOCHS
 
-    batch_size = recipes.batch_size(model)
+    batch_size = recipes.pretraining_batch_size(model)
     if not (is_classic or values["num_train_steps"]):  # a budget in steps leaves nothing to trade
         smallest = 4 if distils else 16  # there every token has a target, and not one in seven
         batch_size = recipes.halved_batch_size(batch_size, smallest, planned_steps, _FEWEST_STEPS)
@@ -219,108 +275,66 @@ def _fill_recipe(values: Values, data: Data, facts: Facts) -> None:
         values["optimizer_args"] = recipes.adam_arguments(is_classic) | values["optimizer_args"]
 
 
-def _finetuning(asked: FinetuneConfig, facts: Facts) -> Finetuning:
-    values, start = asked.as_dict(), facts.start
-    assert start, "fine-tuning starts from a model, or from its own checkpoint"
-    if values["num_hidden_layers"] not in (None, start.config.num_hidden_layers):
-        raise UserError(
-            f"--num_hidden_layers={values['num_hidden_layers']} contradicts {start.name}, which "
-            f"has {start.config.num_hidden_layers}. Leave it out, or use a new --output_dir."
-        )
-    if not facts.resumes:
-        _fill_stages(values)
+def with_length(asked: FinetuneConfig, start: Start, resumes: bool) -> FinetuneConfig:
+    """Fills in what reading a task's examples needs, and whether there may be a student."""
+    values = asked.as_dict()
+    _check_layers(values, start)
+    if not resumes:
+        _fill(values, {"windows": not values["max_seq_length"]})
+        if values["teacher"] and values["self_training"] is False:
+            raise UserError("--teacher labels text for self-training. Leave out --noself_training.")
+        if values["teacher"]:
+            values["self_training"] = True
+        if values["head"] == "cnn" or not values["baseline"]:
+            _fill(values, {"self_training": False})
     _fill(values, {"max_seq_length": start.embedding_length})
-    if values["max_seq_length"] > start.config.max_position_embeddings:
+    if values["max_seq_length"] > start.architecture.max_position_embeddings:
         raise UserError(
             f"--max_seq_length={values['max_seq_length']} is beyond the "
-            f"{start.config.max_position_embeddings} rows of {start.name}'s position table. "
+            f"{start.architecture.max_position_embeddings} rows of {start.name}'s position table. "
             "Shorten it, or first pretrain at that length with --init_checkpoint."
         )
-    data = facts.data or Data(start.config.vocab_size, tokens=1)
-    _fill(values, data.shown)
-    dropouts = {name: values[name] for name in _DROPOUTS}
-    model = dataclasses.replace(start.config, vocab_size=data.vocab_size, **dropouts)
+    return asked.with_derived(values)
 
-    has_length = values["num_train_steps"] or values["num_train_epochs"]  # which assume 32
-    usual_size = recipes.finetuning_batch_size(model, data.examples, values["task"])
-    batch_size = 32 if has_length else usual_size
+
+def resolve_finetuning(
+    asked: FinetuneConfig, data: DataSize, recipe: TaskRecipe, facts: Facts
+) -> Resolved[FinetuneConfig]:
+    """`asked` comes from `with_length`."""
+    assert facts.start, "fine-tuning starts from a model, or from its own checkpoint"
+    values, hardware = asked.as_dict(), facts.hardware
+    own = {
+        name: values[name] for name in (*_DROPOUTS, "num_hidden_layers") if values[name] is not None
+    }
+    model = dataclasses.replace(facts.start.architecture, vocab_size=data.vocab_size, **own)
     usual_length = math.ceil(data.tokens / data.examples)
 
     def steps_in_minutes(size: int) -> float:
         step = _workload(values | {"train_batch_size": size}, model, usual_length)
-        return (values["max_minutes"] or math.inf) * facts.hardware.steps_per_minute(step)
+        return (values["max_minutes"] or math.inf) * hardware.steps_per_minute(step)
 
-    if not has_length and values["task"] != "embedding":  # whose negatives are its batch
-        batch_size = recipes.halved_batch_size(batch_size, 8, steps_in_minutes, 2 * _FEWEST_STEPS)
-    _fill(values, {"train_batch_size": batch_size})
+    smallest = recipe.smallest_batch_size
+    size = max(smallest, recipes.finetuning_batch_size(model, data.examples))
+    size = recipes.halved_batch_size(size, smallest, steps_in_minutes, 2 * _FEWEST_STEPS)
+    _fill(values, {"train_batch_size": size})
     steps_in_epoch = math.ceil(data.examples / values["train_batch_size"])
+    has_length = values["num_train_steps"] or values["num_train_epochs"]
     shares_minutes = values["self_training"] is not False and not facts.resumes
     if not has_length and (shares_minutes or not values["max_minutes"]):
-        values["num_train_epochs"] = recipes.finetuning_epochs(steps_in_epoch, values["task"])
+        values["num_train_epochs"] = (recipe.epochs or recipes.finetuning_epochs)(steps_in_epoch)
+
     budget = Budget.of(values)
     if math.isinf(min(budget.steps, budget.epochs)):  # many minutes call for no longer warm-up
         budget = budget._replace(epochs=3)
-    usual_step = _workload(values, model, usual_length)
-    steps = steps_within(budget, steps_in_epoch, usual_step, facts.hardware)
-    _fill(values, recipes.finetuning(model, steps, values["task"], bool(start.sentence_options)))
-
-    step = _workload(values, model, data.longest)
-    return Finetuning(
-        asked.with_derived(values) if facts.data else asked,
-        model,
-        *_optimization_and_training(values, step, facts.hardware),
-        step,
-        asked.reading,
-        _record(resolved.TaskSettings, values | {"self_training": _WHEN[values["self_training"]]}),
-    )
+    steps = hardware.steps_within(budget, steps_in_epoch, _workload(values, model, usual_length))
+    _fill(values, recipes.finetuning(model, steps, recipe.learning_rate_factor))
+    return Resolved(asked.with_derived(values), _workload(values, model, data.longest), hardware)
 
 
-def _fill_stages(values: Values) -> None:
-    _fill(values, {"windows": not values["max_seq_length"]})
-    if values["teacher"]:
-        if values["self_training"] is False:
-            raise UserError("--teacher labels text for self-training. Leave out --noself_training.")
-        values["self_training"] = True
-    has_length = values["num_train_steps"] or values["num_train_epochs"]
-    if has_length or values["head"] == "cnn" or not values["baseline"]:
-        _fill(values, {"self_training": False})
-
-
-def steps_within(
-    budget: Budget, steps_in_epoch: float, step: Workload, hardware: Hardware
-) -> float:
-    """For a budget in minutes, an estimate."""
-    by_minutes = budget.minutes * hardware.steps_per_minute(step)
-    return min(budget.steps, budget.epochs * steps_in_epoch, by_minutes)
-
-
-def _workload(values: Values, model: BertConfig, length: int) -> Workload:
-    masked = values.get("masked_lm_prob", 0.0)
-    batch_size, recompute = values["train_batch_size"], values["recompute_activations"]
-    optimizer, samples = str(values["optimizer"]).lower(), values.get("softmax_samples") or 0
-    return Workload(model, batch_size, length, masked, recompute, optimizer, samples)
-
-
-def _pretraining_workload(values: Values, model: BertConfig, facts: Facts) -> Workload:
+def _pretraining_workload(values: Values, model: Architecture, facts: Facts) -> Workload:
     step = _workload(values, model, values["max_seq_length"])
     if values["objective"] != "distillation":
         return step
     # A run that resumes has its recipe already, so its own depth is estimate enough.
-    teacher = facts.start.config if facts.start else model
+    teacher = facts.start.architecture if facts.start else model
     return step._replace(masked_fraction=0.0, teacher_layers=teacher.num_hidden_layers)
-
-
-def _optimization_and_training(
-    values: Values, step: Workload, hardware: Hardware
-) -> tuple[resolved.Optimization, resolved.Training]:
-    """What depends on the devices is not stored, since a run may resume on others."""
-    here = values | {"budget": Budget.of(values), "replicas": hardware.replicas(step)}
-    _fill(here, {"gradient_accumulation_steps": hardware.micro_batches(step)})
-    return _record(resolved.Optimization, here), _record(resolved.Training, here)
-
-
-def _record(kind: Any, values: Values) -> Any:
-    """A setting that is still None has no value to fill in, and takes the record's blank."""
-    flags = {name: declared.flag for name, declared in Config.settings().items()}
-    named = {flags.get(name, name): value for name, value in values.items() if value is not None}
-    return kind(**{name: named[name] for name in kind._fields if name in named})

@@ -1,1 +1,1 @@
-"""Data as batches: the token store with its pairs and masks, and labelled tables. NumPy only."""
+"""Ids as batches: the token store with its pairs and masks, and a task's sequences. NumPy only."""

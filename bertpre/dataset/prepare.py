@@ -1,28 +1,147 @@
-"""Builds the token store: shards first, then the held-out split and one file for each part."""
+"""Builds the token store: shards on every core, then the held-out split and its files."""
 
+import collections
+import contextlib
+import io
 import logging
+import os
 import shutil
-from collections.abc import Iterable
+import signal
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import loky
 import numpy as np
 
+from bertpre import storage
 from bertpre.config import CorpusConfig
-from bertpre.corpus.fingerprint import Fingerprint, difference
-from bertpre.corpus.reader import Corpus
-from bertpre.dataset.shards import Shard, read_shard, write_shards
-from bertpre.dataset.store import FORMAT_VERSION, TextWriter, seal
+from bertpre.dataset.store import TextWriter, seal_store, token_dtype
 from bertpre.errors import UserError
-from bertpre.storage import new_folder, read_record, remove_folder, write_record
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.progress import Progress
+from bertpre.read.corpus import SHARD_CHARACTERS, Corpus, Passage, in_shards, split_shard
+from bertpre.read.files import Fingerprint, difference
+from bertpre.storage import new_folder, read_record, remove_folder, write_file, write_record
+from bertpre.vocab import Tokenizer
 
 log = logging.getLogger(__name__)
 
+
+_BYTES_WORTH_A_POOL = 3 * SHARD_CHARACTERS
+_worker_arguments: list[tuple[CorpusConfig, Tokenizer]] = []  # sent once, and only to workers
 _HELDOUT_FRACTION = 0.05
 _MOST_HELDOUT_TOKENS = 250_000
-_READER_VERSION = 2  # raised when the same files give other shards, so that none are mixed
+_READER_VERSION = 3  # raised when the same files give other shards, so that none are mixed
 _BUCKETS = 1 << 18  # documents are held out by digest, so that copies stay on one side
+
+
+class Shard(NamedTuple):
+    tokens: np.ndarray  # [tokens]
+    lengths: np.ndarray  # [sentences] in tokens
+    characters: np.ndarray  # [sentences]
+    passage_starts: np.ndarray  # [passages] indexes of sentences
+    document_starts: np.ndarray  # [documents] likewise
+    digests: np.ndarray  # [passages] of each passage's document
+    garbled: np.ndarray  # []
+
+
+def _tokenize_shard(passages: list[Passage], config: CorpusConfig, tokenizer: Tokenizer) -> Shard:
+    sentences = split_shard(passages, config)
+    ids, lengths = tokenizer.encode_corpus(sentences.texts)
+    return Shard(
+        ids.astype(token_dtype(len(tokenizer))),
+        lengths.astype(np.int32),
+        sentences.characters,
+        sentences.passage_starts,
+        sentences.document_starts,
+        np.array([passage.digest for passage in passages], np.int64),
+        np.array(sentences.garbled),
+    )
+
+
+def _read_shard(path: Path) -> Shard:
+    with np.load(path) as arrays:
+        return Shard(**arrays)
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def _write_shard(
+    path: Path, passages: list[Passage], config: CorpusConfig, tokenizer: Tokenizer
+) -> None:
+    buffer = io.BytesIO()
+    np.savez(buffer, **_tokenize_shard(passages, config, tokenizer)._asdict())
+    write_file(path, buffer.getvalue())
+
+
+def _start_worker(config: CorpusConfig, tokenizer: Tokenizer, parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    _worker_arguments.append((config, tokenizer))
+
+
+def _work(path: Path, passages: list[Passage]) -> None:
+    _write_shard(path, passages, *_worker_arguments[0])
+
+
+@contextlib.contextmanager
+def _writer(
+    workers: int, config: CorpusConfig, tokenizer: Tokenizer
+) -> Iterator[Callable[[Path, list[Passage]], None]]:
+    """A function that has a shard written. Few shards wait at a time, which bounds memory."""
+    if workers == 1:
+        yield lambda path, passages: _write_shard(path, passages, config, tokenizer)
+        return
+    waiting: collections.deque[Future[None]] = collections.deque()
+    with loky.ProcessPoolExecutor(
+        workers,
+        initializer=_start_worker,
+        initargs=(config, tokenizer, os.getpid()),
+        env={"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"},
+    ) as pool:
+
+        def submit(path: Path, passages: list[Passage]) -> None:
+            waiting.append(pool.submit(_work, path, passages))
+            while len(waiting) > 3 * workers:
+                waiting.popleft().result()
+
+        yield submit
+        for future in waiting:
+            future.result()
+
+
+def _write_shards(
+    corpus: Corpus, config: CorpusConfig, tokenizer: Tokenizer, folder: Path
+) -> list[Path]:
+    """The caller sees to it that any shards in `folder` came from the same input."""
+    folder.mkdir(parents=True, exist_ok=True)
+    cores = loky.cpu_count() if corpus.size > _BYTES_WORTH_A_POOL else 1
+    paths = []
+    with (
+        _writer(config.num_workers or cores, config, tokenizer) as write,
+        Progress("Tokenizing") as progress,
+    ):
+        for index, passages in enumerate(in_shards(corpus.passages())):
+            paths.append(folder / f"{index:06d}.npz")
+            if not _is_whole(paths[-1]):
+                write(paths[-1], passages)
+            progress.update(corpus.share_read, f"{corpus.summary.documents:,} documents")
+    return paths
 
 
 def prepare_store(
@@ -34,11 +153,11 @@ def prepare_store(
 ) -> None:
     work = _shard_folder(folder, made_from)
     corpus = Corpus(config)
-    train_paths = write_shards(corpus, config, tokenizer, work / "train")
+    train_paths = _write_shards(corpus, config, tokenizer, work / "train")
     heldout_paths = []
     if config.eval_file:
         heldout_corpus = Corpus(config, heldout=True)
-        heldout_paths = write_shards(heldout_corpus, config, tokenizer, work / "heldout")
+        heldout_paths = _write_shards(heldout_corpus, config, tokenizer, work / "heldout")
     sizes = _bucket_sizes(train_paths, corpus)
     if not sizes.any():
         raise UserError("--input_file holds nothing that the vocabulary has a token for.")
@@ -53,14 +172,14 @@ def prepare_store(
             TextWriter(building, "train", len(tokenizer)) as train,
             TextWriter(building, "heldout", len(tokenizer)) as heldout,
         ):
-            for shard in map(read_shard, train_paths):
+            for shard in map(_read_shard, train_paths):
                 held = buckets[_per_sentence(shard, shard.digests % _BUCKETS)]
                 if not by_document:
                     starts = train.size + heldout.size + np.cumsum(shard.lengths) - shard.lengths
                     held = (starts + shard.lengths > train_limit) & (starts > 0)
                 _append(train, shard, ~held)
                 _append(heldout, shard, held)
-            for shard in map(read_shard, heldout_paths):
+            for shard in map(_read_shard, heldout_paths):
                 _append(heldout, shard, np.ones(len(shard.lengths), bool))
         facts: dict[str, Any] = {
             "made_from": made_from,
@@ -69,16 +188,16 @@ def prepare_store(
         }
         if heldout_paths:
             facts["heldout_dropped"] = heldout_corpus.summary.dropped
-        seal(building, train.counts, facts)
+        seal_store(building, train.counts, facts)
     shutil.rmtree(work)
 
 
 def _shard_folder(folder: Path, made_from: Fingerprint) -> Path:
     work = folder.with_name(f"{folder.name}.shards")
-    record = work / "record.json"
+    record = work / storage.RECORD
     made_from = made_from | {"reader": _READER_VERSION}
     try:
-        is_same = not difference(read_record(record, FORMAT_VERSION, ""), made_from)
+        is_same = not difference(read_record(record, _READER_VERSION, ""), made_from)
     except UserError:  # missing or damaged, and shards can always be made again
         is_same = False
     if is_same:
@@ -86,7 +205,7 @@ def _shard_folder(folder: Path, made_from: Fingerprint) -> Path:
     else:
         remove_folder(work)
         work.mkdir(parents=True)
-        write_record(record, FORMAT_VERSION, made_from)
+        write_record(record, _READER_VERSION, made_from)
     return work
 
 
@@ -97,7 +216,7 @@ def _per_sentence(shard: Shard, per_passage: np.ndarray) -> np.ndarray:
 def _bucket_sizes(paths: Iterable[Path], corpus: Corpus) -> np.ndarray:
     """[buckets] in tokens. The same pass counts sentences into the corpus's summary."""
     sizes = np.zeros(_BUCKETS, np.int64)
-    for shard in map(read_shard, paths):
+    for shard in map(_read_shard, paths):
         passage_tokens = np.add.reduceat(shard.lengths, shard.passage_starts, dtype=np.int64)
         np.add.at(sizes, shard.digests % _BUCKETS, passage_tokens)
         corpus.summary.count_sentences(shard.characters, shard.document_starts)

@@ -1,28 +1,34 @@
-"""Texts and pairs as the model's input sequences: framed, and cut or split into windows."""
+"""Texts and pairs as the model's sequences: framed, cut or in windows, and batched by length."""
 
 import contextlib
+import functools
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bertpre.dataset.labelled import Columns
-from bertpre.vocab.tokenizer import Encoded, Tokenizer
+from bertpre.models.architecture import Tokens
+from bertpre.vocab import Encoded, Tokenizer
+from bertpre.vocab.offsets import Located, locate, locate_words
 
 log = logging.getLogger(__name__)
 
+
+Columns = Sequence[Sequence[str]]  # the texts, or the first and the second texts of pairs
+
+
 _CUT = "%s of %s texts are cut to %d tokens."
 _MOST_UNKNOWN = 0.005  # of the tokens
-
-
-class Inputs(NamedTuple):
-    """Each is [..., length]."""
-
-    token_ids: np.ndarray
-    type_ids: np.ndarray
-    position_ids: np.ndarray
-    sequence_ids: np.ndarray  # 1, or 0 for padding
+NO_TARGET = -100
+MOST_TRAINED_WINDOWS = 16
+_BATCHES_SORTED_TOGETHER = 50
+_WORTH_A_SHAPE = 0.12  # the fraction of tokens that one more compiled shape must save
+_USUAL_SHAPES, _MOST_SHAPES = 4, 10
+# From examples' indexes to their targets, where those of all examples would be too large to hold.
+TargetsAt = Callable[[np.ndarray], np.ndarray]
 
 
 class Sequences:
@@ -39,7 +45,8 @@ class Sequences:
         self._starts = self.lengths.cumsum() - self.lengths
         self.ids = np.full(self.lengths.sum(), special.sep, np.int32)
         self.ids[self._starts] = special.cls
-        self.ids[ranges(self._starts + 1, firsts.lengths)] = firsts.ids
+        self._first_places = ranges(self._starts + 1, firsts.lengths)
+        self.ids[self._first_places] = firsts.ids
         self.ids[(self._starts + 1 + firsts.lengths)[:, None] + np.arange(len(ending))] = ending
         if seconds is not None:
             self.ids[ranges(self._starts + self.first_lengths, seconds.lengths)] = seconds.ids
@@ -50,6 +57,12 @@ class Sequences:
     def used_ids(self) -> np.ndarray:
         return np.union1d(self.ids, self._special)
 
+    def lined_up(self, values: np.ndarray, fill: int) -> np.ndarray:
+        """`values` for the first texts' tokens, with `fill` wherever `ids` has others."""
+        found = np.full(len(self.ids), fill, values.dtype)
+        found[self._first_places] = values
+        return found
+
     def padded(self, values: np.ndarray, indexes: np.ndarray, length: int, fill: int) -> np.ndarray:
         """[*indexes, length] of `values`, which line up with `ids`. An index of -1 gives none."""
         positions = np.arange(length)
@@ -57,11 +70,11 @@ class Sequences:
         found = values.take(self._starts[indexes][..., None] + positions, mode="clip")
         return np.where(real, found, fill).astype(values.dtype)
 
-    def inputs(self, indexes: np.ndarray, length: int) -> Inputs:
+    def inputs(self, indexes: np.ndarray, length: int) -> Tokens:
         ids = self.padded(self.ids, indexes, length, -1)
         positions = np.zeros_like(ids) + np.arange(length, dtype=np.int32)
         is_second = (positions >= self.first_lengths[indexes][..., None]) & (ids >= 0)
-        return Inputs(
+        return Tokens(
             np.where(ids >= 0, ids, np.int32(self._pad)),
             is_second.astype(np.int32) * self._second_type,
             positions,
@@ -74,17 +87,48 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
 
 
-def joined(rows: Sequence[np.ndarray]) -> Encoded:
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    return Encoded(np.concatenate([np.zeros(0, np.int32), *rows], dtype=np.int32), lengths)
+def sliced(texts: Encoded, owners: np.ndarray, starts: Any, lengths: np.ndarray) -> Encoded:
+    """So many tokens of the text `owners[i]`, from `starts[i]` on."""
+    firsts = (texts.lengths.cumsum() - texts.lengths)[owners] + starts
+    return Encoded(texts.ids[ranges(firsts, lengths)], lengths)
 
 
-def _cut(texts: Encoded, kept: np.ndarray) -> Encoded:
-    return Encoded(texts.ids[ranges(texts.lengths.cumsum() - texts.lengths, kept)], kept)
+class Windows(NamedTuple):
+    """Of some texts, in order. Each field but `counts` is [windows], and counts tokens."""
+
+    owners: np.ndarray  # the text's number
+    starts: np.ndarray
+    ends: np.ndarray
+    best_starts: np.ndarray  # the tokens from here to `best_ends` have more context in no other
+    best_ends: np.ndarray
+    counts: np.ndarray  # [texts] how many each has: one, if it is short
+
+    def of(self, texts: Encoded) -> Encoded:
+        return sliced(texts, self.owners, self.starts, self.ends - self.starts)
+
+    def by_text(self) -> list[range]:
+        return [range(*ends) for ends in itertools.pairwise([0, *self.counts.cumsum()])]
+
+
+def cut_windows(lengths: np.ndarray, sizes: Any, overlaps: Any = 0) -> Windows:
+    """Windows of `sizes` tokens that share `overlaps`; each is one number, or one for each text.
+
+    Where they overlap, the last moves back until it is full. Otherwise it takes what is left.
+    """
+    lengths, sizes, overlaps = np.broadcast_arrays(lengths, sizes, overlaps)
+    last_starts = np.maximum(0, lengths - sizes)
+    counts = 1 - -last_starts // (sizes - overlaps)
+    owners, numbers = np.repeat(np.arange(len(counts)), counts), ranges(0 * counts, counts)
+    starts = numbers * (sizes - overlaps)[owners]
+    starts = np.where(overlaps[owners] > 0, np.minimum(starts, last_starts[owners]), starts)
+    ends = np.minimum(starts + sizes[owners], lengths[owners])
+    best_starts = np.where(numbers > 0, (np.roll(ends, 1) + starts) // 2, 0)
+    best_ends = np.where(numbers < counts[owners] - 1, np.roll(best_starts, -1), ends)
+    return Windows(owners, starts, ends, best_starts, best_ends, counts)
 
 
 class Encoding:
-    """A tokenizer and the longest sequence. It gives each kind of warning once."""
+    """From raw texts to the model's sequences. It gives each kind of warning once."""
 
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self.tokenizer, self.length = tokenizer, length
@@ -100,7 +144,7 @@ class Encoding:
             self._said.add(message)
             log.warning(message, *values)
 
-    def check_known(self, ids: np.ndarray) -> None:
+    def _check_known(self, ids: np.ndarray) -> None:
         unknown = np.count_nonzero(ids == self.tokenizer.special.unk) / max(1, len(ids))
         if unknown > _MOST_UNKNOWN:
             self.warn_once(
@@ -108,13 +152,26 @@ class Encoding:
                 "it. Use a model that was made for this kind of text.", f"{unknown:.1%}",
             )  # fmt: skip
 
-    def _encode(self, texts: Sequence[str]) -> Encoded:
-        self.check_known((encoded := self.tokenizer.encode_texts(texts)).ids)
+    def encode(self, texts: Sequence[str]) -> Encoded:
+        self._check_known((encoded := self.tokenizer.encode_texts(texts)).ids)
         return encoded
+
+    def locate(
+        self, texts: Sequence[str], words: Sequence[Sequence[tuple[int, int]]] | None = None
+    ) -> tuple[list[Located], Encoded]:
+        """Each text's tokens with their places, and all their ids. See `locate_words`."""
+        if words is None:
+            distinct = list(dict.fromkeys(texts))  # questions share their contexts
+            by_text = dict(zip(distinct, locate(distinct, self.tokenizer), strict=True))
+            located = [by_text[text] for text in texts]
+        else:
+            located = locate_words(texts, words, self.tokenizer)
+        self._check_known((encoded := Encoded.of([x.ids for x in located])).ids)
+        return located, encoded
 
     def cut(self, columns: Columns) -> Sequences:
         """One sequence for each text or pair."""
-        encoded = [self._encode(texts) for texts in columns]
+        encoded = [self.encode(texts) for texts in columns]
         full = np.stack([lengths for _, lengths in encoded])  # [columns, examples]
         kept = _cut_longest_first(full, self.room(len(columns)))
         count, total = int((kept < full).any(axis=0).sum()), full.shape[1]
@@ -122,7 +179,8 @@ class Encoding:
             self._cuts += [count, total]
         elif count:
             self.warn_once(_CUT, f"{count:,}", f"{total:,}", self.length)
-        return Sequences(self.tokenizer, *map(_cut, encoded, kept))
+        texts = (sliced(x, np.arange(total), 0, n) for x, n in zip(encoded, kept, strict=True))
+        return Sequences(self.tokenizer, *texts)
 
     @contextlib.contextmanager
     def counting_cuts(self) -> Iterator[None]:
@@ -137,10 +195,8 @@ class Encoding:
 
     def windows(self, texts: Sequence[str]) -> tuple[Sequences, np.ndarray]:
         """Each text in windows that follow each other, and [texts] how many each has."""
-        (ids, lengths), room = self._encode(texts), self.room(1)
-        counts = np.maximum(1, -(-lengths // room))
-        left = np.repeat(lengths, counts) - room * ranges(np.zeros_like(counts), counts)
-        return Sequences(self.tokenizer, Encoded(ids, np.minimum(left, room))), counts
+        windows = cut_windows((encoded := self.encode(texts)).lengths, self.room(1))
+        return Sequences(self.tokenizer, windows.of(encoded)), windows.counts
 
 
 def _cut_longest_first(full: np.ndarray, room: int) -> np.ndarray:
@@ -150,3 +206,147 @@ def _cut_longest_first(full: np.ndarray, room: int) -> np.ndarray:
     shorter = np.minimum(full.min(axis=0), room // 2)
     longer = np.minimum(full.max(axis=0), room - shorter)
     return np.where(full[0] > full[1], [longer, shorter], [shorter, longer])
+
+
+class TaskBatch(NamedTuple):
+    """An example has one sequence, or several: a long text's windows."""
+
+    token_ids: np.ndarray  # [batch, sequences, length]
+    type_ids: np.ndarray  # [batch, sequences, length]
+    position_ids: np.ndarray  # [batch, sequences, length]
+    sequence_ids: np.ndarray  # [batch, sequences, length] which packed text, from 1; 0 is padding
+    targets: np.ndarray  # [batch, ...] as the task has them
+
+
+class Examples:
+    def __init__(
+        self,
+        sequences: Sequences,
+        targets: np.ndarray | TargetsAt,
+        counts: np.ndarray | int = 1,
+        by_token: bool = False,
+    ) -> None:
+        """Each example takes the next `counts` sequences. Targets `by_token` line up with ids."""
+        self.texts = 1  # that are packed in a sequence
+        self.sequences, self._targets, self._by_token = sequences, targets, by_token
+        counts = np.full(len(sequences) // counts, counts) if isinstance(counts, int) else counts
+        self._firsts, self._counts = counts.cumsum() - counts, counts.clip(max=MOST_TRAINED_WINDOWS)
+        self._longest, self._fewest = int(sequences.lengths.max()), int(self._counts.min())
+        # [examples] What a batch is sorted and shaped by: a length, past which come more sequences.
+        longest = np.maximum.reduceat(sequences.lengths, self._firsts)
+        self.sizes = longest + (self._counts - self._fewest) * self._longest
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def shape(self, size: int) -> tuple[int, int]:
+        """The sequences and the length that hold any example of up to this size."""
+        return self._fewest + (size - 1) // self._longest, min(size, self._longest)
+
+    def tokens(self, size: int) -> int:
+        return math.prod(self.shape(size))
+
+    def batch(self, indexes: np.ndarray, size: int) -> TaskBatch:
+        """An index of -1 gives an empty example."""
+        count, length = self.shape(size)
+        is_there = np.arange(count) < np.where(indexes >= 0, self._counts[indexes], 0)[:, None]
+        chosen = np.where(is_there, self._firsts[indexes][:, None] + np.arange(count), -1)
+        return self._batch(indexes, chosen, length)
+
+    def _batch(self, indexes: np.ndarray, chosen: np.ndarray, length: int) -> TaskBatch:
+        """`chosen` [batch, sequences] are the sequences of those examples."""
+        source = self._targets
+        if self._by_token and not callable(source):
+            targets = self.sequences.padded(source, chosen[:, 0], length, NO_TARGET)
+        else:
+            targets = source(indexes.clip(min=0)) if callable(source) else source[indexes]
+            targets[indexes < 0] = 0
+        return TaskBatch(*self.sequences.inputs(chosen, length), targets)
+
+
+class PackedExamples(Examples):
+    """An example's texts lie end to end in one sequence, so a short query costs little."""
+
+    def __init__(self, sequences: Sequences, targets: np.ndarray, texts: int) -> None:
+        super().__init__(sequences, targets, texts)
+        self.texts, self.sizes = texts, sequences.lengths.reshape(-1, texts).sum(axis=1)
+
+    def shape(self, size: int) -> tuple[int, int]:
+        return 1, size
+
+    def batch(self, indexes: np.ndarray, size: int) -> TaskBatch:
+        numbers = np.arange(self.texts, dtype=np.int32)
+        chosen = np.where(indexes[:, None] >= 0, self._firsts[indexes, None] + numbers, -1)
+        apart = self._batch(indexes, chosen, min(size, self._longest))
+        apart = apart._replace(sequence_ids=apart.sequence_ids * (numbers[:, None] + 1))
+        joined = [x.reshape(len(indexes), 1, -1) for x in apart[:4]]
+        order = np.argsort(joined[3] == 0, kind="stable")[..., :size]  # the padding goes last
+        return TaskBatch._make([*(np.take_along_axis(x, order, -1) for x in joined), apart.targets])
+
+
+def batches_by_length(
+    indexes: np.ndarray, lengths: np.ndarray, rows_at: Callable[[Any], Any]
+) -> Iterator[np.ndarray]:
+    """The shortest first, so that little is padding. `rows_at` a length, a batch is full."""
+    order = indexes[np.argsort(lengths[indexes], kind="stable")]
+    while len(order):
+        next_lengths = lengths[order[: rows_at(lengths[order[0]])]]
+        size = np.count_nonzero(np.arange(len(next_lengths)) < rows_at(next_lengths))
+        yield order[:size]
+        order = order[size:]
+
+
+class Buckets:
+    """Each step's examples and padded length, as a pure function of the seed and the step."""
+
+    def __init__(
+        self, lengths: np.ndarray, size: int, seed: int, shape_cost: float = math.inf
+    ) -> None:
+        """Compiling a shape takes as long as training on `shape_cost` tokens."""
+        self._lengths, self._size, self._seed = lengths, size, seed
+        self.steps_in_epoch = math.ceil(len(lengths) / size)
+        self._epoch = functools.lru_cache(2)(self._shuffle)
+        self.shapes = _few_lengths(self._longest(self._epoch(0)), shape_cost / size)
+
+    def __call__(self, step: int) -> tuple[np.ndarray, int]:
+        epoch, index = divmod(step, self.steps_in_epoch)
+        batch = self._epoch(epoch)[index]
+        shapes = [*self.shapes[:-1], int(self._lengths.max())]
+        return batch, next(length for length in shapes if length >= self._longest(batch))
+
+    def _longest(self, batches: np.ndarray) -> np.ndarray:
+        return np.where(batches >= 0, self._lengths[batches], 0).max(axis=-1)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        """[steps, size] Sorting only within a stretch keeps the batches fresh in each epoch."""
+        rng = np.random.default_rng([self._seed, epoch])
+        shuffled, together = (
+            rng.permutation(len(self._lengths)),
+            self._size * _BATCHES_SORTED_TOGETHER,
+        )
+        order = np.concatenate(
+            [
+                batch
+                for stretch in np.split(shuffled, range(together, len(shuffled), together))
+                for batch in batches_by_length(stretch, self._lengths, lambda _: self._size)
+            ]
+        )
+        order = np.pad(order, (0, -len(order) % self._size), constant_values=-1)
+        return rng.permutation(order.reshape(-1, self._size))
+
+
+def _few_lengths(needed: np.ndarray, cost: float) -> list[int]:
+    """Each shape costs a compilation, so lengths are added only while they save enough."""
+
+    def padded(lengths: list[int]) -> int:
+        return int(np.array(lengths)[np.searchsorted(lengths, needed)].sum())
+
+    lengths = [int(needed.max())]
+    while len(lengths) < _MOST_SHAPES and len(needed) > _BATCHES_SORTED_TOGETHER:
+        more = min((sorted({*lengths, int(x)}) for x in np.unique(needed)), key=padded)
+        saved = padded(lengths) - padded(more)  # in an epoch, by each example of a batch
+        is_much = len(lengths) < _USUAL_SHAPES and saved >= _WORTH_A_SHAPE * padded(lengths)
+        if not is_much and saved < cost:
+            break
+        lengths = more
+    return lengths

@@ -7,13 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertpre.corpus.summary import describe, warnings_for
+from bertpre import migrate, storage
 from bertpre.errors import UserError
-from bertpre.storage import hash_files, read_record, sha256_of, write_record
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.read.corpus import corpus_warnings, describe_corpus
+from bertpre.vocab import Tokenizer
 
-FORMAT_VERSION = 1
-RECORD = "record.json"
+FORMAT_VERSION = 2
 _PARTS = ("tokens", "sentences", "documents")
 _FIX = "Delete that folder, and run `bertpre prepare` to make it again."
 
@@ -73,32 +72,30 @@ class TextWriter(contextlib.ExitStack):
             self._files[part].write(np.array([self.size], "<i8").tobytes())
 
 
-def seal(folder: Path, counts: np.ndarray, facts: dict[str, Any]) -> None:
-    """Writes the token counts, and the record with a hash of every file."""
+def seal_store(folder: Path, counts: np.ndarray, facts: dict[str, Any]) -> None:
     (folder / "train.counts").write_bytes(counts.astype("<i8").tobytes())
-    fields = {"token_dtype": token_dtype(len(counts)), "files": hash_files(folder), **facts}
-    write_record(folder / RECORD, FORMAT_VERSION, fields)
+    storage.seal(folder, FORMAT_VERSION, {"token_dtype": token_dtype(len(counts)), **facts})
 
 
 def read_store_record(folder: Path) -> dict[str, Any]:
-    return read_record(folder / RECORD, FORMAT_VERSION, _FIX)
+    return storage.read_record(folder / storage.RECORD, FORMAT_VERSION, _FIX, migrate.store)
 
 
 def store_made_from(folder: Path) -> dict[str, Any]:
     """Empty where there is no store."""
-    return read_store_record(folder)["made_from"] if (folder / RECORD).exists() else {}
+    return read_store_record(folder)["made_from"] if (folder / storage.RECORD).exists() else {}
 
 
 def open_store(folder: Path, check: tuple[str, ...] = ("train", "heldout")) -> Store:
     """Checks every byte of the splits in `check` against the record first."""
     record = read_store_record(folder)
+    checked = {name: sha256 for name, sha256 in record["files"].items() if name.startswith(check)}
+    storage.check_files(folder, checked, _FIX)
 
     def mapped(name: str, dtype: str) -> np.ndarray:
         path = folder / name
-        if not path.is_file() or (
-            name.startswith(check) and sha256_of(path) != record["files"][name]
-        ):
-            raise UserError(f"The token store's {path} is missing, truncated or altered. {_FIX}")
+        if not path.is_file():
+            raise UserError(f"{path} is missing. {_FIX}")
         if not path.stat().st_size:  # an empty file cannot be mapped
             return np.zeros(0, dtype)
         return np.asarray(np.memmap(path, dtype, mode="r"))
@@ -114,15 +111,14 @@ def describe_store(store: Store) -> list[str]:
     train, heldout, size = len(store.train.tokens), len(store.heldout.tokens), len(store.counts)
     dropped = store.record.get("heldout_dropped", {})
     return [
-        *describe(store.record["corpus"]),
+        *describe_corpus(store.record["corpus"]),
         f"{train:,} tokens to train on, {heldout:,} held out, a vocabulary of {size:,}",
         *(f"  left out of --eval_file: {reason}: {count:,}" for reason, count in dropped.items()),
     ]
 
 
-def store_warnings(store: Store, tokenizer: Tokenizer, objective: str = "") -> list[str]:
-    """Those that matter to `objective`, or all of them."""
-    warnings = warnings_for(store.record["corpus"], objective)
+def store_warnings(store: Store, tokenizer: Tokenizer, objective: str) -> list[str]:
+    warnings = corpus_warnings(store.record["corpus"], objective)
     if not len(store.heldout.tokens):
         warnings.append(
             "The text is too short to hold any out, so the held-out metrics are measured on the "

@@ -1,84 +1,132 @@
-"""Writes the folder that transformers loads as a stock model of its family."""
+"""The folder that transformers loads as a stock model of its family, with its model card."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import safetensors.numpy
-import tensorflow as tf
 
-from bertpre.export import checks
-from bertpre.export.card import model_card
-from bertpre.model import loading, reference
-from bertpre.model.encoder import Tokens
-from bertpre.model.heads import Features
-from bertpre.model.initialization import OUTPUT_BIAS
-from bertpre.pretrained import sentence
-from bertpre.pretrained.family import PRETRAINING
-from bertpre.pretrained.handle import PretrainedModel
-from bertpre.pretrained.reading import CONFIG, WEIGHTS, read_folder
-from bertpre.run.manifests import ExportManifest
+from bertpre.export.tensorflow_formats import check_close, check_outputs, probe
+from bertpre.models.architecture import ENCODER, PRETRAINING, Tokens
+from bertpre.models.keras_ops import padded_tokens
+from bertpre.models.numpy_ops import NumpyOps
+from bertpre.predict import named_outputs
+from bertpre.pretrained import CONFIG, WEIGHTS, PretrainedModel, read_folder, write_sentence_files
+from bertpre.run import ExportManifest
+from bertpre.run.metrics import describe_metrics
 from bertpre.tasks import task_of
+from bertpre.tasks.base import Task
+
+_MLM = "masked language modelling"
+_OBJECTIVES = {
+    "mlm_nsp": f"{_MLM} and next-sentence prediction",
+    "mlm_sop": f"{_MLM} and sentence-order prediction (1 means swapped)",
+    "mlm": f"{_MLM} alone, so its pooler and next-sentence head are untrained",
+}
+_FOLDER = "path/to/this/folder"
+_FILL_MASK = """\
+from transformers import pipeline
+
+model = pipeline("fill-mask", model="{folder}")
+model("Your text with a {mask} in it")"""
+_FEATURES = f"""\
+from transformers import pipeline
+
+model = pipeline("feature-extraction", model="{_FOLDER}")
+model("Your text")"""
+_CNN_USE = """\
+**This is not a stock {} classifier.** Its CNN head is unknown to transformers, where `AutoModel`
+loads the encoder alone. Predict with `bertpre predict --model=path/to/this/folder`, or export the
+run with `--format=keras`, `saved_model` or `onnx`."""
 
 
 def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
-    config = json.dumps(bert_config(pretrained), indent=2, ensure_ascii=False)
-    (folder / CONFIG).write_text(config + "\n", encoding="utf-8")
-    special = pretrained.tokenizer.special
-    weights = pretrained.family.write_weights(pretrained.weights, _bert_class(pretrained), special)
+    model, special = pretrained.architecture, pretrained.tokenizer.special
+    write_config_json(pretrained, folder)
+    weights = model.write_weights(pretrained.weights, _class_kind(pretrained), special)
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
     if options := pretrained.sentence_options:
-        sentence.write_files(
-            folder, options, pretrained.config.hidden_size, pretrained.embedding_length
-        )
-    (folder / "README.md").write_text(model_card(pretrained, manifest), encoding="utf-8")
-    _check(read_folder(folder, str(folder)), pretrained)
+        write_sentence_files(folder, options, model.hidden_size, pretrained.embedding_length)
+    (folder / "README.md").write_text(_model_card(pretrained, manifest), encoding="utf-8")
+
+    # NumPy, on the files as they were written, must give what TensorFlow gives on the checkpoint.
+    written = read_folder(folder, str(folder))
+    shapes, outputs = named_outputs(written, task_of(pretrained))
+    of_pretraining = model.pretraining_shapes() if pretrained.has_mlm_head else {}
+    for name, array in written.weights_for(shapes | of_pretraining).items():
+        check_close(array, pretrained.weights[name], "Hugging Face")
+    tokens = Tokens(*(x.numpy() for x in padded_tokens(**probe(pretrained))))
+    check_outputs(outputs(NumpyOps(written.weights), tokens), pretrained, "Hugging Face")
 
 
-def _bert_class(pretrained: PretrainedModel) -> str:
+def _class_kind(pretrained: PretrainedModel) -> str:
     if task := task_of(pretrained):
-        return task.huggingface_class if task.is_stock else "BertModel"
-    return PRETRAINING if OUTPUT_BIAS in pretrained.weights else "BertModel"
+        return task.class_kind if task.is_stock else ENCODER
+    return PRETRAINING if pretrained.has_mlm_head else ENCODER
 
 
-def bert_config(pretrained: PretrainedModel) -> dict[str, Any]:
-    family, special = pretrained.family, pretrained.tokenizer.special
+def write_config_json(pretrained: PretrainedModel, folder: Path) -> None:
+    model = pretrained.architecture.for_fine_tuning()
     config: dict[str, Any] = {
-        "architectures": [family.architecture(_bert_class(pretrained))],
-        "model_type": family.model_type,
-        **family.write_config(loading.for_fine_tuning(pretrained.config), special),
+        "architectures": [model.transformers_class(_class_kind(pretrained))],
+        "model_type": model.model_type,
+        **model.write_config(pretrained.tokenizer.special),
         "tie_word_embeddings": True,
     }
     if (task := task_of(pretrained)) and task.labels:
         config["problem_type"] = task.problem_type
         config["id2label"] = dict(enumerate(task.labels))
         config["label2id"] = {label: index for index, label in enumerate(task.labels)}
-    return config
+    (folder / CONFIG).write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-def _check(written: PretrainedModel, trained: PretrainedModel) -> None:
-    """The NumPy encoder, on the files as they were written, must give the trained logits."""
-    inputs = {name: array[:1] for name, array in checks.probe(trained).items()}
-    tokens = Tokens.padded(*inputs.values())
-    states = reference.encode(
-        written, tokens.token_ids.numpy()[0], tokens.type_ids.numpy()[0]
-    ).states
-    if task := task_of(trained):
-        head = loading.loaded(task.make_head(written.config), written, "head")
-        pooled = None
-        if head.reads_pooled:
-            pooled = tf.constant(reference.pool(written, states)[None], tf.float32)
-        features = Features(tf.constant(states[None], tf.float32), pooled, tokens.sequence_ids)
-        found = head.logits(features, lambda x: x)
-        expected = task.load_model(trained)(tokens)
-    elif OUTPUT_BIAS not in trained.weights:
-        found, expected = states, loading.load_encoder(trained)(tokens).hidden_states[-1][0]
+def _plain(text: str) -> str:
+    """Users' text stays text in Markdown: each sign becomes a character reference."""
+    return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", text)
+
+
+def _usage(task: Task | None, mask: str, title: str) -> str:
+    if task and not task.is_stock:
+        return _CNN_USE.format(title)
+    code = task.usage(_FOLDER) if task else _FILL_MASK.format(folder=_FOLDER, mask=mask)
+    return f"```python\n{code}\n```"
+
+
+def _model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
+    config, task = pretrained.architecture, task_of(pretrained)
+    title = config.title
+    pipeline = task.pipeline if task else "fill-mask"
+    if pretrained.is_distilled:
+        purpose = "distilled from the hidden states of the model that it started from"
+    elif task:
+        purpose = f"fine-tuned for {task.spec.task.replace('_', '-')}"
     else:
-        nsp = np.zeros(2)
-        if written.config.has_nsp_head:
-            nsp = reference.dense(written, "nsp", reference.pool(written, states))
-        found = np.append(reference.mlm_logits(written, states), nsp)
-        model, positions = loading.load_pretraining_model(trained), tokens.position_ids
-        expected = np.append(*model(tokens, positions, positions[:, :1]))
-    checks.check_close(found, expected, "Hugging Face")
+        objective = _OBJECTIVES[pretrained.objective] if config.has_nsp_head else _MLM
+        purpose = f"pretrained by {objective}"
+    usage = _usage(task, pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask], title)
+    if not task and not pretrained.has_mlm_head:
+        pipeline, usage = "feature-extraction", f"```python\n{_FEATURES}\n```"
+    thresholds = task.spec.options.get("thresholds", []) if task else []
+    rows = {
+        "Layers, hidden size, heads": (
+            f"{config.num_hidden_layers}, {config.hidden_size}, {config.num_attention_heads}"
+        ),
+        "Parameters": f"{sum(array.size for array in pretrained.weights.values()):,}",
+        "Vocabulary": f"{len(pretrained.tokenizer):,} tokens",
+        "Longest input": f"{pretrained.max_length} tokens",
+        "Labels": _plain(", ".join(task.labels)) if task else "",
+        "Their thresholds": ", ".join(f"{x:.3f}" for x in thresholds),
+        "Started from": _plain(manifest.started_from),
+        "Training": f"{manifest.step:,} steps, {manifest.tokens:,} tokens",
+        "Held out": describe_metrics(manifest.heldout),
+    }
+    table = "\n".join(f"| {name} | {value} |" for name, value in rows.items() if value)
+    return (
+        f"---\nlibrary_name: transformers\npipeline_tag: {pipeline}\n"
+        f"tags: [{config.model_type}, bertpre]\n---\n\n"
+        f"# {title}, trained with bertpre\n\nThis {title} is {purpose}.\n\n{usage}\n\n"
+        f"| | |\n| --- | --- |\n{table}\n\n"
+        "The model reflects its training text, with that text's errors and biases, and can repeat "
+        "parts of it. Before you share it, add the text's language, source and licence here.\n"
+    )

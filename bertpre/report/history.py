@@ -4,14 +4,13 @@ import dataclasses
 from typing import Any
 
 from bertpre.config import Config, FinetuneConfig
-from bertpre.config.resolved import Budget
 from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
-from bertpre.run.checkpoints import State
-from bertpre.run.folder import Run
-from bertpre.run.manifests import FinetuningManifest, TaskSpec
+from bertpre.run import Run
+from bertpre.run.checkpoints import FinetuningManifest, State, TaskSpec
 from bertpre.run.metrics import Record, read_records
-from bertpre.tasks import Task, task_class
+from bertpre.tasks import make_task
+from bertpre.tasks.base import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,48 +44,70 @@ class History:
         """Of a fine-tuning run: the evaluation whose step is exported. Empty if there is none."""
         trained = [record for record in self.heldout if record["step"]] or self.heldout
         chosen = [record for record in trained if record["step"] == self.best_step] or trained
-        return max(chosen, key=lambda record: record.get(self.score_name) or 0, default={})
+        return max(chosen, key=self.score, default={})
 
     @property
     def final(self) -> Record:
-        """The held-out metrics of the model that is, or would now be, exported."""
+        """The held-out metrics of the model that is, or would now be, exported.
+
+        Only results.json has them with the fitted thresholds, so it goes before the best step.
+        """
         return self.results or self.best
 
     @property
     def done(self) -> float:
         """The fraction of the budget that is spent."""
-        step, seconds, epoch = (self.latest[name] for name in ("step", "seconds", "epoch"))
+        step, seconds = self.latest["step"], self.latest["seconds"]
         if self.stopped_early or self.results or not step:
             return float(self.stopped_early or bool(self.results))
-        steps_in_epoch = step / epoch - 1e-9  # less, against rounding
-        return min(1.0, Budget.of(self.config.as_dict()).spent(step, seconds, steps_in_epoch))
+        return min(1.0, self.config.training.budget.spent(step, seconds, self._steps_in_epoch))
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        """Whether --max_minutes ended the run, and not its steps, its epochs or a callback."""
+        if not self.config.training.max_minutes or self.stopped_early or self.done < 1:
+            return False
+        last_step = self.config.training.budget.last_step(self._steps_in_epoch)
+        return self.latest["step"] < last_step
+
+    @property
+    def _steps_in_epoch(self) -> float:
+        return self.latest["step"] / self.latest["epoch"] - 1e-9  # less, against rounding
 
     @property
     def task(self) -> Task | None:
         """None in pretraining."""
-        name = self.config.as_dict().get("task")
-        return task_class(name)(self.spec or TaskSpec(name, [])) if name else None
+        if (
+            not isinstance(self.config, FinetuneConfig)
+            or not (asked := self.config.finetuning).task
+        ):
+            return None
+        return make_task(self.spec or TaskSpec(asked.task, []), asked)
+
+    @property
+    def loss_name(self) -> str:
+        return "loss" if self.is_finetuning else "distillation_loss" if self.distils else "mlm_loss"
 
     @property
     def score_name(self) -> str:
         """The held-out metric that a reader cares most for."""
-        is_weighted = bool(self.config.as_dict().get("class_weights"))
-        loss = "distillation_loss" if self.distils else "mlm_loss"
-        return self.task.headline(is_weighted) if self.task else loss
+        return self.task.headline if self.task else self.loss_name
+
+    def score(self, record: Record) -> float:
+        """That metric in a record. An undefined one, such as a constant's correlation, is 0."""
+        return float(record.get(self.score_name) or 0)
 
     @property
-    def baseline_name(self) -> str:
+    def constant_name(self) -> str:
         return self.task.constant_name if self.task else "unigram baseline"
 
     @property
-    def baseline(self) -> float | None:
-        """That metric for a model that knows the frequencies of tokens or labels, and no more."""
+    def constant_score(self) -> float | None:
+        """The score of a model that knows the frequencies of tokens or labels, and no more."""
         if not self.heldout or self.distils:
             return None
         last = self.heldout[-1]
-        return (
-            self.task.constant_score(last, self.score_name) if self.task else last["frequency_loss"]
-        )
+        return self.task.constant_score(last) if self.task else last["frequency_loss"]
 
 
 def _masked_tokens(run: Run, config: Config, evaluation: Record) -> object:
@@ -97,7 +118,7 @@ def _masked_tokens(run: Run, config: Config, evaluation: Record) -> object:
     hashes = store.record["files"]
     text = tuple(hashes[name] for name in sorted(hashes) if name.startswith("heldout"))
     examples = config.examples
-    return text, examples.objective, examples.max_seq_length, config.training.max_eval_rows
+    return text, examples.objective, examples.max_seq_length, config.training.max_eval_sequences
 
 
 def read_history(run: Run) -> History:
@@ -105,7 +126,7 @@ def read_history(run: Run) -> History:
         raise UserError(f"{run} is not a run. Name the --output_dir that you trained in.")
     newest, records = run.checkpoints.newest_record(), read_records(run.metrics)
     train, heldout = ([x for x in records if x["split"] == split] for split in ("train", "eval"))
-    config = kind().replace(**kind.read_settings(run.config))
+    config = kind(**kind.read_settings(run.config))
     tested_on: object = None
     spec = None
     if newest and isinstance(newest.manifest, FinetuningManifest):

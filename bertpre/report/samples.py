@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
-from bertpre.model import reference
-from bertpre.pretrained.handle import PretrainedModel
-from bertpre.vocab.normalize import SPACE
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.dataset.sequences import Sequences
+from bertpre.models.architecture import Tokens
+from bertpre.models.heads import MaskedLmHead
+from bertpre.models.numpy_ops import NumpyOps
+from bertpre.pretrained import PretrainedModel
+from bertpre.runner import token_probabilities
+from bertpre.vocab import SPACE, Encoded, Tokenizer
 
 _SHOWN, _GUESSES = 5, 3
 _FEWEST_TOKENS, _MOST_TOKENS, _MOST_MAPPED_TOKENS = 8, 36, 14
@@ -74,18 +76,20 @@ def _cut(ids: np.ndarray, most: int, tokenizer: Tokenizer) -> np.ndarray:
     return ids[: np.flatnonzero(tokenizer.starts_word[ids[: most + 1]]).max(initial=0)]
 
 
-def _encode(pretrained: PretrainedModel, ids: np.ndarray) -> reference.Encoded:
-    special = pretrained.tokenizer.special
-    framed = np.array([special.cls, *ids, special.sep])
-    return reference.encode(pretrained, framed, np.zeros_like(framed))
+def _encode(
+    pretrained: PretrainedModel, ids: np.ndarray, ops: NumpyOps
+) -> tuple[Tokens, np.ndarray]:
+    """The framed sentence, and its states after the masked-LM head."""
+    tokens = Sequences(pretrained.tokenizer, Encoded.of([ids])).inputs(np.arange(1), len(ids) + 2)
+    return tokens, MaskedLmHead()(ops, pretrained.architecture, tokens)[0]
 
 
 def _fill(pretrained: PretrainedModel, ids: np.ndarray, at: int) -> Filled:
     tokenizer = pretrained.tokenizer
     masked = np.where(np.arange(len(ids)) == at, tokenizer.special.mask, ids)
-    logits = reference.mlm_logits(pretrained, _encode(pretrained, masked).states[at + 1])
-    probabilities = softmax(logits)
-    best = np.argsort(-probabilities[: len(tokenizer)])[:_GUESSES]
+    states = _encode(pretrained, masked, NumpyOps(pretrained.weights))[1]
+    probabilities = token_probabilities(pretrained, states[at + 1])
+    best = np.argsort(-probabilities)[:_GUESSES]
     before, through, whole = (tokenizer.decode(ids[:n].tolist()) for n in (at, at + 1, len(ids)))
     return Filled(
         f"{before} " if through[len(before) :].startswith(" ") else before,
@@ -98,13 +102,13 @@ def _fill(pretrained: PretrainedModel, ids: np.ndarray, at: int) -> Filled:
 
 def _attention(pretrained: PretrainedModel, ids: np.ndarray) -> list[AttentionMap]:
     """The first and the last head, of the first and the last layer."""
-    tokenizer, layers = pretrained.tokenizer, _encode(pretrained, ids).attentions
-    framed = (tokenizer.special.cls, *ids, tokenizer.special.sep)
-    pieces = [tokenizer.readable_tokens[i] for i in framed]
+    layers: list[np.ndarray] = []
+    tokens, _ = _encode(pretrained, ids, NumpyOps(pretrained.weights, layers))
+    pieces = [pretrained.tokenizer.readable_tokens[i] for i in tokens.token_ids[0]]
     return [
-        AttentionMap(layer + 1, head + 1, pieces, layers[layer][head].tolist())
+        AttentionMap(layer + 1, head + 1, pieces, layers[layer][0, head].tolist())
         for layer in sorted({0, len(layers) - 1})
-        for head in sorted({0, len(layers[layer]) - 1})
+        for head in sorted({0, pretrained.architecture.num_attention_heads - 1})
     ]
 
 

@@ -4,24 +4,36 @@ import statistics
 from typing import NamedTuple
 
 from bertpre.config import BUDGETS
-from bertpre.report import standing
-from bertpre.report.distillation import judge_distillation
 from bertpre.report.history import History
 from bertpre.run.metrics import Record, format_metrics
-from bertpre.tasks import Task
 
 # In MLM loss.
 _BEYOND_UNIGRAM, _STILL_FALLING = 0.3, 0.02
 _SMALL_RISE, _LARGE_RISE, _HUGE_RISE = 0.05, 0.3, 1.0
-# In a task's score, and as multiples of an earlier loss.
-_BEYOND_CHANCE, _STILL_RISING, _SMALL_LOSS_RISE, _LARGE_LOSS_RISE = 0.03, 0.003, 1.1, 1.5
+# In a task's score.
+_BEYOND_CHANCE, _STILL_RISING = 0.03, 0.003
+# As multiples of an earlier loss.
+_SMALL_LOSS_FALL, _SMALL_LOSS_RISE, _LARGE_LOSS_RISE = 0.98, 1.1, 1.5
 _UNLEARNED_FRACTION = 0.25  # of the first loss; below it, even a doubled loss is small
 _RECENT_FRACTION = 0.3  # of the steps so far
+_FEWEST_STEPS, _FEWEST_EPOCHS = 100, 0.5  # below which a curve says little
+_CLOSE_COSINE = 0.9  # from which a distilled model's vectors can stand in for the full model's
 _NSP_BEYOND_CHANCE = 0.55
 _TOO_MANY_SKIPPED = 3  # in a row
+
+_HEADLINES = {
+    "early": "Too early to tell",
+    "guessing": "Still at the baseline",
+    "learning": "Learning",
+    "level": "Levelled off",
+    "overfitting": "Overfitting",
+    "diverged": "Diverged",
+    "behind": "Behind the baseline",
+    "worse": "Worse than the starting model",
+}
 _LET_IT_RUN = "Let it run. If it has stopped, the same command resumes."
 _LET_IT_DECAY = "Let it finish: a falling learning rate usually brings a further gain."
-_LOWER_RATE = (
+_START_LOWER = (
     "Start again in a new --output_dir with a --learning_rate a third as large. In 16-bit "
     "precision, try --precision=float32 too."
 )
@@ -41,209 +53,222 @@ class Verdict(NamedTuple):
         return _HEADLINES[self.state]
 
 
-_HEADLINES = {
-    "early": "Too early to tell",
-    "guessing": "Still at the baseline",
-    "learning": "Learning",
-    "level": "Levelled off",
-    "overfitting": "Overfitting",
-    "diverged": "Diverged",
-    "behind": "Behind the baseline",
-    "worse": "Worse than the starting model",
-}
+class _Facts:
+    """What the rules ask about a run. Only the thresholds depend on the kind of run."""
+
+    diverged = worse = overfits = rises_for_now = guesses = cut_short = False
+
+    def __init__(self, run: History) -> None:
+        name, task, constant = run.loss_name, run.task, run.constant_score or 0.0
+        heldout = [record for record in run.heldout if record[name] is not None]
+        self.first, self.last = heldout[0], heldout[-1]
+        self.lowest = min(heldout, key=lambda record: record[name])
+        first, loss, lowest = (record[name] for record in (self.first, self.last, self.lowest))
+        then, now = (_training_loss(run, record["step"]) for record in (self.lowest, self.last))
+        self.training_loss = now
+        # Progress counts from the best of the earlier records, so a bump in a flat curve is none.
+        limit = (1 - _RECENT_FRACTION) * self.last["step"]
+        earlier = [self.first, *(record for record in heldout if record["step"] <= limit)]
+        self.earlier = (max if task else min)(earlier, key=run.score)
+        self.finished, self.too_short = run.done >= 1, self.last["step"] < _FEWEST_STEPS
+        self.is_student = run.results.get("self_training", {}).get("exported") == "student"
+        low, high = run.results.get("baseline", {}).get("interval", (1, 1))  # of the model's lead
+        self.behind, self.tied = high < 0, low <= 0 <= high
+
+        if task:
+            exported, start = run.score(run.final), run.results.get("starting_model", {})
+            self.drop = run.score(run.best) - run.score(self.last)
+            too_high = max(_LARGE_LOSS_RISE * min(then, first), _UNLEARNED_FRACTION * first)
+            self.diverged = now > too_high and loss > _LARGE_LOSS_RISE * lowest
+            self.worse = start.get(run.score_name) is not None and exported < run.score(start)
+            self.guesses = task.gain(exported, constant) < _BEYOND_CHANCE or exported <= 0
+            # The curves are the first model's, and say nothing of a student that has learned.
+            by_curves = not self.guesses and not self.is_student
+            self.overfits = by_curves and loss > _SMALL_LOSS_RISE * lowest
+            self.overfits &= self.drop > _STILL_RISING
+            gains = by_curves and run.score(self.last) >= run.score(self.earlier) + _STILL_RISING
+            self.cut_short = run.ran_out_of_time and run.latest["epoch"] < _FEWEST_EPOCHS
+            self.too_short = self.cut_short and (self.guesses or (by_curves and self.too_short))
+        elif run.distils:  # its loss has no baseline, so it is held against step 0
+            self.worse = self.finished and loss > first
+            self.rises_for_now = not self.finished and loss > first
+            self.overfits = self.finished and loss > _SMALL_LOSS_RISE * lowest
+            gains = loss < _SMALL_LOSS_FALL * self.earlier[name]
+        else:
+            rise, never_fell = loss - lowest, not self.lowest["step"]
+            then = max(then, lowest) if never_fell else then  # step 0 has no training record
+            self.guesses = loss > constant - _BEYOND_UNIGRAM
+            if rise > _SMALL_RISE:
+                self.overfits = now < min(then - _SMALL_RISE, loss, constant)
+                self.rises_for_now = not self.finished and not self.guesses and rise < _HUGE_RISE
+                is_harmed = rise > _LARGE_RISE or (never_fell and not self.guesses)
+                self.diverged = is_harmed and not self.overfits and not self.rises_for_now
+            gains = self.earlier[name] - loss >= _STILL_FALLING
+        # A callback may also stop a run that has met a target, at its best step.
+        self.improves = gains and not (run.stopped_early and run.best_step < self.last["step"])
 
 
-def judge(run: History) -> Verdict:
-    loss = "loss" if run.is_finetuning else run.score_name
-    skipped = run.train[-1].get("skipped_in_a_row", 0) if run.train else 0
-    if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][loss] is None):
-        reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
-        return Verdict("diverged", reason, _RESUME_LOWER)
-    heldout = [record for record in run.heldout if record[loss] is not None]
-    if not heldout or not heldout[-1]["step"]:
-        reason = "The model has not been evaluated since it began to train."
-        return Verdict("early", reason, _LET_IT_RUN)
-    if run.distils:
-        return Verdict(*judge_distillation(run, _larger_budget(run)))
-    if run.task:
-        return _with_results(run, _of_finetuning(run, run.task, heldout))
-    return _of_a_rising_loss(run, heldout) or _of_pretraining(run, heldout)
-
-
-def _larger_budget(run: History) -> str:
-    flags = " and ".join(f"--{name}" for name in BUDGETS if getattr(run.config.training, name))
-    return f"run the same command with a larger {flags}"
-
-
-def _training_loss(run: History, name: str, step: int) -> float:
+def _training_loss(run: History, step: int) -> float:
     """The mean of the few records nearest to a step, since one alone is noisy."""
-    known = [record for record in run.train if record[name] is not None]
+    known = [record for record in run.train if record.get(run.loss_name) is not None]
     nearest = sorted(known, key=lambda record: abs(record["step"] - step))
     few = nearest[: min(5, max(1, len(known) // 4))]
-    return statistics.fmean(record[name] for record in few) if few else float("nan")
+    return statistics.fmean(record[run.loss_name] for record in few) if few else float("nan")
 
 
-def _before_recent(heldout: list[Record]) -> list[Record]:
-    """Progress counts from the best of these, so that a bump in a flat curve is none."""
-    limit = (1 - _RECENT_FRACTION) * heldout[-1]["step"]
-    return [heldout[0], *(record for record in heldout if record["step"] <= limit)]
+class _Words(NamedTuple):
+    """What the shared sentences leave to the kind of run."""
+
+    scores: str  # opens every reason
+    use: str  # what the finished model is good for
+    needs: str  # what a better model needs
+    check: str = ""  # what to do about a model that only guesses
 
 
-def _stopped_for_no_gain(run: History) -> bool:
-    """A callback may also stop a run that has met a target, at its best step."""
-    return run.stopped_early and run.best_step < run.heldout[-1]["step"]
+def _words(run: History, facts: _Facts) -> _Words:
+    first, last = facts.first, facts.last
+    if run.distils:
+        is_close = last["teacher_cosine"] >= _CLOSE_COSINE
+        return _Words(
+            "Held out, the cosine between its vectors and the full model's has gone from "
+            f"{first['teacher_cosine']:.3f} to {last['teacher_cosine']:.3f}, and the distillation "
+            f"loss from {run.score(first):.3g} to {run.score(last):.3g}.",
+            "It is ready to use." if is_close else "It is still far from the full model.",
+            "more text or more layers",
+        )
+    if not run.task:
+        patience = "A healthy run leaves this level within a few hundred steps."
+        if run.config.as_dict()["recipe"] == "classic":
+            patience = (
+                "The classic recipe stays here for millions of tokens; --recipe=fast does not."
+            )
+        return _Words(
+            f"The held-out loss is {run.score(last):.2f}; the unigram baseline is "
+            f"{run.constant_score:.2f}.",
+            "It is ready to fine-tune.",
+            "more text or a larger model",
+            f"{patience} If this one is shorter, {_go_on(run)}. If not, check the text with "
+            "`bertpre inspect`, and start again with more of it or a lower --learning_rate.",
+        )
 
+    def shown(record: Record) -> str:
+        return format_metrics({run.score_name: run.score(record)})
 
-def _of_a_rising_loss(run: History, heldout: list[Record]) -> Verdict | None:
-    last, lowest = heldout[-1], min(heldout, key=lambda record: record["mlm_loss"])
-    loss, baseline = last["mlm_loss"], last["frequency_loss"]
-    if (rise := loss - lowest["mlm_loss"]) <= _SMALL_RISE:
-        return None
-    then, now = (_training_loss(run, "mlm_loss", x["step"]) for x in (lowest, last))
-    risen = (
-        f"The held-out loss has risen from {lowest['mlm_loss']:.2f} at step {lowest['step']:,} to "
-        f"{loss:.2f}, and the training loss is {now:.2f}"
+    exported = f"it has {shown(run.final)} at its best step, {run.final['step']:,}"
+    scores = [f"the student has {shown(run.final)}" if facts.is_student else exported]
+    if facts.is_student:
+        scores.append(f"the first model, uncalibrated, has {shown(run.best)}")
+    if (start := run.results.get("starting_model", {})).get(run.score_name) is not None:
+        scores.append(f"the starting model has {shown(start)}")
+    if run.constant_score:
+        scores.append(f"the {run.constant_name} has {shown({run.score_name: run.constant_score})}")
+    check = "Check" if facts.finished else "Let it run. If it stays here, check"
+    return _Words(
+        f"Held out, {'; '.join(scores)}.",
+        f"It is ready for `bertpre {'embed' if start else 'predict'}`.",
+        "more labelled rows or a better pretrained model",
+        f"{check} that the text and label columns are the right ones. Then, in a new "
+        "--output_dir, try another --learning_rate or more --num_train_epochs.",
     )
-    if not lowest["step"]:  # which has no training record of its own
-        then = max(then, lowest["mlm_loss"])
-    if now < min(then - _SMALL_RISE, loss, baseline):
-        return _overfitting(risen, last["epoch"], has_best=bool(lowest["step"]))
-    uses_context = loss < baseline - _BEYOND_UNIGRAM
-    if run.done < 1 and uses_context and rise < _HUGE_RISE:
-        usual = "That is usual while the learning rate is high on a model that was trained before."
-        return Verdict("early", f"{risen}. {usual}", _LET_IT_DECAY)
-    if rise > _LARGE_RISE or (uses_context and not lowest["step"]):
-        return Verdict("diverged", f"{risen}.", _LOWER_RATE)
-    return None
 
 
-def _overfitting(risen: str, epochs: float, has_best: bool) -> Verdict:
-    best = "Give `bertpre export` --checkpoint=best to take the best step. " if has_best else ""
-    if epochs <= 1:
-        return Verdict(
-            "overfitting",
-            f"{risen}. No text has been seen twice, so the held-out text is of another kind.",
+def _go_on(run: History) -> str:
+    flags = " and ".join(f"--{name}" for name in BUDGETS if getattr(run.config.training, name))
+    return f"run the same command with a larger {flags}" if run.done >= 1 else "let it run"
+
+
+def _against_simple_model(run: History, facts: _Facts) -> tuple[str, str]:
+    """How a finished run stands against TF-IDF or its like, and advice if it is no better."""
+    if not (simple := run.results.get("baseline")):
+        return "", ""
+    name, metric, lead = simple["name"], simple["metric"], simple["difference"]
+    gap = f"the model is {abs(100 * lead):.1f} points {'better' if lead > 0 else 'worse'}"
+    reason = (
+        f"On the same rows, {name} has {format_metrics({metric: simple[metric] or 0.0})}: "
+        f"{gap if lead else 'the two are equal'}, which is {'within' if facts.tied else 'beyond'} "
+        f"the noise of a {run.results['eval_rows']:,}-row sample."
+    )
+    choice = f"For now, {name} {'would serve as well' if facts.tied else 'is the better choice'}."
+    if facts.cut_short:
+        return reason, f"{choice} For a fair comparison, {_go_on(run)}."
+    tries = "pretrain for longer on text of this domain, or start from a published model"
+    if run.task and run.task.can_self_train and not run.config.as_dict()["unlabeled_file"]:
+        flags = "" if "self_training" in run.results else " and --self_training"
+        tries = f"give more text as --unlabeled_file{flags}, {tries}"
+    return reason, f"{choice} In a new run, {tries}."
+
+
+def _overfitting(run: History, facts: _Facts, risen: str) -> tuple[str, str]:
+    """The reason and the advice."""
+    if run.task:
+        return (
+            f"Since that step, its score has fallen by {100 * facts.drop:.1f} points.",
+            "The best step is the one exported, so nothing is lost. More labelled rows would help "
+            "most; fewer --num_train_epochs would save time.",
+        )
+    best = "Give `bertpre export` --checkpoint=best to take the best step. "
+    best = best if facts.lowest["step"] else ""
+    if (epochs := facts.last["epoch"]) <= 1:
+        return (
+            f"{risen} No text has been seen twice, so the held-out text is of another kind.",
             f"{best}If that kind matters, add some of it to the training text. If not, start a new "
             "--output_dir whose --eval_file is like the training text.",
         )
-    return Verdict(
-        "overfitting",
-        f"{risen}: after {epochs:.1f} passes, the model fits its own text at the cost of other "
-        "text.",
+    return (
+        f"{risen} After {epochs:.1f} passes, the model fits its own text at the cost of others.",
         f"{best}For a better model, start a new --output_dir with more text, fewer epochs or a "
         "higher --hidden_dropout_prob.",
     )
 
 
-def _of_pretraining(run: History, heldout: list[Record]) -> Verdict:
-    last, earlier = heldout[-1], min(_before_recent(heldout), key=lambda x: x["mlm_loss"])
-    loss, baseline = last["mlm_loss"], last["frequency_loss"]
-    beside = f"The held-out loss is {loss:.2f}; the unigram baseline is {baseline:.2f}."
-    if loss > baseline - _BEYOND_UNIGRAM:
-        patience = (
-            "The classic recipe stays here for millions of tokens; --recipe=fast does not."
-            if run.config.as_dict()["recipe"] == "classic"
-            else "A healthy run leaves this level within a few hundred steps."
-        )
-        longer = _larger_budget(run) if run.done >= 1 else "let it run"
-        return Verdict(
-            "guessing",
-            f"{beside} After {last['step']:,} steps, the model makes little use of context.",
-            f"{patience} If this one is shorter, {longer}. If not, check the text with "
-            "`bertpre inspect`, and start again with more of it or a lower --learning_rate.",
-        )
-    fall = earlier["mlm_loss"] - loss
-    if fall < _STILL_FALLING or _stopped_for_no_gain(run):
-        finished = (
-            "More steps will bring little. Fine-tune it; a better result needs more text or a "
-            "larger model."
-        )
-        return Verdict(
-            "level",
-            f"{beside} It has stopped falling.",
-            finished if run.done >= 1 else _LET_IT_DECAY,
-        )
-    finished = f"It is ready to fine-tune. For a better model, {_larger_budget(run)}."
-    return Verdict(
-        "learning",
-        f"{beside} It has fallen by {fall:.2f} since step {earlier['step']:,}.",
-        finished if run.done >= 1 else _LET_IT_RUN,
+def judge(run: History) -> Verdict:
+    name = run.loss_name
+    skipped = run.train[-1].get("skipped_in_a_row", 0) if run.train else 0
+    if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][name] is None):
+        reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
+        return Verdict("diverged", reason, _RESUME_LOWER)
+    if not run.heldout or not run.heldout[-1]["step"]:
+        reason = "The model has not been evaluated since it began to train."
+        return Verdict("early", reason, _LET_IT_RUN)
+
+    facts = _Facts(run)
+    words, step = _words(run, facts), facts.last["step"]
+    risen = (
+        f"The held-out loss has risen from {facts.lowest[name]:.3g} at step "
+        f"{facts.lowest['step']:,} to {facts.last[name]:.3g}, and the training loss is "
+        f"{facts.training_loss:.3g}."
     )
+    usual = "That is usual while the learning rate is high on a model that was trained before."
+    short = f"A run that is only at step {step:,} is too short to judge."
+    guessing = f"By step {step:,}, the model has learned little from its input."
+    gained = f"It has improved since step {facts.earlier['step']:,}."
+    stalled = "" if facts.is_student else "It has stopped improving."
+    overfitting, take_best = _overfitting(run, facts, risen)
+    standing, catch_up = _against_simple_model(run, facts)
+    longer, learning, level = _LET_IT_RUN, _LET_IT_RUN, _LET_IT_DECAY
+    if facts.finished:
+        longer = f"To see whether it learns, {_go_on(run)}."
+        learning = f"{words.use} For a better model, {_go_on(run)}."
+        level = f"More steps will bring little. {words.use} A better model needs {words.needs}."
+    if facts.tied:
+        take_best = learning = level = catch_up
 
-
-def _of_finetuning(run: History, task: Task, heldout: list[Record]) -> Verdict:
-    def score(record: Record) -> float:
-        return float(record[run.score_name] or 0)
-
-    def shown(value: float) -> str:
-        return format_metrics({run.score_name: value})
-
-    first, last, best = heldout[0], heldout[-1], run.best
-    baseline = task.constant_score(heldout[-1], run.score_name)
-    lowest = min(heldout, key=lambda record: record["loss"])
-    then, now = (_training_loss(run, "loss", x["step"]) for x in (lowest, last))
-    reached = f"Held out, it has {shown(score(best))} at its best step, {best['step']:,}" + (
-        f"; the {run.baseline_name} has {shown(baseline)}." if baseline else "."
-    )
-    too_high = max(_LARGE_LOSS_RISE * min(then, first["loss"]), _UNLEARNED_FRACTION * first["loss"])
-    if now > too_high and last["loss"] > _LARGE_LOSS_RISE * lowest["loss"]:
-        reason = f"The held-out loss has risen from {lowest['loss']:.2f} to {last['loss']:.2f}."
-        return Verdict("diverged", f"{reason} The training loss has risen too.", _LOWER_RATE)
-    if run.results.get("self_training", {}).get("exported") == "student":
-        sides = shown(score(run.results)), shown(score(best))
-        reason = "Held out, the student has {}, and the first model {}.".format(*sides)
-        if task.gain(score(run.results), baseline) >= _BEYOND_CHANCE:
-            return Verdict("level", reason, "It is ready for `bertpre predict`.")
-    if task.gain(score(best), baseline) < _BEYOND_CHANCE or score(best) <= 0:
-        check = "Let it run. If it stays here, check" if run.done < 1 else "Check"
-        return Verdict(
-            "guessing",
-            reached,
-            f"{check} that the text and label columns are the right ones. Then, in a new "
-            "--output_dir, try another --learning_rate or more --num_train_epochs.",
-        )
-    if last["loss"] > _SMALL_LOSS_RISE * lowest["loss"] and (
-        score(last) < score(best) - _STILL_RISING
-    ):
-        return Verdict(
-            "overfitting",
-            f"{reached} Since then it has fallen to {shown(score(last))}.",
-            "The best step is the one exported, so nothing is lost. More labelled rows would help "
-            "most; fewer --num_train_epochs would save time.",
-        )
-    earlier = max(_before_recent(heldout), key=score)
-    if score(last) < score(earlier) + _STILL_RISING or _stopped_for_no_gain(run):
-        finished = (
-            "More epochs will bring little. Use it; a better score needs more labelled rows or a "
-            "better pretrained model."
-        )
-        reason = f"{reached} It has stopped gaining."
-        return Verdict("level", reason, finished if run.done >= 1 else _LET_IT_DECAY)
-    finished = f"It is ready for `bertpre predict`. For a little more, {_larger_budget(run)}."
-    reason = f"{reached} It has gained since step {earlier['step']:,}."
-    return Verdict("learning", reason, finished if run.done >= 1 else _LET_IT_RUN)
-
-
-def _with_results(run: History, verdict: Verdict) -> Verdict:
-    """A finished run stands against the model that it started from, and against its baseline."""
-    name, results = run.score_name, run.results
-    before = results.get("starting_model", {}).get(name)
-    if before is not None and verdict.state != "diverged":
-        sides = [format_metrics({name: x}) for x in (results[name], before)]
-        reason = "Held out, it has {}; the starting model has {}.".format(*sides)
-        if results[name] < before:
-            advice = "Keep the starting model, or start again with a third of the --learning_rate."
-            verdict = Verdict("worse", reason, advice)
-        else:
-            verdict = Verdict(
-                verdict.state, reason, "It is ready for `bertpre embed --pooling=model`."
-            )
-    if not (found := standing.against_baseline(run)):
-        return verdict
-    reason = f"{verdict.reason} {found.reason}"
-    if found.side == "ahead" or verdict.state in ("diverged", "guessing", "worse"):
-        return verdict._replace(reason=reason)
-    return Verdict("behind" if found.side == "behind" else verdict.state, reason, found.advice)
+    rules = [  # whether it holds, the state, the reason, the advice
+        (facts.diverged, "diverged", risen, _START_LOWER),
+        (facts.worse, "worse", "", f"The starting model is the better choice. {_START_LOWER}"),
+        (facts.behind and not facts.guesses, "behind", "", catch_up),
+        (facts.overfits, "overfitting", overfitting, take_best),
+        (facts.rises_for_now, "early", f"{risen} {usual}", _LET_IT_DECAY),
+        (facts.too_short, "early", short, longer),
+        (facts.guesses, "guessing", guessing, words.check),
+        (facts.improves, "learning", gained, learning),
+        (True, "level", stalled, level),
+    ]
+    _, state, reason, advice = next(rule for rule in rules if rule[0])
+    if facts.cut_short:
+        part = f"{100 * run.latest['epoch']:.2g}% of an epoch"
+        advice = f"--max_minutes ended training at step {step:,}, after {part}. {advice}"
+    return Verdict(state, " ".join(filter(None, [words.scores, reason, standing])), advice)
 
 
 def remarks(run: History) -> list[str]:

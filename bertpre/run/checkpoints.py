@@ -12,19 +12,74 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
-from bertpre import storage
+from bertpre import migrate, storage
 from bertpre.errors import TrainingError, UserError
-from bertpre.run.manifests import Manifest
+from bertpre.models import architecture_from_record
+from bertpre.models.architecture import Architecture, Weights
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+
+FORMAT_VERSION = 3
 _NAME = re.compile(r"step-(\d+)")
 _MODEL, _OPTIMIZER, _RECORD = "model.safetensors", "optimizer.safetensors", "state.json"
-Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskSpec:
+    """What a fine-tuned model predicts, and from what."""
+
+    task: str
+    labels: list[str]
+    head: str = "linear"
+    text_columns: list[str] = dataclasses.field(default_factory=list)
+    label_columns: list[str] = dataclasses.field(default_factory=list)
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # the task's own, as JSON
+    opens_with_space: bool = False  # see `Tokenizer`
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What a checkpoint was made from. The fields are the keys of its JSON."""
+
+    settings: dict[str, Any]
+    model: Architecture  # stored as `shape`
+    max_length: int  # the longest sequence that it has been trained on
+    vocabulary: str  # the hash of tokenizer.json
+    precision: str = ""  # that it was last trained in, if that is known
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        del fields["model"]
+        return {"shape": self.model.to_record(), **fields}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Manifest":
+        fields = dict(stored)
+        fields["model"] = architecture_from_record(fields.pop("shape"))
+        if "task_head" not in fields:
+            return PretrainingManifest(**fields)
+        fields["task_head"] = TaskSpec(**fields["task_head"])
+        return FinetuningManifest(**fields)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PretrainingManifest(Manifest):
+    text: dict[str, Any]  # the corpus's fingerprint
+    store: dict[str, str]  # the hash of each file
+    teacher: str = ""  # in a run that distils, the hash of the teacher's weights
+    # The pooling, normalization and length of an embedding model, which distillation keeps.
+    sentence_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sentence_length: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FinetuningManifest(Manifest):
+    tables: dict[str, str]  # the hash of each, by its flag
+    task_head: TaskSpec
+    target_scale: tuple[float, float] = (0.0, 1.0)  # the mean and deviation taken out of targets
 
 
 @dataclasses.dataclass
@@ -52,13 +107,23 @@ class Checkpoint:
     state: State
     manifest: Manifest
     hashes: dict[str, str]
+    # What `migrate` says of an earlier release's checkpoint.
+    predates_outcome: bool = False
+    more_token_rows: str = ""
+    token_rows: np.ndarray | None = None  # those of its optimizer state that are still trained
 
-    def weights(self) -> Arrays:
-        """Under Hugging Face's names."""
+    def weights(self) -> Weights:
         return safetensors.numpy.load_file(self.folder / _MODEL)
 
-    def optimizer_state(self) -> Arrays:
-        return safetensors.numpy.load_file(self.folder / _OPTIMIZER)
+    def optimizer_state(self, shapes: Mapping[str, Any]) -> Weights:
+        """For an optimizer whose variables have these shapes."""
+        stored = safetensors.numpy.load_file(self.folder / _OPTIMIZER)
+        if self.token_rows is None:
+            return stored
+        return {
+            k: v if v.shape == shapes.get(k, v.shape) else v[self.token_rows]
+            for k, v in stored.items()
+        }
 
     @property
     def weights_sha256(self) -> str:
@@ -81,18 +146,17 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def save(
-        self, state: State, manifest: Manifest, weights: Arrays, optimizer: Arrays, keep: int
+        self, state: State, manifest: Manifest, weights: Weights, optimizer: Weights, keep: int
     ) -> None:
         """Then deletes all but the last `keep` and the best."""
         try:
             with storage.new_folder(self._path(state.step)) as folder:
                 safetensors.numpy.save_file(weights, folder / _MODEL)
                 safetensors.numpy.save_file(optimizer, folder / _OPTIMIZER)
-                hashes = storage.hash_files(folder)
                 fields = {
                     "state": dataclasses.asdict(state),
                     "made_from": manifest.to_json(),
-                    "files": hashes,
+                    "files": storage.hash_files(folder),
                 }
                 fields = json.loads(json.dumps(fields))
                 checked = fields | {"checksum": _checksum(fields)}
@@ -112,11 +176,15 @@ class Checkpoints:
     def _read(self, step: int) -> Checkpoint:
         """Checks the record, but not the files that it describes."""
         path = self._path(step) / _RECORD
-        fields = storage.read_record(path, FORMAT_VERSION, "")
+        # The checksum is of the record as it was written, so it is upgraded only afterwards.
+        versions: list[int] = []
+        fields = storage.read_record(path, FORMAT_VERSION, "", lambda _, old: versions.append(old))
         if fields.pop("checksum", None) != _checksum(fields):
             raise UserError(f"{path} is altered.")
-        manifest = Manifest.from_json(fields["made_from"])
-        return Checkpoint(path.parent, State(**fields["state"]), manifest, fields["files"])
+        for version in versions:
+            migrate.checkpoint(fields, version)
+        state, manifest = State(**fields.pop("state")), Manifest.from_json(fields.pop("made_from"))
+        return Checkpoint(path.parent, state, manifest, fields.pop("files"), **fields)
 
     def records(self) -> Iterator[Checkpoint]:
         """Those that are readable, newest first, without checking their weights."""
@@ -130,8 +198,7 @@ class Checkpoints:
     def open(self, step: int) -> Checkpoint:
         """Checks every byte first."""
         found = self._read(step)
-        if changed := storage.first_changed(found.folder, found.hashes):
-            raise UserError(f"{changed} is missing, truncated or altered.")
+        storage.check_files(found.folder, found.hashes, "")
         return found
 
     def latest(self, set_damaged_aside: bool = False) -> Checkpoint | None:

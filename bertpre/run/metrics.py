@@ -7,9 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
-
 from bertpre import storage
 from bertpre.errors import UserError
 
@@ -78,6 +75,7 @@ def read_records(path: Path) -> list[Record]:
 class MetricsLog:
     def __init__(self, path: Path, tensorboard: Path, step: int, size: int) -> None:
         """Drops what was logged after the checkpoint of `step`, when the file had `size` bytes."""
+        from tensorboard.compat.proto.event_pb2 import SessionLog
         from tensorboard.summary.writer.event_file_writer import EventFileWriter  # slow to import
 
         self._path = path
@@ -85,10 +83,13 @@ class MetricsLog:
         self.size = self._file.truncate(min(size, path.stat().st_size))
         self._writers = {x: EventFileWriter(str(tensorboard / x)) for x in ("train", "eval")}
         restart = SessionLog(status=SessionLog.START)  # TensorBoard then forgets the later steps
-        for writer in self._writers.values():
-            writer.add_event(
-                Event(wall_time=time.time(), step=step + bool(size), session_log=restart)
-            )
+        for split in self._writers:
+            self._add_event(split, step + bool(size), session_log=restart)
+
+    def _add_event(self, split: str, step: int, **content: Any) -> None:
+        from tensorboard.compat.proto import event_pb2
+
+        self._writers[split].add_event(event_pb2.Event(wall_time=time.time(), step=step, **content))
 
     def write(self, record: Mapping[str, Any]) -> None:
         """JSON has no NaN, so a metric that is not finite is null."""
@@ -102,12 +103,11 @@ class MetricsLog:
         self._file.write(line)
         self.size += len(line)
         values = [
-            Summary.Value(tag=name, simple_value=value)
+            {"tag": name, "simple_value": value}
             for name, value in record.items()
             if isinstance(value, int | float) and name != "step"
         ]
-        event = Event(wall_time=time.time(), step=record["step"], summary=Summary(value=values))
-        self._writers[record["split"]].add_event(event)
+        self._add_event(record["split"], record["step"], summary={"value": values})
 
     def sync(self) -> None:
         storage.sync(self._path)
@@ -118,3 +118,8 @@ class MetricsLog:
         self._file.close()
         for writer in self._writers.values():
             writer.close()
+
+
+def plain_scores(metrics: Mapping[str, Any]) -> Record:
+    """Without the tables."""
+    return {k: v for k, v in metrics.items() if not isinstance(v, dict | list)}

@@ -1,89 +1,149 @@
-"""What a task owns: its files, examples, head, loss, metrics, baseline and Hugging Face class."""
+"""What a task owns: its files, examples, head, loss, scores, baseline and class in transformers."""
 
 import abc
-from collections.abc import Callable
-from pathlib import Path
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from bertpre.config import BertConfig, ReadingConfig
-from bertpre.config.resolved import TaskSettings
-from bertpre.dataset.examples import Examples
-from bertpre.dataset.labelled import Columns, Labelled
-from bertpre.dataset.sequences import Encoding
+from bertpre.config import TaskConfig
+from bertpre.config.recipes import TaskRecipe
+from bertpre.dataset.sequences import Columns, Encoding, Examples, TaskBatch
 from bertpre.errors import UserError
-from bertpre.pretrained.handle import PretrainedModel
-from bertpre.run.manifests import TaskSpec
+from bertpre.models.architecture import Architecture, Array, Tokens
+from bertpre.models.heads import Head
+from bertpre.pretrained import PretrainedModel
+from bertpre.read.columns import Row, choose_text_columns
+from bertpre.read.tables import Table
+from bertpre.read.text import clean, text_key
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.run.metrics import plain_scores
+from bertpre.runner import Runner
 
 if TYPE_CHECKING:
-    from bertpre.model.heads import Head, TaskModel
-    from bertpre.model.runner import Runner
+    from bertpre.models.tensorflow_ops import TensorFlowOps
+
 
 Metrics = dict[str, Any]
-Row = dict[str, Any]
+_RESAMPLES, _AT_ONCE, _MISTAKES = 1000, 50, 20
+FEW_ROWS = 30  # held out; with fewer, nothing is fitted or decided on them
+
+
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    """Examples as they were read, for any task."""
+
+    texts: Columns
+    targets: np.ndarray  # [examples, ...] numbers, or an object for each example
+    places: Sequence[str]  # each example's file and line
+    shared: Any = None  # what belongs to all the examples, such as the documents to search
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, indexes: np.ndarray) -> Self:
+        return dataclasses.replace(
+            self,
+            texts=[[column[i] for i in indexes] for column in self.texts],
+            targets=self.targets[indexes],
+            places=[self.places[i] for i in indexes],
+        )
+
+    def text_keys(self) -> list[str]:
+        """Equal for examples whose texts differ only in case and spaces."""
+        return ["\t".join(map(text_key, row)) for row in zip(*self.texts, strict=True)]
+
+    def are_in(self, other: "Labelled") -> np.ndarray:
+        """[examples] True for one whose text `other` has too."""
+        theirs = set(other.text_keys())
+        return np.array([key in theirs for key in self.text_keys()])
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    """[items] NumPy would unpack those that are tuples or lists."""
+    return np.fromiter(items, object, len(items))
+
+
+Predictor = Callable[[Labelled], np.ndarray]  # stands for `Task.predict_labelled`
 
 
 class Task(abc.ABC):
-    """Its predictions are an array with an entry for each example, of whatever it scores."""
+    """Its predictions are an array with an entry for each example, of whatever it scores.
+
+    Only `outputs`, `loss` and `example_weights` run in TensorFlow, and they import it themselves.
+    """
 
     losses: ClassVar[tuple[str, ...]]  # the choices for --loss; the first is the default
     heads: ClassVar[tuple[str, ...]] = ("linear",)
     higher_is_better = True  # of `score_name`
     constant_name = "constant baseline"  # of `constant_score`
     baseline_name: str
-    huggingface_class: ClassVar[str]
+    class_kind: ClassVar[str]  # the end of its class's name in transformers
     problem_type: ClassVar[str | None] = None  # in config.json
     pipeline: ClassVar[str]  # its tag on the Hub
     output_name = "logits"  # in the Keras, SavedModel and ONNX exports
-    couples_examples = False  # an example's loss depends on the others of its batch
     input_columns: ClassVar[tuple[str, ...]] = ()  # if they are the same for every model
-    reads_raw_text = False  # its answers point into the text, which so must not be cleaned
+    couples_examples = False  # an example's loss depends on the others of its batch
+    has_new_head = True  # otherwise the starting model does this task already, with its last layer
+    can_self_train = False  # as `WholeTextTask` can
 
-    def __init__(self, spec: TaskSpec, loss: str = "") -> None:
+    def __init__(self, spec: TaskSpec, loss: str | None = None, weights: str | None = None) -> None:
+        """`loss` and `weights` are --loss and --class_weights."""
         for flag, given, known in [("loss", loss, self.losses), ("head", spec.head, self.heads)]:
             if given and given not in known:
                 choices = " or ".join(known)
                 raise UserError(f"--{flag}={given} does not suit {spec.task}. Use {choices}.")
         self.spec, self.labels, self.loss_name = spec, spec.labels, loss or self.losses[0]
+        self.asked_weights = weights
         self.target_scale = (0.0, 1.0)  # the mean and deviation that `fit` takes out of targets
+        self.temperature = 1.0  # that `calibrated` has divided its predictions by
 
     @property
     def is_stock(self) -> bool:
-        """Whether `huggingface_class` has this head."""
+        """Whether transformers has this head."""
         return self.spec.head == "linear"
 
     # Files
 
     @classmethod
-    def claims(cls, path: Path, reading: ReadingConfig) -> bool:
-        """Whether the file's form shows this task, without --task."""
-        return False
+    @abc.abstractmethod
+    def claims(cls, table: Table, label_column: str) -> bool:
+        """Whether the file shows this task, without --task. One that is unclear is refused."""
 
     @classmethod
     @abc.abstractmethod
-    def from_file(
-        cls, path: Path, reading: ReadingConfig, asked: TaskSettings, start: PretrainedModel
-    ) -> tuple[Self, Labelled]:
-        """The task, with the labels and columns of this training file, and the file's examples."""
+    def from_table(
+        cls, table: Table, name: str, asked: TaskConfig, start: PretrainedModel
+    ) -> tuple[TaskSpec, Labelled]:
+        """The training file's labels and columns, which the run stores, and its examples."""
 
     @abc.abstractmethod
-    def read(
-        self, path: Path, reading: ReadingConfig, flag: str, label_column: str = ""
-    ) -> Labelled:
-        """Another file, to be scored."""
+    def read(self, table: Table, label_column: str = "") -> Labelled:
+        """By the stored columns, if the table has them."""
 
-    def read_inputs(self, path: str, reading: ReadingConfig) -> tuple[list[Row], Columns] | None:
-        """The rows and texts of a file to predict on. None for a table with an example a row."""
-        return None
+    def column_settings(self) -> dict[str, str]:
+        """The flags that would name those columns."""
+        return {}
 
-    def usual_columns(self, names: list[str]) -> list[str]:
-        """Those of a table's columns that `predict` knows by name, besides the trained ones."""
-        return []
+    def as_inputs(self, table: Table) -> Table:
+        """A file to predict on, with an example in each row."""
+        return table
+
+    def text_columns(self, table: Table) -> list[str]:
+        """Those that `predict` reads."""
+        return choose_text_columns(table, [], self.spec.text_columns)
+
+    def texts(self, table: Table, column: str) -> list[str]:
+        return table.texts(column)
+
+    def has_own_test_set(self, table: Table) -> bool:
+        """Whether the training file is its own --eval_file by default."""
+        return False
 
     def groups(self, data: Labelled) -> list[Any]:
         """Examples with equal entries are held out together."""
-        return list(zip(*data.texts, strict=True))
+        return [tuple(clean(text)[0] for text in row) for row in zip(*data.texts, strict=True)]
 
     def never_held_out(self, targets: np.ndarray) -> np.ndarray:
         """The examples that must be trained on."""
@@ -91,66 +151,69 @@ class Task(abc.ABC):
 
     def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
         """Learns what it needs from the examples before training."""
-        return
-
-    def class_weights(self, given: str, targets: np.ndarray) -> np.ndarray:
-        """[labels] from --class_weights."""
-        if given:
+        if self.asked_weights:
             raise UserError(f"--class_weights does not apply to {self.spec.task}.")
-        return np.ones(len(self.labels), np.float32)
 
     # Training
+
+    def recipe(self, start: PretrainedModel) -> TaskRecipe:
+        return TaskRecipe()
 
     @abc.abstractmethod
     def examples(self, data: Labelled, encoding: Encoding) -> Examples: ...
 
+    @property
     @abc.abstractmethod
-    def make_head(self, config: BertConfig, dtype: str = "float32") -> "Head": ...
+    def head(self) -> Head: ...
 
-    def load_model(self, pretrained: PretrainedModel) -> "TaskModel":
-        from bertpre.model import heads, loading
-
-        config = loading.for_fine_tuning(pretrained.config)
-        return loading.loaded(heads.TaskModel(config, self.make_head(config)), pretrained)
-
-    def pool(self, outputs: Any, mask: Any) -> Any:
-        """What `loss` takes, from outputs [batch, sequences, ...] and their mask."""
-        return outputs[:, 0]
+    def outputs(
+        self, ops: "TensorFlowOps", model: Architecture, batch: TaskBatch, texts: int
+    ) -> Array:
+        """What `loss` takes. `texts` is that of the examples."""
+        return self.head(ops, model, Tokens(*(x[:, 0] for x in batch[:4])))
 
     @abc.abstractmethod
-    def loss(self, logits: Any, targets: Any, class_weights: np.ndarray) -> Any:
-        """[batch] in TensorFlow."""
+    def loss(self, outputs: Array, targets: Array, /) -> Array:
+        """[batch]"""
 
-    def example_weights(self, targets: Any, class_weights: np.ndarray) -> Any:
+    def example_weights(self, targets: Array) -> Array:
         """The batch's loss is divided by their sum."""
         return 1.0
+
+    def heldout_loss(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+        """None if the predictions do not show it."""
+        return None
 
     # Predicting
 
     @abc.abstractmethod
-    def predict(self, runner: "Runner", texts: Columns) -> np.ndarray: ...
+    def predict(self, runner: Runner, texts: Columns) -> np.ndarray: ...
 
-    def predict_labelled(self, runner: "Runner", data: Labelled) -> np.ndarray:
+    def predict_labelled(self, runner: Runner, data: Labelled) -> np.ndarray:
         """For `metrics`."""
         return self.predict(runner, data.texts)
+
+    def calibrated(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[Self, np.ndarray]:
+        """A copy with the temperature and the thresholds that fit, and its predictions."""
+        return self, predictions
 
     @abc.abstractmethod
     def decode(self, predictions: np.ndarray, /) -> list[Row]:
         """What `predict` adds to each row."""
 
     @abc.abstractmethod
-    def baseline(self, train: Labelled) -> Callable[[Labelled], np.ndarray]:
-        """Trains a simple model, and returns what stands for `predict_labelled`."""
+    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
+        """A simple model, trained on these rows."""
 
     @abc.abstractmethod
     def usage(self, folder: str) -> str:
         """Python for the model card."""
 
-    # Scoring
-
     @abc.abstractmethod
-    def metrics(self, predictions: np.ndarray, targets: np.ndarray, /) -> Metrics:
-        """For metrics.jsonl and results.json."""
+    def onnx_usage(self) -> str:
+        """A function `predict` for the ONNX README, from `tokenizer`, `run` and `labels`."""
+
+    # Scoring
 
     @abc.abstractmethod
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
@@ -160,23 +223,40 @@ class Task(abc.ABC):
     def summarize(self, sums: np.ndarray, count: int) -> dict[str, np.ndarray]:
         """The scores [resamples] from those sums [resamples, numbers] over `count` examples."""
 
+    def details(self, predictions: np.ndarray, targets: np.ndarray) -> Metrics:
+        """What has no interval, such as the scores by class."""
+        return {}
+
+    def metrics(self, predictions: np.ndarray, targets: np.ndarray) -> Metrics:
+        """For metrics.jsonl and results.json."""
+        scores = _resampled(self, predictions, targets, resamples=0)
+        return {name: float(x[0]) for name, x in scores.items()} | self.details(
+            predictions, targets
+        )
+
     @abc.abstractmethod
     def mistakes(self, predictions: np.ndarray, data: Labelled, most: int) -> list[Row]:
-        """The worst first, each with its `where`, `text`, `label` and `prediction`."""
+        """The worst first, each from `mistake`."""
 
     def samples(self, predictions: np.ndarray, data: Labelled) -> list[Row]:
         """Tagged texts for the report."""
         return []
 
+    def suspect_rows(self, train: Labelled, asks_baseline: bool) -> np.ndarray | None:
+        """Training rows whose label is likely wrong if the model disagrees with it too."""
+        return None
+
+    @property
     @abc.abstractmethod
-    def score_name(self, is_weighted: bool) -> str:
+    def score_name(self) -> str:
         """The metric that tells which checkpoint is best."""
 
-    def headline(self, is_weighted: bool) -> str:
+    @property
+    def headline(self) -> str:
         """The metric that the report judges by. It rises to 1 at best."""
-        return self.score_name(is_weighted)
+        return self.score_name
 
-    def constant_score(self, metrics: Metrics, name: str) -> float:
+    def constant_score(self, metrics: Metrics) -> float:
         """That metric for the best constant answer, on the examples that gave `metrics`."""
         return 0.0
 
@@ -194,3 +274,86 @@ def mistake(data: Labelled, index: int, label: Any, prediction: Any, **more: Any
 def ratio(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Zero where `b` is."""
     return a / np.where(b == 0, np.inf, b)
+
+
+def precision_recall_f1(
+    right: np.ndarray, found: np.ndarray, true: np.ndarray
+) -> dict[str, np.ndarray]:
+    """From the counts of right answers, of all answers, and of true ones."""
+    f1 = ratio(2 * right, found + true)
+    return {"precision": ratio(right, found), "recall": ratio(right, true), "f1": f1}
+
+
+def per_class(labels: Sequence[str], counts: np.ndarray) -> Metrics:
+    """`counts` is [3, labels], as `precision_recall_f1` takes them."""
+    scores = precision_recall_f1(*counts) | {"support": counts[2].astype(int)}
+    return {x: {name: scores[name][i].item() for name in scores} for i, x in enumerate(labels)}
+
+
+def _resampled(
+    task: Task, predictions: np.ndarray, targets: np.ndarray, resamples: int = _RESAMPLES
+) -> dict[str, np.ndarray]:
+    """Each score [1 + resamples], first on the examples as they are. The draws never change."""
+    statistics, count = task.statistics(predictions, targets), len(targets)
+    rng, sums = np.random.default_rng(0), [np.ones((1, count)) @ statistics]
+    for _ in range(resamples // _AT_ONCE):
+        times = [
+            np.bincount(x, minlength=count) for x in rng.integers(count, size=(_AT_ONCE, count))
+        ]
+        sums.append(np.array(times, float) @ statistics)
+    return task.summarize(np.concatenate(sums), count)
+
+
+def _interval(values: np.ndarray) -> list[float]:
+    return np.quantile(values[1:], [0.025, 0.975]).tolist()
+
+
+def evaluation(task: Task, predictions: np.ndarray, data: Labelled) -> Metrics:
+    """What results.json and `evaluate` share.
+
+    The bootstrap's 95% intervals show how far a score could move on other such examples.
+    """
+    resampled = _resampled(task, predictions, data.targets)
+    return task.metrics(predictions, data.targets) | {
+        "task": task.spec.task,
+        "labels": task.labels,
+        "eval_rows": len(data),
+        "intervals": {name: _interval(scores) for name, scores in resampled.items()},
+        "mistakes": task.mistakes(predictions, data, _MISTAKES),
+    }
+
+
+def overlap(task: Task, predictions: np.ndarray, data: Labelled, train: Labelled) -> Metrics:
+    """If some of `data` is in `train` too: how much, and the scores without it."""
+    if not (copied := data.are_in(train)).any():
+        return {}
+    fresh = np.flatnonzero(~copied)
+    scores = task.metrics(predictions[fresh], data.targets[fresh]) if len(fresh) else {}
+    return {"overlap": {"rows": int(copied.sum()), "without": plain_scores(scores)}}
+
+
+def compare(
+    ours: tuple[Task, np.ndarray], theirs: tuple[Task, np.ndarray], targets: np.ndarray, name: str
+) -> Metrics:
+    """The other side's scores, and our lead in the score `name`, on the same resamples."""
+    their_scores = _resampled(*theirs, targets)
+    lead = _resampled(*ours, targets)[name] - their_scores[name]
+    comparison = {"metric": name, "difference": float(lead[0]), "interval": _interval(lead)}
+    return {key: float(scores[0]) for key, scores in their_scores.items()} | comparison
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    from scipy.stats import rankdata
+
+    return rankdata(values)
+
+
+def correlation_statistics(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """[examples, 5] whose means `correlation` takes."""
+    x, y = x - x.mean(), y - y.mean()
+    return np.c_[x, y, x * x, y * y, x * y]
+
+
+def correlation(means: np.ndarray) -> np.ndarray:
+    x, y, xx, yy, xy = means.T
+    return ratio(xy - x * y, np.sqrt(np.maximum((xx - x * x) * (yy - y * y), 0)))

@@ -1,41 +1,66 @@
-"""One label for each text. A target is the label's index: [examples, 1]."""
+"""Classification: one label for each text, or any number of them."""
 
-from typing import Any, ClassVar
+import collections
+import copy
+import dataclasses
+import logging
+import re
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy import special
 
-from bertpre.dataset.table import Table
+from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError, suggest
-from bertpre.tasks.base import Metrics, ratio
-from bertpre.tasks.calibration import calibration_error
-from bertpre.tasks.labels import (
+from bertpre.read.columns import MISSING, find_column, find_name
+from bertpre.read.tables import Table
+from bertpre.tasks.base import Labelled, Metrics, per_class, precision_recall_f1, ratio
+from bertpre.tasks.tfidf import weighted_by_information
+from bertpre.tasks.whole_text import (
+    WRITTEN_LIST,
+    YES_OR_NO,
+    WholeTextTask,
     announce_classes,
     as_name,
     as_number,
     bad_label,
+    best_weights,
     distinct_names,
     in_order,
     names_in,
 )
-from bertpre.tasks.table import TableTask
 
-_MISSING = {"NA", "N/A", "#N/A", "n/a", "NaN", "nan", "NULL", "null"}
+log = logging.getLogger(__name__)
+
+
 _MOST_LABELS = 10_000
 MOST_SVM_LABELS = 100  # it fits one classifier for each
+_BINS = 15
+_FEWEST_POSITIVES = 10
 
 
-class Classification(TableTask):
+class Classification(WholeTextTask):
+    """One label for each text. A target is the label's index: [examples, 1]."""
+
     losses: ClassVar[tuple[str, ...]] = ("cross_entropy", "binary_cross_entropy")
     problem_type = "single_label_classification"
     constant_name = "majority-class baseline"
     link = "softmax"
+    onnx_ending = """\
+    logits = logits_of(texts)
+    odds = np.exp(logits - logits.max(axis=1, keepdims=True))
+    probabilities = odds / odds.sum(axis=1, keepdims=True)
+    return [(labels[row.argmax()], float(row.max())) for row in probabilities]"""
+
+    class_weights: Any = 1.0  # [labels] once `fit` has read --class_weights
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
         names = distinct_names(table, columns[0])
         if combined := [x for x in names if len(names_in(x)) > 1 and names & set(names_in(x))]:
             raise UserError(
-                f"{table.source.path}: the label {combined[0]!r} looks like several. Say what it "
+                f"{table.name}: the label {combined[0]!r} looks like several. Say what it "
                 "is, with --task=multi_label or --task=classification."
             )
         return True
@@ -50,16 +75,14 @@ class Classification(TableTask):
     @staticmethod
     def _checked(names: set[str], table: Table, column: str, is_guessed: bool) -> list[str]:
         numbered = {name for name in names if as_number(name) is not None}
-        if is_guessed and len(numbered) > 1 and names <= numbered | _MISSING:
+        if is_guessed and len(numbered) > 1 and names <= numbered | MISSING:
             names = numbered  # the others are refused with their rows
         labels = in_order(names)
         if len(labels) < 2:
-            raise UserError(
-                f"{table.source.path}: the column {column!r} has fewer than two labels."
-            )
+            raise UserError(f"{table.name}: the column {column!r} has fewer than two labels.")
         if len(labels) > _MOST_LABELS:
             raise UserError(
-                f"{table.source.path}: the column {column!r} has {len(labels):,} labels, and the "
+                f"{table.name}: the column {column!r} has {len(labels):,} labels, and the "
                 f"most is {_MOST_LABELS:,}. Check --label_column, or use --task=embedding."
             )
         return labels
@@ -77,7 +100,7 @@ class Classification(TableTask):
             if name not in index_of:
                 nearest = suggest(name, self.labels).removesuffix("See --helpfull.")
                 fault = f"is not in the training file. {nearest}"
-                if name in _MISSING:
+                if name in MISSING:
                     fault = "stands for a missing value, unless --task is given."
                 raise bad_label(table, row, name, fault)
         return [[index_of[name] for name in of_row] for of_row in names]
@@ -86,7 +109,10 @@ class Classification(TableTask):
         """The first example of each label."""
         return np.unique(targets, return_index=True)[1]
 
-    def class_weights(self, given: str, targets: np.ndarray) -> np.ndarray:
+    def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
+        self.class_weights = self._read_weights(self.asked_weights or "", train.targets)
+
+    def _read_weights(self, given: str, targets: np.ndarray) -> np.ndarray:
         if given == "balanced":
             return self._balanced_weights(targets).astype(np.float32)
         weights = np.ones(len(self.labels), np.float32)
@@ -102,10 +128,8 @@ class Classification(TableTask):
         return weights
 
     def _balanced_weights(self, targets: np.ndarray) -> np.ndarray:
-        from sklearn.utils.class_weight import compute_class_weight
-
-        classes = np.arange(len(self.labels))
-        return compute_class_weight("balanced", classes=classes, y=targets[:, 0])
+        counts = np.bincount(targets[:, 0], minlength=len(self.labels)).clip(min=1)
+        return len(targets) / len(self.labels) / counts
 
     def _indicators(self, targets: Any) -> Any:
         """[batch, labels] 1 for each true label."""
@@ -115,9 +139,7 @@ class Classification(TableTask):
         return targets if is_soft else tf.one_hot(targets[:, 0], len(self.labels))
 
     def soft_targets(self, logits: np.ndarray) -> np.ndarray:
-        from scipy.special import softmax
-
-        return softmax(logits, axis=1).astype(np.float32)
+        return special.softmax(logits, axis=1).astype(np.float32)
 
     def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
         return (targets == np.arange(len(self.labels))).astype(np.float32)
@@ -132,57 +154,35 @@ class Classification(TableTask):
 
     def teaching_models(self) -> list[Any]:
         from sklearn.naive_bayes import ComplementNB
-        from sklearn.pipeline import make_pipeline
-
-        from bertpre.tasks.information import ByInformation
 
         if len(self.labels) > MOST_SVM_LABELS:
             return []
         svm = self.linear_model()
         svm.C *= 2  # a row of TF-IDF has a squared length of 2, and a weighted one of 1
-        return [make_pipeline(ByInformation(), svm), ComplementNB(alpha=0.1)]
+        return [weighted_by_information(svm), ComplementNB(alpha=0.1)]
 
-    def loss(self, logits: Any, targets: Any, class_weights: np.ndarray) -> Any:
+    def loss(self, logits: Any, targets: Any) -> Any:
         import tensorflow as tf
 
         true = self._indicators(targets)
         if self.loss_name == "cross_entropy":
-            return -tf.reduce_sum(class_weights * true * tf.nn.log_softmax(logits), axis=1)
-        losses = tf.nn.weighted_cross_entropy_with_logits(true, logits, class_weights)
+            return -tf.reduce_sum(self.class_weights * true * tf.nn.log_softmax(logits), axis=1)
+        losses = tf.nn.weighted_cross_entropy_with_logits(true, logits, self.class_weights)
         return tf.reduce_mean(losses, axis=1)
 
-    def example_weights(self, targets: Any, class_weights: np.ndarray) -> Any:
+    def example_weights(self, targets: Any) -> Any:
         """Cross-entropy is a weighted mean, as in PyTorch."""
         import tensorflow as tf
 
         if self.loss_name != "cross_entropy":
             return 1.0
-        return tf.reduce_sum(class_weights * self._indicators(targets), axis=1)
+        return tf.reduce_sum(self.class_weights * self._indicators(targets), axis=1)
 
-    def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
-        from sklearn.metrics import confusion_matrix
-
-        true, found = targets[:, 0], logits.argmax(axis=1)
-        matrix = confusion_matrix(true, found, labels=np.arange(len(self.labels)))
-        return self._scores(true, found) | {"confusion_matrix": matrix.tolist()}
-
-    def _scores(self, true: np.ndarray, found: np.ndarray) -> Metrics:
-        from sklearn.metrics import accuracy_score, precision_recall_fscore_support
-
-        # The F1 of a label that is neither true nor predicted is NaN, and stays out of the mean.
-        *scores, support = precision_recall_fscore_support(
-            true, found, labels=np.arange(len(self.labels)), zero_division=np.nan
-        )
-        seen = scores[-1][~np.isnan(scores[-1])]
-        rows = zip(*np.nan_to_num(scores).tolist(), support.astype(int).tolist(), strict=True)
-        per_class = (
-            dict(zip(("precision", "recall", "f1", "support"), x, strict=True)) for x in rows
-        )
-        return {
-            "accuracy": float(accuracy_score(true, found)),
-            "macro_f1": float(seen.mean()) if len(seen) else 0.0,
-            "per_class": dict(zip(self.labels, per_class, strict=True)),
-        }
+    def calibrated(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[Self, np.ndarray]:
+        (weight,) = best_weights([predictions], self.as_soft_targets(targets), self.link)
+        tuned = copy.copy(self)
+        tuned.temperature = 1 / float(np.clip(weight, 0.05, 4))
+        return tuned, predictions / tuned.temperature
 
     def _correctness(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
         """Sparse [examples, labels]: what is true, and what is predicted."""
@@ -196,16 +196,31 @@ class Classification(TableTask):
 
         true, found = self._correctness(predictions, targets)
         is_right = abs(true - found).sum(axis=1)[:, None] == 0
-        return sparse.hstack([is_right, true * found, true + found], format="csr", dtype=float)
+        return sparse.hstack([is_right, true * found, found, true], format="csr", dtype=float)
 
     def summarize(self, sums: np.ndarray, count: int) -> dict[str, np.ndarray]:
-        right, given = np.split(sums[:, 1:], 2, axis=1)
-        macro_f1 = ratio(ratio(2 * right, given).sum(axis=1), (given > 0).sum(axis=1))
+        right, found, true = np.split(sums[:, 1:], 3, axis=1)
+        # A label that is neither true nor predicted has no F1, and stays out of the mean.
+        f1 = precision_recall_f1(right, found, true)["f1"]
+        macro_f1 = ratio(f1.sum(axis=1), (found + true > 0).sum(axis=1))
         return {"accuracy": sums[:, 0] / count, "macro_f1": macro_f1}
 
-    def calibration_error(self, logits: np.ndarray, targets: np.ndarray) -> float | None:
-        confidences = self.soft_targets(logits).max(axis=1)
-        return calibration_error(confidences, logits.argmax(axis=1) == targets[:, 0])
+    def details(self, predictions: np.ndarray, targets: np.ndarray) -> Metrics:
+        counts = self.statistics(predictions, targets).sum(axis=0)[1:].reshape(3, -1)
+        return {
+            "calibration_error": _calibration_error(*self._confidences(predictions, targets)),
+            "per_class": per_class(self.labels, counts),
+            "confusion_matrix": self._confusion(predictions, targets, counts).tolist(),
+        }
+
+    def _confidences(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        """Each probability that it claims, and whether the claim is right."""
+        return self.soft_targets(logits).max(axis=1), logits.argmax(axis=1) == targets[:, 0]
+
+    def _confusion(self, logits: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """[truth, prediction]"""
+        true, found = self._correctness(logits, targets)
+        return (true.T @ found).astype(np.int32).toarray()
 
     def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return logits.max(axis=1) - np.take_along_axis(logits, targets, axis=1)[:, 0]
@@ -213,14 +228,15 @@ class Classification(TableTask):
     def label_of(self, target: np.ndarray) -> Any:
         return self.labels[target[0]]
 
-    def score_name(self, is_weighted: bool) -> str:
+    @property
+    def score_name(self) -> str:
         """Whoever weighs classes cares for the rare ones."""
-        return "macro_f1" if is_weighted else "accuracy"
+        return "macro_f1" if self.asked_weights else "accuracy"
 
-    def constant_score(self, metrics: Metrics, name: str) -> float:
+    def constant_score(self, metrics: Metrics) -> float:
         counts = [x["support"] for x in metrics["per_class"].values() if x["support"]]
         majority = max(counts) / sum(counts)
-        return majority if name == "accuracy" else 2 * majority / (1 + majority) / len(counts)
+        return 2 * majority / (1 + majority) / len(counts) if self.asked_weights else majority
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
         best = [self.labels[index] for index in logits.argmax(axis=1)]
@@ -234,4 +250,220 @@ class Classification(TableTask):
         ]
 
 
-TASK = Classification
+class MultiLabel(Classification):
+    """Any number of labels for each text. A target is their indexes, then -1: [examples, most]."""
+
+    losses = ("binary_cross_entropy",)
+    problem_type = "multi_label_classification"
+    pipeline_options = ", top_k=None"
+    link = "sigmoid"
+    onnx_ending = """\
+    is_given = 1 / (1 + np.exp(-logits_of(texts))) > np.array({thresholds})
+    return [[labels[i] for i in np.flatnonzero(row)] for row in is_given]"""
+
+    @classmethod
+    def suits(cls, table: Table, columns: list[str]) -> bool:
+        values = table.column(columns[0])
+        if len(columns) > 1 or any(isinstance(x, list) for x in values) or _are_lists(values):
+            return True
+        _ask_about_joined_labels(table, values)
+        return False
+
+    @classmethod
+    def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
+        if len(columns) > 1:
+            return columns
+        values = table.column(columns[0])
+        if flags := _flags(values):
+            log.info("Each list has a place for every label, so the labels are numbered from 0.")
+            return [str(place) for place in range(len(flags[0]))]
+        _refuse_uneven_flags(table, values)
+        rows = [names_in(value) for value in values]
+        announce_classes(table, rows)
+        return cls._checked({x for names in rows for x in names}, table, columns[0], is_guessed)
+
+    def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
+        values = table.column(columns[0])
+        if (flags := _flags(values)) and self.labels == list(map(str, range(len(flags[0])))):
+            return as_targets([np.flatnonzero(row) for row in flags])
+        if len(columns) == 1:
+            # A row that truly has none of the labels says so with an empty list.
+            names = [names_in(value) if as_name(value) else [""] for value in values]
+            return as_targets([sorted(set(x)) for x in self._indexes(names, table)])
+        places: list[list[int]] = [[] for _ in values]
+        if len(columns) != len(self.labels) or not all(
+            find_name(columns, [x]) for x in self.labels
+        ):
+            raise UserError(
+                f"{table.name}: the model's labels are {', '.join(self.labels)}, and these columns "
+                f"are {', '.join(columns)}. Give each label a column of its name."
+            )
+        for place, label in enumerate(self.labels):
+            column = find_column(table.name, columns, label, "label_column")
+            for row, name in enumerate(map(as_name, table.column(column))):
+                if name.lower() not in YES_OR_NO:
+                    raise bad_label(table, row, name, "is not 0 or 1.")
+                if YES_OR_NO[name.lower()]:
+                    places[row].append(place)
+        return as_targets(places)
+
+    def training_targets(self, targets: np.ndarray) -> np.ndarray:
+        """[examples, labels] 0 or 1."""
+        marks = np.zeros((len(targets), len(self.labels) + 1), np.float32)
+        np.put_along_axis(marks, targets, 1, axis=1)
+        return marks[:, :-1]
+
+    def never_held_out(self, targets: np.ndarray) -> np.ndarray:
+        """The first example of each label, and the very first for a label that has none."""
+        labels, places = np.unique(targets, return_index=True)
+        firsts = np.zeros(len(self.labels) + 1, int)
+        firsts[labels] = places // targets.shape[1]
+        return firsts[:-1]
+
+    def _balanced_weights(self, targets: np.ndarray) -> np.ndarray:
+        """Each weighs a label's positive examples against its negative ones."""
+        counts = np.bincount(targets[targets >= 0], minlength=len(self.labels)).clip(min=1)
+        return np.maximum(len(targets) - counts, 1) / counts
+
+    def _indicators(self, targets: Any) -> Any:
+        return targets
+
+    def soft_targets(self, logits: np.ndarray) -> np.ndarray:
+        return special.expit(logits).astype(np.float32)
+
+    def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
+        return self.training_targets(targets)
+
+    def linear_model(self) -> Any:
+        from sklearn.multiclass import OneVsRestClassifier
+        from sklearn.svm import LinearSVC
+
+        svm = LinearSVC(C=0.5, class_weight="balanced", tol=0.1, dual=True, random_state=0)
+        return OneVsRestClassifier(svm)
+
+    def teaching_models(self) -> list[Any]:
+        """Classification's further models take one label for each text."""
+        return []
+
+    def calibrated(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[Self, np.ndarray]:
+        tuned, logits = super().calibrated(predictions, targets)
+        thresholds = _best_thresholds(self.soft_targets(logits), self.training_targets(targets))
+        options = self.spec.options | {"thresholds": thresholds}
+        tuned.spec = dataclasses.replace(self.spec, options=options)
+        return tuned, logits
+
+    def _margins(self, logits: np.ndarray) -> np.ndarray:
+        """Above 0 for each label that is given."""
+        thresholds = np.array(self.spec.options.get("thresholds") or 0.5)
+        return logits - np.log(thresholds / (1 - thresholds))
+
+    def _correctness(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        from scipy.sparse import csr_array
+
+        true, found = self.training_targets(targets), self._margins(logits) > 0
+        return csr_array(true, dtype=float), csr_array(found, dtype=float)
+
+    def _confidences(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
+        return self.soft_targets(logits), self.training_targets(targets) > 0
+
+    def _confusion(self, logits: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """[labels, truth, prediction]"""
+        right, found, true = counts.astype(int)
+        neither = len(targets) - found - true + right
+        return np.array([[neither, found - right], [true - right, right]]).transpose(2, 0, 1)
+
+    def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return (self._margins(logits) * (1 - 2 * self.training_targets(targets))).max(axis=1)
+
+    def label_of(self, target: np.ndarray) -> Any:
+        return [self.labels[index] for index in target[target >= 0]]
+
+    @property
+    def score_name(self) -> str:
+        return "macro_f1"
+
+    def constant_score(self, metrics: Metrics) -> float:
+        """Of always giving every label that occurs."""
+        examples = np.sum(metrics.get("confusion_matrix", [np.inf])[0])
+        counts = np.array([x["support"] for x in metrics["per_class"].values() if x["support"]])
+        return float(np.mean(2 * counts / (examples + counts))) if len(counts) else 0.0
+
+    def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
+        given = [self.label_of(np.flatnonzero(row > 0)) for row in self._margins(logits)]
+        return self._rows(given, self.soft_targets(logits))
+
+
+def as_targets(indexes: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
+    """From each example's labels. Memory grows with the most that one has, not with all labels."""
+    targets = np.full((len(indexes), max([1, *map(len, indexes)])), -1, np.int32)
+    for row, own in zip(targets, indexes, strict=True):
+        row[: len(own)] = own
+    return targets
+
+
+def _flags(values: list[Any]) -> list[list[bool]] | None:
+    """A column of lists such as `[0, 1, 1]`, with a place for each label; otherwise None."""
+    rows = [
+        [YES_OR_NO.get(name.lower().rstrip(".")) for name in names_in(value)] for value in values
+    ]
+    if len({len(row) for row in rows}) > 1 or len(rows[0]) < 2 or any(None in x for x in rows):
+        return None
+    return [list(map(bool, row)) for row in rows]
+
+
+def _refuse_uneven_flags(table: Table, values: list[Any]) -> None:
+    """Read as names, `[0, 1, 1]` would give every row the labels 0 and 1."""
+    rows = [names_in(value) for value in values]
+    longest = max(rows, key=len)
+    if len(longest) > 2 and _flags([longest]):
+        odd = next(i for i, x in enumerate(rows) if len(x) < len(longest) or not _flags([x]))
+        raise UserError(
+            f"{table.where(odd)}: the list has another length or other values than the rest, which "
+            f"each hold {len(longest)} of 0 and 1. Fix or remove the row."
+        )
+
+
+def _ask_about_joined_labels(table: Table, values: list[Any]) -> None:
+    """`a;x`, `a;y` and `b;x` may be three classes, or four labels of which none stands alone."""
+    cells = dict.fromkeys(map(as_name, values))
+    numeric = re.compile(r"-?[\d.]+,\d+|[\[(].*")  # a decimal comma, or a range
+    parts = {cell: set(names_in(cell)) for cell in cells if not numeric.fullmatch(cell)}
+    uses = collections.Counter(name for names in parts.values() if len(names) > 1 for name in names)
+    shared = {name for name, count in uses.items() if count > 1}
+    joined = [cell for cell, names in parts.items() if len(names) > 1 and names & shared]
+    if not joined:
+        return
+    message = (
+        f"{table.name}: the label {joined[0]!r} looks like several. Say what it is, with "
+        "--task=multi_label or --task=classification."
+    )
+    if not all(re.fullmatch(r"[^,;|]+(, [^,;|]+)+", cell) for cell in joined):
+        raise UserError(message)
+    if not uses.keys() & cells:  # as in `Lyon, France`, which is more often one name
+        log.warning("%s It is taken as one class.", message)
+
+
+def _are_lists(values: list[Any]) -> bool:
+    """As pandas and NumPy write them into cells. Pairs such as `[0, 10]` may be named ranges."""
+    cells = [name for name in map(as_name, values) if name]
+    if not cells or not all(map(WRITTEN_LIST.fullmatch, cells)):
+        return False
+    are_quoted = any(re.search("['\"]", cell) for cell in cells)
+    return are_quoted or bool(_flags(cells)) or len({len(names_in(cell)) for cell in cells}) > 1
+
+
+def _calibration_error(confidences: np.ndarray, are_right: np.ndarray) -> float:
+    """The mean gap between confidence and accuracy, in bins of confidence (Guo et al. 2017)."""
+    bins = np.minimum((confidences.ravel() * _BINS).astype(int), _BINS - 1)
+    return float(np.abs(np.bincount(bins, (confidences - are_right).ravel())).sum() / bins.size)
+
+
+def _best_thresholds(probabilities: np.ndarray, targets: np.ndarray) -> list[float]:
+    """For each label, the one with the best F1. A label with few examples keeps 0.5."""
+    thresholds = []
+    for found, true in zip(probabilities.T, targets.T > 0, strict=True):
+        order = np.argsort(-found, kind="stable")
+        f1 = 2 * true[order].cumsum() / (np.arange(1, len(true) + 1) + true.sum())
+        best = np.append(found[order], 0)[f1.argmax() :][:2].mean()
+        thresholds.append(float(best.clip(0.01, 0.99)) if true.sum() >= _FEWEST_POSITIVES else 0.5)
+    return thresholds

@@ -5,30 +5,35 @@ from typing import Any
 
 import numpy as np
 
-from bertpre.dataset.labelled import Labelled
 from bertpre.dataset.sequences import Encoding
-from bertpre.dataset.table import Table
 from bertpre.errors import UserError
-from bertpre.tasks.base import Metrics
-from bertpre.tasks.labels import as_name, as_number, bad_label, distinct_names, names_in
-from bertpre.tasks.scoring import correlation, correlation_statistics, ranks
-from bertpre.tasks.table import TableTask
+from bertpre.read.tables import Table
+from bertpre.tasks.base import Labelled, correlation, correlation_statistics, ranks
+from bertpre.tasks.whole_text import (
+    WholeTextTask,
+    as_name,
+    as_number,
+    bad_label,
+    distinct_names,
+    names_in,
+)
 
 _MOST_NUMBERED_CLASSES = 20
 
 
-class Regression(TableTask):
+class Regression(WholeTextTask):
     losses = ("mse", "l1")
     higher_is_better = False
     link = "identity"
     problem_type = "regression"
+    onnx_ending = "    return logits_of(texts)[:, 0].tolist()"
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
         names = distinct_names(table, columns[0])
         if unclear := sorted(x for x in names if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", x)):
             raise UserError(
-                f"{table.source.path}: the comma in the label {unclear[0]!r} may mark decimals or "
+                f"{table.name}: the comma in the label {unclear[0]!r} may mark decimals or "
                 "thousands. Write it with a point or with no mark, or give --task=classification."
             )
         numbers = [number for name in names if (number := as_number(name)) is not None]
@@ -37,7 +42,7 @@ class Regression(TableTask):
         has_fractions = any(number % 1 for number in numbers)
         if not has_fractions and len(numbers) > _MOST_NUMBERED_CLASSES:
             raise UserError(
-                f"{table.source.path}: the labels are {len(numbers)} different whole numbers. "
+                f"{table.name}: the labels are {len(numbers)} different whole numbers. "
                 "Say what they are, with --task=classification or --task=regression."
             )
         return has_fractions
@@ -57,6 +62,7 @@ class Regression(TableTask):
         return np.array(numbers)[:, None]
 
     def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
+        super().fit(train, heldout, encoding)
         self.target_scale = float(train.targets.mean()), float(train.targets.std()) or 1.0
 
     def soft_targets(self, logits: np.ndarray) -> np.ndarray:
@@ -76,22 +82,11 @@ class Regression(TableTask):
         mean, deviation = self.target_scale
         return ((targets - mean) / deviation).astype(np.float32)
 
-    def loss(self, logits: Any, targets: Any, class_weights: np.ndarray) -> Any:
+    def loss(self, logits: Any, targets: Any) -> Any:
         import tensorflow as tf
 
         size = tf.square if self.loss_name == "mse" else tf.abs
         return tf.reduce_mean(size(logits - targets), axis=1)
-
-    def metrics(self, logits: np.ndarray, targets: np.ndarray) -> Metrics:
-        from scipy.stats import pearsonr, spearmanr
-
-        found, true = self._values(logits), targets[:, 0]
-        both_vary = found.std() and true.std()
-        return {
-            "pearson": float(pearsonr(found, true).statistic) if both_vary else None,
-            "spearman": float(spearmanr(found, true).statistic) if both_vary else None,
-            "mse": float(np.mean((found - true) ** 2)),
-        }
 
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
         found, true = self._values(predictions), targets[:, 0]
@@ -109,10 +104,12 @@ class Regression(TableTask):
     def label_of(self, target: np.ndarray) -> Any:
         return float(target[0])
 
-    def score_name(self, is_weighted: bool) -> str:
+    @property
+    def score_name(self) -> str:
         return "mse"
 
-    def headline(self, is_weighted: bool) -> str:
+    @property
+    def headline(self) -> str:
         return "pearson"  # which needs no knowledge of the units
 
     def gain(self, score: float, constant: float) -> float:
@@ -128,6 +125,3 @@ def _may_be_lists(names: set[str]) -> bool:
     lists = [names_in(name) for name in names if "," in name]
     are_halves = all(parts[-1] == "5" for parts in lists)
     return not are_halves and all(len(set(parts) & names) == len(parts) for parts in lists)
-
-
-TASK = Regression

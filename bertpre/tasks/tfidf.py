@@ -1,4 +1,4 @@
-"""TF-IDF of words and characters with a linear model: what a table is worth without BERT."""
+"""Linear models on TF-IDF or on word vectors: the baseline, and the members of a teacher."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,17 +6,22 @@ from typing import Any, Self
 
 import numpy as np
 
-from bertpre.dataset.examples import TargetsAt
-from bertpre.dataset.labelled import Columns
+from bertpre.dataset.sequences import Columns, TargetsAt
+from bertpre.read.text import clean
+from bertpre.vocab import Tokenizer
 
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_TARGETS = 100_000, 40_000_000, 4_000_000
 _MOST_COEFFICIENTS = 30_000_000
 _FOLDS = 3
 
 Features = Callable[[Sequence[str]], list[Any]]  # each part is sparse [texts, features]
+TEXTS_WANTED = 400_000
+_MOST_PAIRS = 150_000_000  # of tokens in one text, which bounds time and memory
+_SIZE, _CONTEXT_POWER = 64, 0.75
+_TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 16_384, 1024
 
 
-class _Features:
+class _WordsAndCharacters:
     """Words, pairs of words, and runs of characters within words."""
 
     def fit_transform(self, texts: Sequence[str], most: int) -> list[Any]:
@@ -36,7 +41,7 @@ class _Features:
         """Characters are counted once for each distinct word, which is many times quicker."""
         from sklearn.feature_extraction.text import CountVectorizer
 
-        texts = [text if text.strip() else "_" for text in texts]  # or there may be no feature
+        texts = [clean(text)[0] or "_" for text in texts]  # or there may be no feature
         spaced = CountVectorizer(token_pattern=r"\S+", dtype=np.float32)
         counts = spaced.fit_transform(texts)
         runs = getattr(self._runs, method)(spaced.get_feature_names_out())
@@ -67,7 +72,10 @@ def _joined(parts: list[Any], rows: int) -> Any:
 
 
 class Tfidf:
-    """Its scores are [examples, labels], like logits. A very large table is sampled."""
+    """What a table is worth without BERT. Its scores are [examples, labels], like logits.
+
+    A very large table is sampled.
+    """
 
     def __init__(
         self,
@@ -85,22 +93,24 @@ class Tfidf:
         self.rows = np.sort(np.random.default_rng(0).permutation(rows)[:count])
         most = _MOST_COEFFICIENTS // (2 * len(columns) * labels)
         sample = [texts[i] for texts in columns for i in self.rows]
-        own = _Features()
+        own = _WordsAndCharacters()
         self._features = features or own
         parts = features(sample) if features else own.fit_transform(sample, most)
         self._matrix = _joined(parts, count)
         self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
+        self._own: tuple[np.ndarray, Any] | None = None  # the rows, and its estimator on them
 
-    def fit(self, rows: np.ndarray) -> Self:
-        """On those of these rows that are in the sample."""
-        self._model = self._fitted(np.isin(self.rows, rows), self._estimator)
-        return self
-
-    def fit_with(
-        self, others: Sequence[Any], rows: np.ndarray
+    def fit(
+        self, rows: np.ndarray, others: Sequence[Any] = ()
     ) -> Callable[[Columns], list[np.ndarray]]:
-        """The scores of its own estimator and of others. They share the features, the slow part."""
-        models = [self._fitted(np.isin(self.rows, rows), x) for x in (self._estimator, *others)]
+        """Its own estimator and others, on those of these rows that are in the sample.
+
+        They share the features, which are the slow part.
+        """
+        wanted = np.isin(self.rows, rows)
+        if self._own is None or not np.array_equal(self._own[0], wanted):
+            self._own = wanted, self._fitted(wanted, self._estimator)
+        models = [self._own[1], *(self._fitted(wanted, x) for x in others)]
 
         def scores(columns: Columns) -> list[np.ndarray]:
             matrix = self._matrix_of(columns)
@@ -135,9 +145,6 @@ class Tfidf:
         found = self._features([text for texts in columns for text in texts])
         return _joined(found, len(columns[0]))
 
-    def __call__(self, columns: Columns) -> np.ndarray:
-        return self._scores(self._model, self._matrix_of(columns))
-
     def out_of_fold(self) -> np.ndarray:
         """For each of `rows`, the scores of a model that was not trained on it."""
         folds = np.random.default_rng(0).permutation(len(self.rows)) % _FOLDS
@@ -147,3 +154,100 @@ class Tfidf:
                 self._fitted(folds != fold, self._estimator), self._matrix[folds == fold]
             )
         return scores
+
+
+def weighted_by_information(estimator: Any) -> Any:
+    """IDF favours every rare word. This favours those that keep to a few labels, as NBSVM does for
+    two (Wang and Manning 2012)."""
+    from scipy import sparse, special
+    from sklearn.base import BaseEstimator, TransformerMixin
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import normalize
+
+    class ByInformation(TransformerMixin, BaseEstimator):
+        """A weight is the root of the KL divergence of p(label | feature) from p(label)."""
+
+        def fit(self, features: Any, labels: np.ndarray) -> Self:
+            """`features` are sparse [texts, features], and `labels` [texts]."""
+            present, indexes = np.unique(labels, return_inverse=True)
+            one_hot = sparse.eye_array(len(present), dtype=np.float32, format="csr")[indexes]
+            counts = (one_hot.T @ (features > 0)).toarray()  # [labels, features]
+            prior = counts.sum(axis=1, keepdims=True) / counts.sum()
+            counts += prior  # one more text, of no label in particular
+            counts /= counts.sum(axis=0)
+            self.weights_ = np.sqrt(
+                special.rel_entr(counts, prior, out=counts).sum(axis=0).clip(min=0)
+            )
+            return self
+
+        def transform(self, features: Any) -> Any:
+            return normalize(features @ sparse.diags_array(self.weights_), copy=False)
+
+    return make_pipeline(ByInformation(), estimator)
+
+
+class WordVectors:
+    """Features from unlabelled text, so that a linear model knows words that no labelled row has.
+
+    A token's vector is the SVD of its positive pointwise mutual information with the tokens that
+    share a text with it (Levy et al. 2015). A text's is the mean of its tokens', by TF-IDF.
+    """
+
+    def __init__(self, texts: Sequence[str], tokenizer: Tokenizer) -> None:
+        """`texts` are in random order, since only the first may be used."""
+        from sklearn.feature_extraction.text import TfidfTransformer
+        from sklearn.utils.extmath import randomized_svd
+
+        self._tokenizer = tokenizer
+        counts = self._counts(texts, _MOST_PAIRS)
+        self._weights = TfidfTransformer(sublinear_tf=True).fit(counts)
+        left, strengths, _ = randomized_svd(_ppmi(counts), _SIZE, n_iter=3, random_state=0)
+        vectors, is_seen = _unit(left * np.sqrt(strengths)), counts.sum(axis=0)[:, None] > 0
+        self.of_tokens = _unit(vectors - (vectors * is_seen).sum(axis=0) / is_seen.sum()) * is_seen
+        self._centre = self._means(counts[:_TEXTS_AT_ONCE]).mean(axis=0)
+
+    def _counts(self, texts: Sequence[str], most_pairs: float = np.inf) -> Any:
+        """Sparse [texts, vocabulary]"""
+        from scipy import sparse
+
+        parts, pairs = [], 0
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            ids, lengths = self._tokenizer.encode_texts(texts[start : start + _TEXTS_AT_ONCE])
+            places = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths), ids
+            shape = len(lengths), len(self._tokenizer)
+            parts.append(sparse.csr_array((np.ones(len(ids), np.float32), places), shape))
+            pairs += np.square(np.diff(parts[-1].indptr), dtype=int).sum()
+            if pairs > most_pairs:
+                break
+        return sparse.vstack(parts, format="csr")
+
+    def _means(self, counts: Any) -> np.ndarray:
+        return _unit(self._weights.transform(counts) @ self.of_tokens)
+
+    def __call__(self, texts: Sequence[str]) -> list[Any]:
+        """As TF-IDF's features are: a list of sparse [texts, features]."""
+        from scipy import sparse
+
+        return [sparse.csr_matrix(_unit(self._means(self._counts(texts)) - self._centre))]
+
+
+def _ppmi(counts: Any) -> Any:
+    """Sparse [vocabulary, vocabulary]"""
+    from scipy import sparse
+
+    holds = (counts > 0).astype(np.float32)  # [texts, vocabulary]
+    by_token, blocks = holds.T.tocsr(), []
+    totals = np.maximum(by_token @ (np.diff(holds.indptr) - 1.0), 1e-9)
+    as_context = totals**_CONTEXT_POWER / (totals**_CONTEXT_POWER).sum()
+    for first in range(0, len(totals), _TOKENS_AT_ONCE):
+        pairs = (by_token[first : first + _TOKENS_AT_ONCE] @ holds).tocoo()
+        tokens, contexts = pairs.row + first, pairs.col
+        information = np.log(pairs.data / totals[tokens] / as_context[contexts], dtype=np.float32)
+        kept = (information > 0) & (tokens != contexts)
+        entries = information[kept], (pairs.row[kept], contexts[kept])
+        blocks.append(sparse.csr_array(entries, pairs.shape))
+    return sparse.vstack(blocks, format="csr")
+
+
+def _unit(x: np.ndarray) -> np.ndarray:
+    return x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-9)

@@ -11,21 +11,27 @@ from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPEToken
 
 from bertpre import storage
 from bertpre.errors import UserError
+from bertpre.vocab import SpecialIds, Tokenizer, cleaning_steps, new_engine
 from bertpre.vocab.spiece import SentencePieceTokenizer
-from bertpre.vocab.tokenizer import SpecialIds, Tokenizer
 
 log = logging.getLogger(__name__)
 
+
 FORMAT_VERSION = 1
-SPIECE, SPEC, CONFIG, WORDS = "spiece.model", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
-RECORD, ADDED = "record.json", "added_tokens.json"
-BPE_TOKENS, BPE_MERGES = "vocab.json", "merges.txt"
+_SPIECE, TOKENIZER_JSON, _CONFIG, _WORDS = (
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.txt",
+)
+_ADDED, _BPE_TOKENS, _BPE_MERGES = "added_tokens.json", "vocab.json", "merges.txt"
+TOKENIZER_FILES = (_SPIECE, TOKENIZER_JSON, _CONFIG, _WORDS, _ADDED, _BPE_TOKENS, _BPE_MERGES)
 # In `SpecialIds`' order. A published tokenizer_config.json often leaves them to the class.
 _BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 _ROBERTA_SPECIALS = ("<pad>", "<unk>", "<s>", "</s>", "<mask>")
 _HARD_CASES = [
     "ㅋㅋ 10² ① möchte ΟΔΟΣ 😀",
-    " two  spaces\tand a tab ",
+    "\ufeff\x1b[1mtwo  spaces\tand a tab ",
     "\u1112\u1161\u11ab 梅雨。雨季",
 ]
 _MOST_DIFFERING = 0.02
@@ -34,6 +40,7 @@ _MOST_DIFFERING = 0.02
 def write_tokenizer(
     folder: Path, tokenizer: Tokenizer, max_length: int | None = None, has_segments: bool = True
 ) -> None:
+    """With `max_length`, it is an export."""
     config: dict[str, Any] = {
         # BertTokenizer would mean WordPiece, and without the names there are no segment ids.
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -45,28 +52,32 @@ def write_tokenizer(
         config["model_input_names"].remove("token_type_ids")
     if tokenizer.is_byte_level:  # or transformers would turn it off
         config["add_prefix_space"] = tokenizer.adds_prefix_space
+    if max_length and tokenizer.specials_are_text:
+        config["split_special_tokens"] = True
     if max_length:
         config["model_max_length"] = max_length
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    (folder / SPEC).write_text(tokenizer.spec, encoding="utf-8")
+    (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (folder / TOKENIZER_JSON).write_text(
+        tokenizer.exported_spec() if max_length else tokenizer.spec, "utf-8"
+    )
     if isinstance(tokenizer, SentencePieceTokenizer):
-        (folder / SPIECE).write_bytes(tokenizer.model)
+        (folder / _SPIECE).write_bytes(tokenizer.model)
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    path = folder / CONFIG
+    path = folder / _CONFIG
     return storage.read_json(path, "Restore it.") if path.exists() else {}
 
 
 def _byte_level_engine(folder: Path) -> Any:
     """RoBERTa's, whose mask takes the space before it."""
     try:
-        engine = ByteLevelBPETokenizer(str(folder / BPE_TOKENS), str(folder / BPE_MERGES))
+        engine = ByteLevelBPETokenizer(str(folder / _BPE_TOKENS), str(folder / _BPE_MERGES))
         sep, cls = ((token, engine.get_vocab()[token]) for token in ("</s>", "<s>"))
         engine.post_processor = tokenizers.processors.RobertaProcessing(sep, cls, True, False)
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(
-            f"{folder}: {BPE_TOKENS} and {BPE_MERGES} are not RoBERTa's ({error}). Restore them."
+            f"{folder}: {_BPE_TOKENS} and {_BPE_MERGES} are not RoBERTa's ({error}). Restore them."
         ) from None
     engine.add_special_tokens(
         [tokenizers.AddedToken(x, lstrip=x == "<mask>") for x in _ROBERTA_SPECIALS]
@@ -77,8 +88,8 @@ def _byte_level_engine(folder: Path) -> Any:
 def _spec_with_added_tokens(engine: Any, folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """From the files of transformers' slow tokenizers, which list added tokens apart."""
     added = {x["content"]: int(i) for i, x in config.get("added_tokens_decoder", {}).items()}
-    if (folder / ADDED).exists():
-        added |= storage.read_json(folder / ADDED, "Restore it.")
+    if (folder / _ADDED).exists():
+        added |= storage.read_json(folder / _ADDED, "Restore it.")
     for token in sorted(added, key=added.__getitem__):
         if engine.token_to_id(token) is None:
             engine.add_tokens([token])
@@ -102,17 +113,20 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     config = read_tokenizer_config(folder)
     if config.get("tokenizer_class", "").startswith("BertJapanese"):
         raise UserError(f"{folder} needs an outside word splitter, which bertpre does not run.")
-    if (folder / SPEC).exists():
-        spec = storage.read_json(folder / SPEC, "Restore it.")
-    elif (folder / WORDS).exists():
-        spec = _spec_with_added_tokens(BertWordPieceTokenizer(str(folder / WORDS)), folder, config)
-    elif (folder / BPE_TOKENS).exists():
+    if (folder / TOKENIZER_JSON).exists():
+        spec = storage.read_json(folder / TOKENIZER_JSON, "Restore it.")
+    elif (folder / _WORDS).exists():
+        spec = _spec_with_added_tokens(BertWordPieceTokenizer(str(folder / _WORDS)), folder, config)
+    elif (folder / _BPE_TOKENS).exists():
         spec = _spec_with_added_tokens(_byte_level_engine(folder), folder, config)
     else:
         raise UserError(
-            f"{folder} has no {SPEC}, {WORDS} or {BPE_TOKENS}. Load the tokenizer in transformers, "
-            "and save it beside the model."
+            f"{folder} has no {TOKENIZER_JSON}, {_WORDS} or {_BPE_TOKENS}. Load the tokenizer in "
+            "transformers, and save it beside the model."
         )
+    first, *own = (spec.get("normalizer") or {}).get("normalizers") or [None]
+    if cleans := first in (cleaning_steps(False), cleaning_steps(True)):  # Python does that faster
+        spec["normalizer"] = own[0] if own else None
     normalizer = spec.get("normalizer") or {}
     if normalizer.get("type") == "BertNormalizer":  # in transformers, the config has the last word
         for ours, theirs in [
@@ -124,15 +138,21 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     splitter = spec.get("pre_tokenizer") or {}
     if splitter.get("type") == "ByteLevel" and "add_prefix_space" in config:
         splitter["add_prefix_space"] = bool(config["add_prefix_space"])
+    tokenizer: Tokenizer | None = None
     try:
-        if (folder / SPIECE).exists():
+        if (folder / _SPIECE).exists():
             lower_case = {"type": "Lowercase"} in normalizer.get("normalizers", [])
-            faster = SentencePieceTokenizer((folder / SPIECE).read_bytes(), lower_case)
-            if json.loads(faster.spec) == spec:
-                return faster
-        return Tokenizer(json.dumps(spec, ensure_ascii=False), _special_tokens(spec, config))
+            faster = SentencePieceTokenizer((folder / _SPIECE).read_bytes(), lower_case)
+            tokenizer = faster if json.loads(faster.spec) == spec else None
+        if not tokenizer:
+            tokenizer = Tokenizer(
+                json.dumps(spec, ensure_ascii=False), _special_tokens(spec, config)
+            )
+            tokenizer.cleans = cleans
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{folder} has no usable tokenizer ({error}). Restore its files.") from None
+    tokenizer.specials_are_text = bool(config.get("split_special_tokens"))
+    return tokenizer
 
 
 def check_same_ids(tokenizer: Tokenizer, spec: str, texts: Sequence[str]) -> None:
@@ -140,11 +160,7 @@ def check_same_ids(tokenizer: Tokenizer, spec: str, texts: Sequence[str]) -> Non
 
     The same ids in another order are no fault: unigram breaks exact ties either way.
     """
-    engine = tokenizers.Tokenizer.from_str(spec)
-    engine.no_padding()
-    engine.no_truncation()
-    engine.encode_special_tokens = True
-    texts = [*_HARD_CASES, *texts]
+    engine, texts = new_engine(spec, tokenizer.specials_are_text), [*_HARD_CASES, *texts]
     differing = [
         text
         for text in texts
@@ -166,14 +182,13 @@ def save_vocabulary(folder: Path, tokenizer: Tokenizer, made_from: dict[str, Any
     """A run's vocab/, with the hash of each file."""
     with storage.new_folder(folder) as building:
         write_tokenizer(building, tokenizer)
-        fields = {"pieces": len(tokenizer), "files": storage.hash_files(building)}
-        storage.write_record(building / RECORD, FORMAT_VERSION, fields | {"made_from": made_from})
+        storage.seal(building, FORMAT_VERSION, {"pieces": len(tokenizer), "made_from": made_from})
 
 
 def read_vocabulary_record(folder: Path) -> dict[str, Any]:
     """Refuses files that are not those that the record, and so the later stages, were made with."""
     fix = "Run `bertpre vocab` first; to bring your own vocabulary, give it --vocab_file."
-    record = storage.read_record(folder / RECORD, FORMAT_VERSION, fix)
+    record = storage.read_record(folder / storage.RECORD, FORMAT_VERSION, fix)
     if changed := storage.first_changed(folder, record["files"]):
         raise UserError(
             f"{changed} is not the vocabulary that this run's token store and checkpoints are made "
@@ -184,4 +199,4 @@ def read_vocabulary_record(folder: Path) -> dict[str, Any]:
 
 def vocabulary_hash(folder: Path) -> str:
     """What later stages record, to tell this vocabulary from any other."""
-    return str(read_vocabulary_record(folder)["files"][SPEC])
+    return str(read_vocabulary_record(folder)["files"][TOKENIZER_JSON])

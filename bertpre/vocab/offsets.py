@@ -1,23 +1,25 @@
-"""Tokens with their places in the user's own text, and overlapping windows over them."""
+"""Tokens with their places in the user's own text, and the text that a run of tokens stands for."""
 
+import collections
 import difflib
 import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.corpus.sentences import _CONTROL, clean
-from bertpre.vocab.normalize import SPACE
-from bertpre.vocab.tokenizer import Tokenizer
+from bertpre.read.text import CONTROL, clean, split_words
+from bertpre.vocab import SPACE, Tokenizer
 
 _TEXTS_AT_ONCE = 1024
+# For tokens that no training span ended in. 은, 이, 가, 도 and 로 end too many names to be here.
+_PARTICLE = re.compile(r"(?<=\w)(에서는|에서도|에서|에게|에는|으로|부터|까지|[을를는에])$")
 
 
-class Tokens(NamedTuple):
+class Located(NamedTuple):
     """One text's tokens, without `[CLS]` and `[SEP]`.
 
     Offsets leave out white space, so a token that is only a space is empty, and lies at the start
@@ -35,48 +37,27 @@ class Tokens(NamedTuple):
         return range(first, max(first, self.starts.searchsorted(end)))
 
 
-class Window(NamedTuple):
-    """Tokens `start:end`. Those in `best_start:best_end` have more context in no other window."""
-
-    start: int
-    end: int
-    best_start: int
-    best_end: int
-
-
-def windows(length: int, size: int, overlap: int) -> list[Window]:
-    """Windows of `size` tokens that share `overlap` or more. A short text has one window."""
-    if not 0 <= overlap < size:
-        raise ValueError(f"An overlap of {overlap} does not fit windows of {size} tokens.")
-    last = max(0, length - size)
-    starts = [*range(0, last, size - overlap), last]
-    middles = [(left + size + right) // 2 for left, right in itertools.pairwise(starts)]
-    best = itertools.pairwise([0, *middles, length])
-    return [Window(x, min(length, x + size), *own) for x, own in zip(starts, best, strict=True)]
-
-
-def tokenize(texts: Sequence[str], tokenizer: Tokenizer) -> list[Tokens]:
-    """The ids that training gives each raw text, with their offsets."""
-    found: list[Tokens] = []
+def locate(texts: Sequence[str], tokenizer: Tokenizer) -> list[Located]:
+    """The ids of `encode_texts`, with their offsets."""
+    found: list[Located] = []
     for at in range(0, len(texts), _TEXTS_AT_ONCE):
         raw = texts[at : at + _TEXTS_AT_ONCE]
         cleaned = [f" {clean(text)[0]}" for text in raw]
-        encoded = tokenizer.encode_corpus(cleaned)
-        rows = np.split(encoded.ids, encoded.lengths.cumsum()[:-1])
+        rows = tokenizer.encode_texts(raw).rows()
         offsets = _clean_offsets(cleaned, rows, tokenizer)
         found += map(_in_raw_text, raw, cleaned, rows, offsets)
     return found
 
 
-def tokenize_words(
+def locate_words(
     texts: Sequence[str], words: Sequence[Sequence[tuple[int, int]]], tokenizer: Tokenizer
-) -> list[Tokens]:
-    """As `tokenize`, but as though a space stood between all words, as it does in a CoNLL file."""
+) -> list[Located]:
+    """As `locate`, but as though a space stood between all words, as it does in a CoNLL file."""
     spaced = [" ".join(text[a:b] for a, b in own) for text, own in zip(texts, words, strict=True)]
     found = []
-    for text, own, tokens in zip(texts, words, tokenize(spaced, tokenizer), strict=True):
+    for text, own, tokens in zip(texts, words, locate(spaced, tokenizer), strict=True):
         places = np.array([place for a, b in own for place in range(a, b + 1)] or [0])
-        found.append(Tokens(text, tokens.ids, places[tokens.starts], places[tokens.ends]))
+        found.append(Located(text, tokens.ids, places[tokens.starts], places[tokens.ends]))
     return found
 
 
@@ -157,10 +138,10 @@ def _with_accents(places: np.ndarray, text: str) -> np.ndarray:
     return places
 
 
-def _in_raw_text(raw: str, cleaned: str, ids: np.ndarray, offsets: np.ndarray) -> Tokens:
+def _in_raw_text(raw: str, cleaned: str, ids: np.ndarray, offsets: np.ndarray) -> Located:
     """Moves offsets from `cleaned`, which opens with a space, to the user's text."""
     if cleaned == " ":
-        return Tokens(raw, ids, np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64))
+        return Located(raw, ids, np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64))
     is_space = np.frombuffer(f"{cleaned}.".encode("utf-32-le"), np.uint32) == ord(" ")
     starts = offsets[0] + is_space[offsets[0]]
     ends = offsets[1] - is_space[offsets[1] - 1]
@@ -171,7 +152,7 @@ def _in_raw_text(raw: str, cleaned: str, ids: np.ndarray, offsets: np.ndarray) -
         origins = np.array([(0, 0), *_origins(raw), (len(raw), len(raw))])  # [characters, 2]
         starts, ends = origins[starts, 0], origins[ends - 1, 1]
     ends = np.maximum.accumulate(np.where(is_empty, starts, ends))
-    return Tokens(raw, ids, np.minimum.accumulate(starts[::-1])[::-1], ends)
+    return Located(raw, ids, np.minimum.accumulate(starts[::-1])[::-1], ends)
 
 
 def _origins(raw: str) -> list[tuple[int, int]]:
@@ -191,7 +172,7 @@ def _origins(raw: str) -> list[tuple[int, int]]:
 
 def _word_origins(word: str) -> Iterator[tuple[int, int]]:
     nfc = functools.partial(unicodedata.normalize, "NFC")
-    removed = {place for match in _CONTROL.finditer(word) for place in range(*match.span())}
+    removed = {place for match in CONTROL.finditer(word) for place in range(*match.span())}
     cluster, start, end = "", 0, 0  # characters that NFC may compose or reorder
     for place, character in enumerate(word):
         if place in removed:
@@ -202,3 +183,72 @@ def _word_origins(word: str) -> Iterator[tuple[int, int]]:
             cluster, start = "", place
         cluster, end = cluster + character, place + 1
     yield from [(start, end)] * len(nfc(cluster))
+
+
+def word_starts(tokens: Located, words: list[tuple[int, int]] | None = None) -> np.ndarray:
+    """[tokens] Whether an entity or an answer may begin at each token, and end before it.
+
+    That is never inside one of `words`, nor between the tokens of one character.
+    """
+    if words is None:
+        words = split_words(tokens.text, korean_syllables=True)
+    is_inside = np.zeros(len(tokens.text) + 1, bool)
+    for start, end in words:
+        is_inside[start + 1 : end] = True
+    starts = ~is_inside[tokens.starts]
+    follows_space_token = tokens.starts[:-1] == tokens.ends[:-1]
+    starts[1:] &= (tokens.starts[1:] >= tokens.ends[:-1]) & ~follows_space_token
+    starts[:1] = True
+    return starts
+
+
+class Trims(NamedTuple):
+    """A span's first or last token may hold a Korean particle or a bracket too.
+
+    These are the characters to leave out, by the token's text. They fit in JSON.
+    """
+
+    first: dict[str, int]
+    last: dict[str, int]
+
+
+def _edge_tokens(tokens: Located, covering: range) -> tuple[str, str]:
+    filled = [i for i in covering if tokens.starts[i] < tokens.ends[i]] or covering
+    first, last = (tokens.text[tokens.starts[i] : tokens.ends[i]] for i in (filled[0], filled[-1]))
+    return first, last
+
+
+def _particle_length(token: str) -> int:
+    match = _PARTICLE.search(token)
+    return len(match[0]) if match else 0
+
+
+def learn_trims(examples: Iterable[tuple[Located, Sequence[tuple]]]) -> Trims:
+    """The usual cut for each token, from training texts and their spans, each (start, end, …)."""
+    firsts: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    lasts: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    for tokens, spans in examples:
+        for start, end, *_ in spans:
+            if covering := tokens.covering(start, end):
+                first, last = _edge_tokens(tokens, covering)
+                firsts[first][max(0, start - int(tokens.starts[covering[0]]))] += 1
+                lasts[last][max(0, int(tokens.ends[covering[-1]]) - end)] += 1
+    cuts_first = {token: cuts.most_common(1)[0][0] for token, cuts in firsts.items()}
+    cuts_last = {token: cuts.most_common(1)[0][0] for token, cuts in lasts.items()}
+    return Trims(
+        {token: cut for token, cut in cuts_first.items() if cut},
+        {token: cut for token, cut in cuts_last.items() if cut != _particle_length(token)},
+    )
+
+
+def span_of(tokens: Located, covering: range, trims: Trims | None) -> tuple[int, int]:
+    """The characters that a run of tokens stands for. Without `trims`, all of them."""
+    start, end = int(tokens.starts[covering[0]]), int(tokens.ends[covering[-1]])
+    if trims is not None:
+        first, last = _edge_tokens(tokens, covering)
+        left, right = trims.first.get(first, 0), trims.last.get(last, _particle_length(last))
+        if left + right < end - start:
+            start, end = start + left, end - right
+    part = tokens.text[start:end]
+    start = end - len(part.lstrip())
+    return start, start + len(part.strip())

@@ -1,10 +1,16 @@
-"""A SentencePiece model as a Tokenizer, with a tokenizer.json that gives the same ids."""
+"""SentencePiece: trains a model, and gives it a tokenizer.json with the same ids."""
 
 import base64
+import collections
 import functools
+import hashlib
+import heapq
+import io
 import json
 import logging
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +19,22 @@ import sentencepiece
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2 as schema
 
+from bertpre.config import VocabConfig
 from bertpre.errors import UserError
-from bertpre.vocab.normalize import SPACE, normalize, normalizer_steps, space_steps
-from bertpre.vocab.tokenizer import Encoded, Tokenizer
+from bertpre.read.text import cut_up
+from bertpre.vocab import SPACE, WHITE_SPACE, Encoded, Tokenizer, replacing
 
 log = logging.getLogger(__name__)
 
+
+_CONTROL_PIECES = ["[MASK]", "[CLS]", "[SEP]", "[SEG_A]", "[SEG_B]"]  # ids 4 to 8
+_FIXED_PIECES = 4 + len(_CONTROL_PIECES) + 256  # with <pad>, <s>, </s>, <unk> and the bytes
+_SMALLEST_SIZE = _FIXED_PIECES + 2  # a space and one character
+_LARGEST_SIZE = 10_000_000
+_SAMPLE_CHARACTERS_PER_PIECE = 600
+_LONGEST_LINE = 1000  # the trainer skips lines over 4,192 bytes
+_COVERAGE = 0.9995
+_TURKISH_LOWER = {"İ": "i", "I": "ı"}
 _Piece = schema.ModelProto.SentencePiece
 _SPECIAL_NAMES = {
     "pad": ["<pad>", "[PAD]"],
@@ -29,6 +45,140 @@ _SPECIAL_NAMES = {
 # Ends the name of a model's normalizer, which SentencePiece does not act on. So the casing
 # goes wherever the model goes, and a model without it is tokenized as it always was.
 _TURKISH = "+turkish_casing"
+
+
+def check_size(size: int) -> None:
+    if size < _SMALLEST_SIZE:
+        raise UserError(
+            f"--vocab_size={size} is too small: special tokens and bytes take {_FIXED_PIECES} "
+            f"ids. The smallest possible is {_SMALLEST_SIZE}."
+        )
+    if size > _LARGEST_SIZE:
+        raise UserError(
+            f"--vocab_size={size} is too large. The largest possible is {_LARGEST_SIZE}, and "
+            "BERT's own is 30522."
+        )
+
+
+def sample_lines(paragraphs: Iterable[str], characters: int, seed: int) -> list[str]:
+    """The distinct lines with the smallest seeded hashes, so neither order nor repeats matter."""
+    heap: list[tuple[int, str]] = []  # the largest hash on top
+    kept: set[int] = set()
+    size, limit, salt = 0, 1 << 64, seed.to_bytes(4)
+    for paragraph in paragraphs:
+        for line in cut_up(paragraph, _LONGEST_LINE):
+            rank = int.from_bytes(hashlib.sha1(salt + line.encode()).digest()[:8])
+            if rank >= limit or rank in kept:
+                continue
+            heapq.heappush(heap, (-rank, line))
+            kept.add(rank)
+            size += len(line)
+            while size > characters and len(heap) > 1:
+                negated, dropped = heapq.heappop(heap)
+                kept.remove(limit := -negated)
+                size -= len(dropped)
+    return [line for _, line in sorted(heap)]
+
+
+def _rare_characters(lines: list[str], size: int) -> list[str]:
+    """Those left to bytes. SentencePiece's own coverage cannot go low enough for a small size."""
+    counts: collections.Counter[str] = collections.Counter()
+    for start in range(0, len(lines), 1000):
+        text = "".join(lines[start : start + 1000]).replace(" ", "")
+        codes, times = np.unique(np.frombuffer(text.encode("utf-32-le"), "<u4"), return_counts=True)
+        counts.update(dict(zip(map(chr, codes), times.tolist(), strict=True)))
+    if not counts:
+        raise UserError("--input_file holds only spaces. Name files that hold text.")
+    ranked = sorted(counts, key=lambda character: (-counts[character], character))
+    covered = np.cumsum([counts[character] for character in ranked]) / counts.total()
+    wanted = int(np.searchsorted(covered, _COVERAGE)) + 1
+    room = max(1, (size - _FIXED_PIECES - 1) * 3 // 4)
+    if wanted > room:
+        log.warning(
+            "--vocab_size=%d has room for %d of the text's %d common characters. The others, "
+            "%.1f%% of the text, are spelled in bytes; --vocab_size=%d would hold them all.",
+            size, room, wanted, 100 * (1 - covered[room - 1]), _FIXED_PIECES + 2 * wanted,
+        )  # fmt: skip
+    return ranked[min(wanted, room) :]
+
+
+def _without(lines: list[str], rare: list[str]) -> Iterator[str]:
+    """Each distinct line, with the rare characters left out."""
+    table = dict.fromkeys(map(ord, rare), " ")
+    yield from filter(None, dict.fromkeys(line.translate(table).strip() for line in lines))
+
+
+def train_vocabulary(
+    paragraphs: Iterable[str], config: VocabConfig, seed: int, turkish: bool = False
+) -> bytes:
+    """The content of spiece.model, from a seeded, bounded sample. `turkish` lowers I to ı."""
+    size = config.vocab_size
+    check_size(size)
+    characters = config.vocab_sample_characters or _SAMPLE_CHARACTERS_PER_PIECE * max(size, 4000)
+    sample = sample_lines(paragraphs, characters, seed)
+    lines = [normalize(line, config.do_lower_case, turkish) for line in sample]
+    log.info("Learning %s tokens from %s characters", f"{size:,}", f"{sum(map(len, lines)):,}")
+    model = io.BytesIO()
+    sentencepiece.set_random_generator_seed(seed)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=_without(lines, _rare_characters(lines, size)),
+        model_writer=model,
+        model_type=config.vocab_type,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        pad_id=0,
+        bos_id=1,
+        eos_id=2,
+        unk_id=3,
+        control_symbols=_CONTROL_PIECES,  # which never match in text
+        max_sentence_length=16 * _LONGEST_LINE,
+        num_threads=8,  # fixed, since sums depend on it
+        minloglevel=2,
+    )
+    learned = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).get_piece_size()
+    if learned < size:
+        log.warning(
+            "The text has only enough for %s tokens, so that is the vocabulary's size, not %s.",
+            f"{learned:,}", f"{size:,}",
+        )  # fmt: skip
+    return with_turkish_casing(model.getvalue()) if turkish else model.getvalue()
+
+
+def has_turkish_casing(language: str) -> bool:
+    """Whether I and İ are different letters, whose lower cases are ı and i."""
+    return re.split("[-_]", language.lower())[0] in ("tr", "tur", "az", "aze")
+
+
+def normalize(text: str, lower_case: bool, turkish: bool = False) -> str:
+    """NFC and single spaces, none at the end. The usual NFKC would rewrite ㅋㅋ, 10² and ①."""
+    text = unicodedata.normalize("NFC", text)
+    if lower_case and turkish:
+        for upper, lower in _TURKISH_LOWER.items():
+            text = text.replace(upper, lower)
+    if lower_case:  # tokenizers lowers a letter at a time, so it has no final sigma
+        text = text.replace("Σ", "σ").lower()
+    if text.isprintable() and "  " not in text and SPACE not in text:  # as most text is
+        return text.rstrip()
+    words = " ".join(text.replace(SPACE, " ").split())
+    return f" {words}" if words and text.startswith(" ") else words
+
+
+def _normalizer_steps(lower_case: bool, turkish: bool = False) -> list[dict[str, Any]]:
+    lowering: list[dict[str, Any]] = []
+    if lower_case and turkish:
+        for upper, lower in _TURKISH_LOWER.items():
+            lowering.append({"type": "Replace", "pattern": {"String": upper}, "content": lower})
+    if lower_case:
+        lowering.append({"type": "Lowercase"})
+    return [{"type": "NFC"}, *lowering, *_space_steps()]
+
+
+def _space_steps() -> list[dict[str, Any]]:
+    """A leading space stays: after `[MASK]`, it says that a new word begins."""
+    return [replacing(f"[{WHITE_SPACE}{SPACE}]+", " "), replacing(r" \z", "")]
 
 
 def with_turkish_casing(model: bytes) -> bytes:
@@ -66,6 +216,8 @@ def import_model(path: Path) -> bytes:
 
 
 class SentencePieceTokenizer(Tokenizer):
+    cleans = opens_with_space = True
+
     def __init__(self, model: bytes, lower_case: bool) -> None:
         self.model = model
         self.lower_case = lower_case
@@ -98,9 +250,7 @@ class SentencePieceTokenizer(Tokenizer):
         normal = [self.normalize(text) for text in texts]
         if not self._keeps_spaces:
             normal = [text.lstrip() for text in normal]
-        rows = self._processor.encode(normal, num_threads=1, return_type="numpy")
-        lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-        return Encoded(np.concatenate([np.zeros(0, np.int32), *rows], dtype=np.int32), lengths)
+        return Encoded.of(self._processor.encode(normal, num_threads=1, return_type="numpy"))
 
     @functools.cached_property
     def is_ordinary(self) -> np.ndarray:
@@ -114,10 +264,10 @@ def _spans_words(proto: Any) -> bool:
 
 def _tokenizer_json(proto: Any, special: dict[str, str], lower_case: bool) -> dict[str, Any]:
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
-    normalizers = normalizer_steps(lower_case, _is_turkish(proto))
+    normalizers = _normalizer_steps(lower_case, _is_turkish(proto))
     if rules := proto.normalizer_spec.precompiled_charsmap:
         encoded = base64.b64encode(rules).decode()
-        normalizers += [{"type": "Precompiled", "precompiled_charsmap": encoded}, *space_steps()]
+        normalizers += [{"type": "Precompiled", "precompiled_charsmap": encoded}, *_space_steps()]
     metaspace = {
         "type": "Metaspace",
         "replacement": SPACE,

@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from bertpre.config import BertConfig, Config, FinetuneConfig
-from bertpre.config.bert import PRESETS
+from bertpre.config import PRESETS, Config, FinetuneConfig
 from bertpre.config.hardware import Hardware
-from bertpre.config.resolve import Data, Facts, resolve
-from bertpre.config.setting import settings_of
+from bertpre.config.resolve import Facts
+from bertpre.config.schema import settings_of
 from bertpre.errors import UserError
 from tests.helpers import resolved
 

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-from bertpre.config.resolved import Vocabulary
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import Text
-from bertpre.vocab.spiece import SentencePieceTokenizer
-from bertpre.vocab.trainer import train_vocabulary
+from bertpre.vocab.spiece import SentencePieceTokenizer, train_vocabulary
 from tests.helpers import KOREAN, examples, random_text
 
 

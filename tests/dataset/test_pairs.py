@@ -4,8 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import HistGradientBoostingClassifier
 
-from bertpre.dataset import epochs
-from bertpre.dataset.epochs import Epochs
+from bertpre.dataset.packing import Epochs
 from tests.helpers import examples, random_text, text_of
 
 

@@ -3,8 +3,6 @@ import json
 import numpy as np
 import pytest
 
-from bertpre.corpus import splitting
-from bertpre.dataset import shards
 from bertpre.dataset.store import open_store
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, bertpre, read, refusal, succeeds
 

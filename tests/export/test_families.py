@@ -15,13 +15,11 @@ import torch
 import transformers
 
 import bertpre as api
-from bertpre.export.writing import write_export
-from bertpre.model import heads, loading
-from bertpre.model.encoder import Tokens
-from bertpre.pretrained.reading import open_model
-from bertpre.run.manifests import ExportManifest
+from bertpre.adapt import add_terms
+from bertpre.models.architecture import Tokens
+from bertpre.pretrained import open_model
+from bertpre.run import ExportManifest
 from bertpre.tasks import task_class, task_of
-from bertpre.vocab.extend import add_terms
 from tests.helpers import ENGLISH, KOREAN, ROOT, SAMPLE, records, refusal, succeeds
 
 FAMILIES = ["roberta", "xlm-roberta", "camembert", "distilbert", "electra"]

@@ -9,9 +9,8 @@ import transformers
 
 import bertpre as api
 from bertpre.export import huggingface
-from bertpre.model.encoder import Tokens
-from bertpre.model.loading import load_pretraining_model
-from bertpre.pretrained.reading import open_model
+from bertpre.models.architecture import Tokens
+from bertpre.pretrained import open_model
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, bertpre, last_weights, records, refusal, succeeds
 
 LINES = [line for line in (ENGLISH + KOREAN).splitlines() if line]

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -8,12 +10,11 @@ import pytest
 import torch
 import transformers
 
-from bertpre.pipeline import reporting
-from bertpre.pretrained.reading import open_model
-from bertpre.report import curves, page
+from bertpre.pretrained import open_model
+from bertpre.report.charts import charts_of, overlays_of
 from bertpre.report.history import read_history
 from bertpre.report.samples import _place_to_mask, sample
-from bertpre.run.folder import Run
+from bertpre.run import Run
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, records, refusal, succeeds
 
 MARKUP = "<script>alert(1)</script> \"'&amp; {{ 7*7 }}"
@@ -54,7 +55,7 @@ def test_a_run_ends_with_one_self_contained_page_that_opens_with_the_verdict(tra
 
 
 def test_the_curves_are_the_logged_metrics_with_their_baselines(trained):
-    charts = {x.title: x.lines for x in curves.charts_of(read_history(Run(trained)))}
+    charts = {x.title: x.lines for x in charts_of(read_history(Run(trained)))}
     assert read_history(Run(trained)).done == 1
     train, heldout, baseline = charts["Masked-LM loss"]
     assert train.y == [x["mlm_loss"] for x in records(trained, "train")]
@@ -64,6 +65,11 @@ def test_the_curves_are_the_logged_metrics_with_their_baselines(trained):
     )
     assert baseline.y == [records(trained, "eval")[0]["frequency_loss"]]
     assert charts["NSP loss"][-1].y == [pytest.approx(0.6931, abs=1e-4)]
+
+
+def test_matplotlib_is_imported_only_to_draw():
+    code = "import sys, bertpre.report.page; sys.exit('matplotlib' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
@@ -136,7 +142,7 @@ def test_runs_are_overlaid_by_tokens_and_by_time(trained, run, tmp_path):
     found = read(tmp_path / "both.html")
     assert "log_steps577" in found.text
     assert "cannot be compared" not in found.text
-    by_tokens, by_time, *_ = curves.overlays_of([read_history(Run(run))] * 2)
+    by_tokens, by_time, *_ = overlays_of([read_history(Run(run))] * 2)
     for chart, name in [(by_tokens, "tokens"), (by_time, "seconds")]:
         assert [line.x for line in chart.lines[:2]] == [[x[name] for x in records(run, "eval")]] * 2
 

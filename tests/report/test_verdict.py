@@ -6,6 +6,7 @@ import pytest
 
 from bertpre.config import Config, FinetuneConfig
 from bertpre.report.history import History
+from bertpre.report.samples import Samples
 from bertpre.report.verdict import judge, remarks
 
 
@@ -109,3 +110,131 @@ def test_a_distilled_model_is_ready_only_when_it_is_close_to_the_full_one(cosine
     config = Config().replace(num_train_steps=200, objective="distillation")
     run = History("run", config, training("distillation_loss", [0.2, 0.1]), heldout)
     assert advice in judge(run).advice
+
+
+def distillation(losses, **settings):
+    heldout = [
+        where(i) | {"distillation_loss": x, "teacher_cosine": 0.95} for i, x in enumerate(losses)
+    ]
+    config = Config().replace(objective="distillation", **{"num_train_steps": 300} | settings)
+    return History("run", config, training("distillation_loss", losses[1:]), heldout)
+
+
+@pytest.mark.parametrize(
+    ("losses", "state"),
+    [
+        ([0.3, 0.4], "early"),
+        ([0.3, 0.4, 0.35, 0.32], "worse"),
+        ([0.3, 0.1, 0.11, 0.12], "overfitting"),
+        ([0.3, 0.2, 0.1, 0.099], "level"),
+        ([0.3, 0.2, 0.1, 0.09], "learning"),
+    ],
+)
+def test_a_run_that_distils_is_judged_against_its_first_step(losses, state):
+    assert judge(distillation(losses)).state == state
+
+
+def ending_at(run, step, **more):
+    """The same run of two evaluations, with the second one at another step."""
+    train, last = ([records[-1] | {"step": step} | more] for records in (run.train, run.heldout))
+    return dataclasses.replace(run, train=train, heldout=[run.heldout[0], *last])
+
+
+@pytest.mark.parametrize("steps", [1, 3, 99])
+@pytest.mark.parametrize("losses", [[5.0, 4.9], [5.0, 5.0], [7.0, 7.0]])
+def test_a_few_steps_of_pretraining_are_too_short_to_judge(steps, losses):
+    for run in (
+        pretraining(losses, losses[1:], num_train_steps=steps),
+        distillation(losses, num_train_steps=steps),
+    ):
+        verdict = judge(ending_at(run, steps))
+        assert verdict.headline == "Too early to tell"
+        assert "too short to judge" in verdict.reason
+        assert verdict.advice.endswith("a larger --num_train_steps.")
+        assert "ready" not in verdict.advice
+        assert "1 steps" not in verdict.reason
+
+
+def finished(scores, results, task="classification", name="accuracy", **settings):
+    """A fine-tuning run whose commonest label is on 70% of the rows."""
+    counts = {"a": 70, "b": 30}
+    classes = {"per_class": {label: {"support": count} for label, count in counts.items()}}
+    classes["confusion_matrix"] = [[[30, 0], [0, 70]], [[70, 0], [0, 30]]]
+    heldout = [where(i) | classes | {name: x, "loss": 1 - x} for i, x in enumerate(scores)]
+    step = heldout[-1]["step"]
+    config = FinetuneConfig().replace(task=task, **settings or {"num_train_steps": step})
+    results = {"step": step, name: scores[-1], "eval_rows": 100} | results
+    train = training("loss", [1 - x for x in scores[1:]])
+    return History("run", config, train, heldout, best_step=step, results=results)
+
+
+def tfidf(accuracy, lead):
+    comparison = {"metric": "accuracy", "difference": lead, "interval": [lead - 0.05, lead + 0.05]}
+    return {"baseline": {"name": "TF-IDF", "accuracy": accuracy} | comparison}
+
+
+@pytest.mark.parametrize("logged", [0.927, 0.3])
+@pytest.mark.parametrize("exported", [None, "first", "student"])
+def test_the_exported_model_has_only_the_score_with_its_fitted_thresholds(exported, logged):
+    results = {"macro_f1": 0.99, "intervals": {"macro_f1": [0.98, 1.0]}, "mistakes": []}
+    scores = [0.1, logged]
+    if exported:
+        stages = {stage: {"macro_f1": 0.8} for stage in ("first", "teacher", "student")}
+        stages[exported] = {"macro_f1": logged}
+        results["self_training"] = stages | {"exported": exported, "texts": 500}
+        scores = [0.1, stages["first"]["macro_f1"]]
+    run = finished(scores, results, "multi_label", "macro_f1")
+    assert judge(run).state in ("learning", "level")
+    assert "has macro-F1 99.0%" in judge(run).reason
+    whole = page.run_page(run, [], page.Corpus([], []), Samples([], []))
+    for html in (whole, page.comparison_page([run, run], [])):
+        assert "macro-F1 99.0%" in html
+        assert f"{logged:.1%}" not in html
+        assert f"{logged:.3f}" not in html
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "lead", "state"), [(0.7, -0.2, "early"), (0.8, -0.1, "behind"), (0.9, 0, "early")]
+)
+def test_a_run_that_the_clock_cut_short_is_told_so(accuracy, lead, state):
+    run = finished([0.3, accuracy], tfidf(0.9, lead), max_minutes=0.1, num_train_epochs=3)
+    verdict = judge(ending_at(run, 6, epoch=0.04))
+    assert verdict.state == state
+    assert verdict.advice.startswith("--max_minutes ended training at step 6, after 4% of an")
+    assert "same command with a larger" in verdict.advice
+    assert "columns" not in verdict.advice
+
+
+@pytest.mark.parametrize(("epoch", "steps"), [(2.0, 1000), (0.04, 6)])
+def test_the_clock_is_not_blamed_after_whole_epochs_or_the_last_step(epoch, steps):
+    run = finished([0.3, 0.7], {}, max_minutes=5, num_train_steps=steps)
+    verdict = judge(ending_at(run, 6, epoch=epoch))
+    assert verdict.state == "guessing"
+    assert verdict.advice.startswith("Check that the text and label columns")
+
+
+@pytest.mark.parametrize(
+    ("lead", "state", "advice"),
+    [
+        (-0.1, "behind", "TF-IDF is the better choice. In a new run, give more text as --unl"),
+        (0.01, "learning", "TF-IDF would serve as well"),
+        (0.1, "learning", "ready for `bertpre predict`"),
+    ],
+)
+def test_the_majority_class_and_tfidf_are_each_called_by_name(lead, state, advice):
+    verdict = judge(finished([0.3, 0.85], tfidf(0.85 - lead, lead)))
+    assert (verdict.state, advice in verdict.advice) == (state, True)
+    assert "the majority-class baseline has accuracy 70.0%" in verdict.reason
+    assert f"TF-IDF has accuracy {0.85 - lead:.1%}" in verdict.reason
+    assert f"{verdict.reason} {verdict.advice}".count("baseline") == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "state", "advice"),
+    [(0.5, "learning", "ready for `bertpre embed`."), (0.82, "worse", "The starting model is")],
+)
+def test_an_embedding_model_is_judged_against_the_one_it_started_from(start, state, advice):
+    results = {"starting_model": {"ndcg_at_10": start}}
+    verdict = judge(finished([start, 0.8], results, "embedding", "ndcg_at_10"))
+    assert (verdict.state, advice in verdict.advice) == (state, True)
+    assert "--pooling" not in verdict.advice

@@ -3,12 +3,11 @@ import pytest
 import torch
 import transformers
 
-from bertpre.dataset.examples import PackedExamples
-from bertpre.dataset.sequences import Encoding
-from bertpre.model.encoder import Tokens
-from bertpre.pretrained.reading import open_model
-from bertpre.run.manifests import TaskSpec
-from bertpre.tasks.embedding import Embedding
+from bertpre.dataset.sequences import Encoding, PackedExamples
+from bertpre.models.architecture import Tokens
+from bertpre.pretrained import open_model
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks.search import Embedding
 
 TRIPLETS = [
     (

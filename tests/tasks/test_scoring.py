@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from bertpre.run.manifests import TaskSpec
-from bertpre.tasks import calibration, scoring, task_class
-from bertpre.tasks.multi_label import as_targets
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks import task_class
+from bertpre.tasks.classification import as_targets
 
 RNG = np.random.default_rng(0)
 LOGITS = 2 * RNG.normal(size=(4000, 3))
@@ -67,9 +67,8 @@ def test_tfidf_learns_a_word_in_a_script_without_spaces(name):
 
 
 def test_a_feature_weighs_the_root_of_what_it_says_about_the_label():
-    from scipy import sparse, stats
-
     from bertpre.tasks.information import ByInformation
+    from scipy import sparse, stats
 
     features = RNG.random((40, 6)) * (RNG.random((40, 6)) < 0.4)
     labels = np.array([0, 2, 2, 5] * 10)

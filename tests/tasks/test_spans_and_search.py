@@ -8,18 +8,20 @@ from hypothesis import strategies as st
 from seqeval.metrics import f1_score
 
 from bertpre.config import ReadingConfig
-from bertpre.dataset.questions import Answer, Question
-from bertpre.dataset.search import SearchSet
-from bertpre.dataset.spans import Sentence, Span, TaggedText, from_sentences
-from bertpre.dataset.tagged import read_tagged
-from bertpre.tasks.answer_scores import score_answer
-from bertpre.tasks.answers import WindowLogits, answer_positions, best_answer
-from bertpre.tasks.crf import crf_baseline
-from bertpre.tasks.ranking import bm25_scorer, cosine_scorer, ndcg_at_10
-from bertpre.tasks.tag_scores import tag_scores
-from bertpre.tasks.tags import TagSet
-from bertpre.tasks.trimming import learn_trims
-from bertpre.vocab.offsets import Tokens, windows
+from bertpre.models.architecture import Tokens
+from bertpre.tasks.answering import (
+    Answer,
+    Question,
+    WindowLogits,
+    answer_positions,
+    best_answer,
+    score_answer,
+)
+from bertpre.tasks.search import bm25_scorer, cosine_scorer
+from bertpre.tasks.search_files import SearchSet
+from bertpre.tasks.tagged_files import Span, TaggedText, read_tagged
+from bertpre.tasks.tagging import TagSet, crf_baseline
+from bertpre.vocab.offsets import learn_trims
 from tests.helpers import ROOT
 
 LABELS = ["O", "B-X", "I-X", "B-Y", "I-Y"]

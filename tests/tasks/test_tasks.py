@@ -7,11 +7,10 @@ from sklearn import metrics
 from torch.nn import functional
 
 from bertpre.config import ReadingConfig
-from bertpre.dataset import table
-from bertpre.dataset.examples import Buckets
+from bertpre.dataset.sequences import Buckets
 from bertpre.errors import UserError
-from bertpre.run.manifests import TaskSpec
-from bertpre.tasks import claimed_task, guess_task, inputs, task_class
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks import guess_task, task_class
 
 RNG = np.random.default_rng(0)
 LOGITS, CLASSES = RNG.normal(size=(60, 3)), RNG.choice(3, 60, p=[0.6, 0.3, 0.1])

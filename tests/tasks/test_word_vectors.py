@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from bertpre.dataset.labelled import Labelled
-from bertpre.run.manifests import TaskSpec
-from bertpre.tasks import task_class, word_vectors
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks import task_class
+from bertpre.tasks.base import Labelled
 from bertpre.vocab.files import read_tokenizer
 
 

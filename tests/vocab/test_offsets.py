@@ -3,11 +3,9 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from bertpre.corpus.sentences import clean
+from bertpre.read.text import clean, split_words
+from bertpre.vocab import Tokenizer
 from bertpre.vocab.files import read_tokenizer
-from bertpre.vocab.offsets import tokenize, tokenize_words, windows
-from bertpre.vocab.tokenizer import Tokenizer
-from bertpre.vocab.words import split_words
 from tests.helpers import ENGLISH, ROOT
 
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]

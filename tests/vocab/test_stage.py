@@ -5,7 +5,7 @@ import json
 import pytest
 import tokenizers
 
-from bertpre.vocab.extend import add_terms
+from bertpre.adapt import add_terms
 from bertpre.vocab.files import read_tokenizer
 from bertpre.vocab.spiece import SentencePieceTokenizer
 from tests.helpers import refusal, succeeds

@@ -7,12 +7,15 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertpre.config.resolved import Vocabulary
+from bertpre.adapt import add_terms
 from bertpre.errors import UserError
-from bertpre.vocab.extend import add_terms, old_spellings
 from bertpre.vocab.files import check_same_ids, read_tokenizer
-from bertpre.vocab.spiece import SentencePieceTokenizer, import_model
-from bertpre.vocab.trainer import sample_lines, train_vocabulary
+from bertpre.vocab.spiece import (
+    SentencePieceTokenizer,
+    import_model,
+    sample_lines,
+    train_vocabulary,
+)
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, refusal, succeeds
 
 LINES = [line for line in (ENGLISH + KOREAN).splitlines() if line]

@@ -1,0 +1,290 @@
+"""Fits a trained model to a new run: fewer layers, more or other tokens, a length, a head.
+
+It also says before training how well that model suits the budget and the text.
+"""
+
+import dataclasses
+import itertools
+import json
+import logging
+import math
+import re
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2 as schema
+
+from bertpre.config import Budget
+from bertpre.config.hardware import Hardware, Workload
+from bertpre.models.architecture import Architecture, Shapes, Weights
+from bertpre.models.bert_init import classic_weights
+from bertpre.pretrained import PretrainedModel
+from bertpre.read.text import UNSPACED
+from bertpre.vocab import SPACE, Tokenizer
+from bertpre.vocab.spiece import SentencePieceTokenizer
+
+log = logging.getLogger(__name__)
+
+
+SAMPLED_TEXTS = 500
+_FEWEST_STEPS, _MANY_MINUTES = 200, 120
+# Of UTF-8, which compares across scripts. A vocabulary made for the text gives about 4.
+_FEWEST_BYTES_PER_TOKEN, _MOST_UNKNOWN = 2.5, 0.02
+_USUAL_VOCABULARY, _LARGE_VOCABULARY = 16384, 100_000
+# Other terms must not match inside longer words. Korean ones have particles attached.
+_JOINS_ON = re.compile(f"[가-힣{UNSPACED}]")
+# A token from inside a word is spelled after one of these letters, or the old tokenizer would take
+# it for a word's start. They are of several scripts, so that one of them does not merge with it.
+_ANCHORS = "qжωx7"
+
+
+def spread_layers(count: int, total: int) -> list[int]:
+    """From the first to the last, whose output is what pooling and the heads know: 0, 2, 5 of 6."""
+    return [index * (total - 1) // max(1, count - 1) for index in range(count)]
+
+
+def cut(model: PretrainedModel, count: int, spreads: bool) -> PretrainedModel:
+    """Keeps `count` layers: the first ones or, with `spreads`, some from the whole stack."""
+    total, prefix = model.architecture.num_hidden_layers, model.architecture.layer_prefix
+    if count == total:
+        return model
+    kept = spread_layers(count, total) if spreads else list(range(count))
+    log.info("Keeping layers %s of the %d in %s.", ", ".join(map(str, kept)), total, model.name)
+    weights: Weights = {}
+    for name, array in model.weights.items():
+        if not (match := re.fullmatch(rf"{re.escape(prefix)}(\d+)\.(.+)", name)):
+            weights[name] = array
+        elif int(match[1]) in kept:
+            weights[f"{prefix}{kept.index(int(match[1]))}.{match[2]}"] = array
+    shallow = dataclasses.replace(model.architecture, num_hidden_layers=count)
+    return dataclasses.replace(model, architecture=shallow, read_weights=weights.copy)
+
+
+def continued_weights(
+    start: PretrainedModel,
+    model: Architecture,
+    shapes: Shapes,
+    tokenizer: Tokenizer,
+    seed: int,
+    unread: Collection[str] = (),
+) -> Weights:
+    """What `start` has, but for a task's head, fitted to the model's tables. The rest is new.
+
+    `unread` are weights that the model holds only for transformers' sake.
+    """
+    own = model.encoder_shapes() | model.pooler_shapes() | model.pretraining_shapes()
+    kept = {name: start.weights[name] for name in shapes if name in own and name in start.weights}
+    _fit_tables(kept, start, model, tokenizer)
+    missing = start.missing(kept, shapes)
+    if named := [name for name in missing if name not in unread]:
+        log.info("Not in %s, so freshly initialised: %s", start.name, start.layers_of(named))
+    fresh = {name: shapes[name] for name in missing}
+    return kept | classic_weights(fresh, model.initializer_range, seed)
+
+
+def _fit_tables(
+    weights: Weights, start: PretrainedModel, model: Architecture, tokenizer: Tokenizer
+) -> None:
+    known = len(start.tokenizer)
+    kept = known if extends(tokenizer, start.tokenizer) else 0
+    if kept and start.architecture.vocab_size > known:
+        log.info(
+            "Leaving out %d embeddings that no token uses.", start.architecture.vocab_size - known
+        )
+    spelled = [
+        ids or [start.tokenizer.special.unk] for ids in spellings(start.tokenizer, tokenizer)[kept:]
+    ]
+    for name in weights.keys() & {model.token_table, model.output_bias}:
+        added = [weights[name][ids].mean(axis=0, keepdims=True) for ids in spelled]
+        weights[name] = np.concatenate([weights[name][:kept], *added])
+    rows, name = model.max_position_embeddings, model.position_table or ""
+    if (table := weights.get(name)) is not None and len(table) != rows:
+        log.info("Resizing the position table from %d rows to %d.", len(table), rows)
+        # Copies keep what the model knows of near neighbours (Beltagy et al. 2020).
+        weights[name] = np.resize(table[: start.max_length], (rows, table.shape[1]))
+
+
+def warn_if_too_large(
+    name: str, step: Workload, budget: Budget, steps_in_epoch: float, hardware: Hardware
+) -> None:
+    """Too large means few steps in the minutes given or, with none given, hours of training."""
+    model, speed = step.model, hardware.steps_per_minute(step)
+    wanted, possible = budget.last_step(steps_in_epoch), budget.minutes * speed
+    if possible < min(wanted, _FEWEST_STEPS, 3 * steps_in_epoch):
+        problem = (
+            f"is large for --max_minutes={budget.minutes:g}, which allows about "
+            f"{math.ceil(possible):,} steps here ({possible / steps_in_epoch:.2g} epochs)"
+        )
+        fixes = ["give it more minutes"]
+    elif math.isinf(budget.minutes) and wanted / speed > _MANY_MINUTES:
+        problem = f"needs about {wanted / speed / 60:,.0f} hours here for {wanted:,.0f} steps"
+        fixes = ["set --max_minutes"]
+    else:
+        return
+    if model.num_hidden_layers > 4:
+        fewer = max(3, model.num_hidden_layers // 3)
+        fixes.append(f"keep fewer layers with --num_hidden_layers={fewer}")
+    if model.vocab_size > _LARGE_VOCABULARY:
+        fixes.append(
+            f"shrink its token table with `bertpre pretrain --vocab_size={_USUAL_VOCABULARY}`"
+        )
+    log.warning(
+        "%s %s. You can %s, or start from a smaller model.", name, problem, ", ".join(fixes)
+    )
+
+
+def warn_if_split_badly(
+    start: PretrainedModel, texts: Sequence[str], is_finetuning: bool = False
+) -> None:
+    ids = start.tokenizer.encode_texts(texts).ids
+    if not len(ids):
+        return
+    bytes_per_token = sum(len(text.encode(errors="replace")) + 1 for text in texts) / len(ids)
+    if (unknown := (ids == start.tokenizer.special.unk).mean()) > _MOST_UNKNOWN:
+        problem = f"{unknown:.0%} of the tokens are unknown to it"
+        fix = "Start from a model that knows this language, such as a multilingual one."
+    elif bytes_per_token < _FEWEST_BYTES_PER_TOKEN:
+        problem = (
+            f"{_tokens_per_word(start.tokenizer, texts):.1f} tokens a word and "
+            f"{bytes_per_token:.1f} bytes a token, where 4 bytes are usual"
+        )
+        flags = f"--vocab_size={_USUAL_VOCABULARY}"
+        if is_finetuning:
+            flags = f"`bertpre pretrain --init_checkpoint={start.name} {flags}` first"
+        fix = f"Learn a vocabulary for it with {flags}, or start from a model of this language."
+    else:
+        return
+    log.warning("%s splits this text badly: %s. %s", start.name, problem, fix)
+
+
+def announce_change(
+    start: PretrainedModel, model: Architecture, tokenizer: Tokenizer, texts: Sequence[str]
+) -> None:
+    """What a cut or a new vocabulary changes. The speed is that of the layers' arithmetic."""
+    before, after = (_tokens_per_word(x, texts) for x in (start.tokenizer, tokenizer))
+    speedup = before * start.architecture.num_hidden_layers / (after * model.num_hidden_layers)
+    old = start.architecture
+    log.info(
+        "From %s to this model: %d to %d layers, %s to %s tokens in the vocabulary, %s to %s "
+        "parameters in the encoder, and %.2f to %.2f tokens a word. By its arithmetic, it reads "
+        "this text %.1f times as fast.",
+        start.name, old.num_hidden_layers, model.num_hidden_layers, f"{len(start.tokenizer):,}",
+        f"{len(tokenizer):,}", f"{old.encoder_parameters:,}", f"{model.encoder_parameters:,}",
+        before, after, speedup,
+    )  # fmt: skip
+
+
+def _tokens_per_word(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
+    words = sum(len(text.split()) for text in texts)
+    return max(1, len(tokenizer.encode_texts(texts).ids)) / max(1, words)
+
+
+def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
+    distinct = list(dict.fromkeys(terms))
+    new = [term for term in distinct if not _is_one_piece(tokenizer, term)]
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        extended: Tokenizer = _with_pieces(tokenizer, new)
+    else:
+        engine = tokenizers.Tokenizer.from_str(_without_gaps(tokenizer))
+        lstrip = tokenizer.is_byte_level  # or the space before a term would be a token too
+        engine.add_tokens(
+            [
+                tokenizers.AddedToken(x, single_word=not _JOINS_ON.search(x), lstrip=lstrip)
+                for x in new
+            ]
+        )
+        extended = Tokenizer(engine.to_str(), [tokenizer.tokens[i] for i in tokenizer.special])
+    log.info("Added %d terms; %d were single tokens already.", len(new), len(distinct) - len(new))
+    if split := [term for term in new if not _is_one_piece(extended, term)]:
+        log.warning("%d terms still take several tokens, such as %r.", len(split), split[0])
+    return extended
+
+
+def _old_spellings(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
+    """For each added id, the old ids that spell it."""
+    texts = [piece.replace(SPACE, " ") for piece in extended.tokens[len(old) :]]
+    return [old.encode_corpus([text]).ids.tolist() or [old.special.unk] for text in texts]
+
+
+def _without_gaps(tokenizer: Tokenizer) -> str:
+    """tokenizer.json with a reserved token for each id that has none.
+
+    A line that repeats in vocab.txt leaves such a gap. tokenizers numbers new tokens from the
+    count of the old ones, so the first would take the id of the last word.
+    """
+    spec = json.loads(tokenizer.spec)
+    vocab = spec["model"]["vocab"]
+    if isinstance(vocab, dict):  # a unigram model has a list, which has no gaps
+        taken = set(vocab.values())
+        names = (name for n in itertools.count() if (name := f"[unused{n}]") not in vocab)
+        for gap in sorted(set(range(max(taken))) - taken):
+            vocab[next(names)] = gap
+    return json.dumps(spec)
+
+
+def _is_one_piece(tokenizer: Tokenizer, term: str) -> bool:
+    ids = tokenizer.encode_corpus([f" {term}"]).ids
+    return len(ids) == 1 and ids[0] != tokenizer.special.unk
+
+
+def _with_pieces(tokenizer: SentencePieceTokenizer, terms: list[str]) -> SentencePieceTokenizer:
+    """Real pieces, so that SentencePiece and tokenizer.json go on agreeing."""
+    proto = schema.ModelProto.FromString(tokenizer.model)
+    scores = {piece.piece: piece.score for piece in proto.pieces}
+    lowest = min(scores.values())
+
+    def add(piece: str, score: float) -> None:
+        if piece not in scores:
+            scores[piece] = proto.pieces.add(piece=piece, score=score).score
+
+    for term in terms:
+        whole = tokenizer.normalize(f" {term}").replace(" ", SPACE)
+        for character in whole:  # one that was spelled in bytes could join nothing
+            add(character, lowest)
+        if proto.trainer_spec.model_type == schema.TrainerSpec.UNIGRAM:
+            add(whole, lowest / 2)  # as likely as a common word, which beats two pieces or more
+            continue
+        # BPE reaches a piece only by merging two others, so each step is a piece too.
+        so_far = SentencePieceTokenizer(proto.SerializeToString(), tokenizer.lower_case)
+        parts = [so_far.tokens[i] for i in so_far.encode_corpus([f" {term}"]).ids]
+        for count in range(2, len(parts) + 1):
+            add("".join(parts[:count]), lowest := lowest - 1)
+    return SentencePieceTokenizer(proto.SerializeToString(), tokenizer.lower_case)
+
+
+def extends(new: Tokenizer, old: Tokenizer) -> bool:
+    """Whether every old id keeps its token. An id that had none may have gained one."""
+    pairs = zip(old.tokens, new.tokens, strict=False)
+    return len(new) >= len(old) and all(before in ("", after) for before, after in pairs)
+
+
+def spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
+    """For each new id, the old ids that spell it. There may be none: WordPiece has no space."""
+    if extends(new, old):
+        return [[index] for index in range(len(old))] + _old_spellings(old, new)
+    texts = [token.replace(SPACE, " ") for token in new.tokens]
+    is_text = new.is_ordinary.copy()
+    for index in np.flatnonzero(new.is_byte).tolist():  # as `<0x41>`; past ASCII, no character
+        byte = int(new.tokens[index][3:5], 16)
+        texts[index], is_text[index] = chr(byte), byte < 0x80
+    found = _encode(old, texts)
+    inner = [at for at in np.flatnonzero(is_text).tolist() if not texts[at].startswith(" ")]
+    for anchor in _ANCHORS:
+        (first,) = _encode(old, [f" {anchor}"])
+        rows, left = _encode(old, [f" {anchor}{texts[index]}" for index in inner]), []
+        for index, ids in zip(inner, rows, strict=True):
+            if ids[: len(first)] == first and old.special.unk not in ids:
+                found[index] = ids[len(first) :]
+            else:
+                left.append(index)
+        inner = left
+    for index in np.flatnonzero(~is_text).tolist():
+        found[index] = [old.special.unk]
+    for index, old_index in zip(new.special, old.special, strict=True):
+        found[index] = [old_index]
+    return found
+
+
+def _encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    return [row.tolist() for row in tokenizer.encode_corpus(texts).rows()]

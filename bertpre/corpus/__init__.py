@@ -1,1 +1,0 @@
-"""Files to documents to sentences. Nothing here imports TensorFlow."""

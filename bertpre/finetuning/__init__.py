@@ -1,0 +1,333 @@
+"""A fine-tuning run: a first model, perhaps a student of it, then results.json and the export."""
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import tensorflow as tf
+
+from bertpre import export, migrate, stage, storage
+from bertpre.adapt import (
+    SAMPLED_TEXTS,
+    continued_weights,
+    cut,
+    warn_if_split_badly,
+    warn_if_too_large,
+)
+from bertpre.config import FinetuneConfig
+from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning
+from bertpre.dataset.sequences import Buckets, Examples, TaskBatch, batches_by_length
+from bertpre.errors import UserError
+from bertpre.finetuning import self_training
+from bertpre.finetuning.data import TaskData, read_data
+from bertpre.finetuning.results import Judge
+from bertpre.models.architecture import Shapes, Weights
+from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
+from bertpre.plan import Plan
+from bertpre.progress import collected_warnings
+from bertpre.run import Outcome, Result, Run
+from bertpre.run.checkpoints import FinetuningManifest
+from bertpre.run.metrics import read_records
+from bertpre.runner import Runner
+from bertpre.tasks.base import Metrics
+from bertpre.train.devices import Devices
+from bertpre.train.optimizers import Tensors
+from bertpre.train.step import Objective
+from bertpre.vocab.files import save_vocabulary, vocabulary_hash
+
+log = logging.getLogger(__name__)
+
+_START = "model.safetensors"
+_ROWS_FOR_THE_LOSS, _ROWS_AT_ONCE = 128, 32
+_MOST_LOGGED_LABELS = 100  # past it, a confusion matrix would swell every checkpoint
+
+
+class TaskObjective(Objective):
+    """Presents any labelled task to the trainer."""
+
+    metrics = ("loss",)
+
+    def __init__(
+        self,
+        resolved: Resolved[FinetuneConfig],
+        devices: Devices,
+        data: TaskData,
+        examples: Examples,
+    ) -> None:
+        task, model, config = data.task, resolved.model, resolved.config.training
+        self._task, self._model, self._data, self._examples = task, model, data, examples
+        self.loss_weights, self.score_name = {"loss": 1.0}, task.score_name
+        self.higher_is_better, self.couples_examples = task.higher_is_better, task.couples_examples
+        shape_cost = resolved.hardware.shape_cost(resolved.step)
+        self._buckets = Buckets(
+            examples.sizes, config.train_batch_size, config.random_seed, shape_cost
+        )
+        self.steps_in_epoch = self._buckets.steps_in_epoch
+
+        # transformers' classes may have a pooler that they never read.
+        shapes = model.encoder_shapes() | model.pooler_shapes() | task.head.shapes(model)
+        with devices.strategy.scope():
+            self.network = Network(shapes, devices.precision, resolved.step.recompute)
+            self.network.choose_rows(model.token_table, examples.sequences.used_ids())
+        forward = self.network.function(lambda ops, x: task.head(ops, model, x), compiled=False)
+        self._runner = Runner(lambda *_: forward, data.encoding, config.eval_batch_size)
+
+    def batch(self, step: int, first: int, count: int) -> TaskBatch:
+        indexes, size = self._buckets(step)
+        return self._examples.batch(indexes[first : first + count], size)
+
+    def outputs(self, batch: TaskBatch, key: Key) -> tf.Tensor:
+        ops = TensorFlowOps(self.network, key)
+        return self._task.outputs(ops, self._model, batch, self._examples.texts)
+
+    def losses(self, outputs: tf.Tensor, batch: TaskBatch) -> tf.Tensor:
+        """[batch]"""
+        return self._task.loss(outputs, batch.targets) * _are_real(batch)
+
+    def sums(self, batch: TaskBatch, key: Key, step: tf.Tensor) -> Tensors:
+        return {"loss": tf.reduce_sum(self.losses(self.outputs(batch, key), batch))}
+
+    def counts(self, batch: TaskBatch) -> Tensors:
+        return {"loss": tf.reduce_sum(_are_real(batch) * self._task.example_weights(batch.targets))}
+
+    def evaluate(self) -> dict[str, Any]:
+        task, heldout = self._task, self._data.heldout
+        predictions = task.predict_labelled(self._runner, heldout)
+        metrics = task.metrics(predictions, heldout.targets)
+        metrics.pop("calibration_error", None)  # only the calibrated model's matters
+        if len(task.labels) > _MOST_LOGGED_LABELS:
+            metrics.pop("confusion_matrix", None)
+        loss = task.heldout_loss(predictions, heldout.targets)
+        return {"loss": self._loss_of_a_sample() if loss is None else loss, **metrics}
+
+    @functools.cached_property
+    def _sample(self) -> Examples:
+        heldout = self._data.heldout
+        rows = np.linspace(0, len(heldout) - 1, min(len(heldout), _ROWS_FOR_THE_LOSS), dtype=int)
+        return self._task.examples(heldout.take(rows), self._data.encoding)
+
+    def _loss_of_a_sample(self) -> float:
+        examples, ops, total = self._sample, TensorFlowOps(self.network), np.zeros(2)
+        for rows in batches_by_length(
+            np.arange(len(examples)), examples.sizes, lambda _: _ROWS_AT_ONCE
+        ):
+            batch = examples.batch(rows, int(examples.sizes[rows].max()))
+            outputs = self._task.outputs(ops, self._model, batch, examples.texts)
+            total += [tf.reduce_sum(self.losses(outputs, batch)), self.counts(batch)["loss"]]
+        return float(total[0] / max(total[1], 1))
+
+
+def _are_real(batch: TaskBatch) -> tf.Tensor:
+    """[batch] 0 for an empty example, which fills a batch up."""
+    return tf.cast(batch.sequence_ids[:, 0, 0], tf.float32)
+
+
+def finetune(plan: Plan[FinetuneConfig]) -> Result:
+    """Each stage is skipped if it is done.
+
+    Every worker trains. The chief alone decides, labels and scores, and the others wait.
+    """
+    run = plan.run
+    with stage.on_devices(plan) as devices:
+        with collected_warnings() as warnings:
+            job = _Job(plan, devices)
+        self_trains = job.may_self_train
+        if self_trains and not job.is_teaching():
+            job.train_first_model(self_training.FIRST_STAGE_FRACTION, "First model")
+            self_trains = bool(devices.from_chief(devices.is_chief and job.wants_student()))
+        if self_trains:
+            job.train_student()
+        else:
+            job.train_first_model(1.0, "Training")  # it has all of the time
+
+        if not devices.is_chief:
+            best = run.own_checkpoint().state
+            return Result(run.path, None, best.step, best.evaluation)
+        if job.has_trained or not (results := run.current_results()):
+            results = job.write_results(self_trains, warnings)
+        else:
+            stage.say_finished(run.own_checkpoint("last").state)
+        stage.complete_folder(run, job.resolved.config)
+        return Result(run.path, export.when_done(run), run.checkpoint().state.step, results)
+
+
+class _Job:
+    """The stages, and what they share."""
+
+    def __init__(self, plan: Plan[FinetuneConfig], devices: Devices) -> None:
+        assert plan.start  # the base model or, for a run that resumes, its own checkpoint
+        self._run, self._devices, self._start = plan.run, devices, plan.start
+        self._data = data = read_data(plan, plan.start, keeps_copies=devices.is_chief)
+        task, self.has_trained = data.task, False
+        self._examples = task.examples(data.train.take(data.first_rows), data.encoding)
+
+        # What the files showed is stored with the settings, so a resumed run need not guess.
+        shown = {"task": task.spec.task, "loss": task.loss_name, **task.column_settings()}
+        config = plan.config.with_derived(
+            {k: v for k, v in shown.items() if k not in plan.asked.given()}
+        )
+        sizes = self._examples.sizes
+        usual, longest = (self._examples.tokens(math.ceil(x)) for x in (sizes.mean(), sizes.max()))
+        size = DataSize(len(plan.start.tokenizer), len(sizes) * usual, len(sizes), longest)
+        facts = plan.facts(devices.hardware())
+        self.resolved = resolve_finetuning(config, size, task.recipe(plan.start), facts)
+        self._judge = Judge(self.resolved, data)
+
+        earlier = Outcome.read(plan.run.outcome_file)
+        self.may_self_train = data.may_self_train and (not earlier or earlier.self_trains)
+        if config.finetuning.unlabeled_file and not self.may_self_train:
+            log.warning(
+                "This run has one stage, so --unlabeled_file is not read. See --self_training."
+            )
+        if not plan.resumes:
+            self._check_before_training(usual)
+        devices.keep(self.resolved.replicas)
+
+    def _check_before_training(self, usual_length: int) -> None:
+        """What only a later stage reads is better refused now."""
+        start, data, resolved = self._start, self._data, self.resolved
+        asked, budget = resolved.config.finetuning, resolved.config.training.budget
+        if asked.teacher:
+            self_training.open_teacher(asked.teacher, data.task)
+        if asked.unlabeled_file and self.may_self_train:
+            corpus = self_training.Unlabelled(asked.unlabeled_file, data.task.spec.text_columns)
+            next(corpus.passages(), None)
+        rows = range(0, len(data.train), math.ceil(len(data.train) / SAMPLED_TEXTS))
+        texts = [" ".join(column[row] for column in data.train.texts) for row in rows]
+        warn_if_split_badly(start, texts, is_finetuning=True)
+        step = resolved.step._replace(length=usual_length)
+        steps_in_epoch = math.ceil(len(self._examples) / step.batch_size)
+        warn_if_too_large(start.name, step, budget, steps_in_epoch, resolved.hardware)
+
+    def is_teaching(self) -> bool:
+        """More minutes go to a student that has begun. More steps or epochs start it afresh."""
+        outcome, given = self._run.outcome, self.resolved.config.given()
+        has_length = given.keys() & {"num_train_steps", "num_train_epochs"}
+        return bool(
+            self._devices.from_chief(bool(outcome and outcome.self_trains and not has_length))
+        )
+
+    def train_first_model(self, share_of_minutes: float, label: str) -> None:
+        def initial_weights(shapes: Shapes) -> Weights:
+            task, model, seed = (
+                self._data.task,
+                resolved.model,
+                resolved.config.training.random_seed,
+            )
+            # A new head learns to read the first layers.
+            start = cut(self._start, model.num_hidden_layers, spreads=not task.has_new_head)
+            unread = shapes.keys() - task.head.shapes(model).keys()
+            weights = continued_weights(start, model, shapes, start.tokenizer, seed, unread)
+            if self.may_self_train and self._devices.is_chief:
+                with storage.new_folder(self._run.start) as folder:
+                    safetensors.numpy.save_file(weights, folder / _START)
+            return weights
+
+        resolved = dataclasses.replace(self.resolved, share_of_minutes=share_of_minutes)
+        self._train(self._run, resolved, self._examples, initial_weights, label)
+
+    def wants_student(self) -> bool:
+        run, asked = self._run, self.resolved.config.finetuning
+        if outcome := run.outcome:
+            return outcome.self_trains
+        is_asked_for = bool(asked.self_training or asked.unlabeled_file)
+        self_trains = is_asked_for or self_training.is_worthwhile(self._judge, self._data, run)
+        Outcome(run.own_checkpoint("last").weights_sha256, self_trains).write(run.outcome_file)
+        if not self_trains:
+            storage.remove_folder(run.start)
+        return self_trains
+
+    def train_student(self) -> None:
+        run, data = self._run, self._data
+        if self._devices.is_chief:
+            usual = self._examples.sequences.lengths.sum() / len(self._examples)
+            self_training.write_lesson(run, self.resolved, data, self._judge, usual)
+        self._devices.wait_for_all()
+        lesson = self_training.read_lesson(run.student.labels)
+        examples = self_training.student_examples(lesson, data)
+        resolved = self_training.resolve_student(self.resolved, lesson, examples)
+        self._train(run.student, resolved, examples, self._kept_weights, "Student")
+
+    def _kept_weights(self, shapes: Shapes) -> Weights:
+        try:
+            return safetensors.numpy.load_file(self._run.start / _START)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(
+                f"{self._run.start / _START}, which the student starts from, cannot be read "
+                f"({error}). Restore it, or use a new --output_dir."
+            ) from None
+
+    def _train(
+        self,
+        run: Run,
+        resolved: Resolved[FinetuneConfig],
+        examples: Examples,
+        initial_weights: Callable[[Shapes], Weights],
+        label: str,
+    ) -> None:
+        data, devices, config = self._data, self._devices, resolved.config
+        checkpoint = stage.checkpoint_to_resume(run, devices)
+        steps_in_epoch = math.ceil(len(examples) / config.training.train_batch_size)
+        if stage.is_finished(checkpoint, resolved, steps_in_epoch):
+            return
+        if devices.is_chief and not checkpoint and run is self._run:
+            save_vocabulary(run.vocab, self._start.tokenizer, {"model": config.finetuning.model})
+        devices.wait_for_all()
+        manifest = FinetuningManifest(
+            settings=config.as_dict(),
+            model=resolved.model,
+            max_length=config.finetuning.max_seq_length,
+            vocabulary=vocabulary_hash(run.vocab),
+            tables=data.hashes,
+            task_head=data.task.spec,
+            target_scale=data.task.target_scale,
+        )
+        if checkpoint and checkpoint.more_token_rows:
+            parts = [data.train] if config.finetuning.eval_file else [data.train, data.heldout]
+            texts = [text for part in parts for column in part.texts for text in column]
+            trained = examples.sequences.used_ids()
+            in_file = np.union1d(data.encoding.encode(texts).ids, trained)
+            rows = migrate.token_rows(checkpoint.more_token_rows, trained, in_file)
+            checkpoint = dataclasses.replace(checkpoint, token_rows=rows)
+
+        objective = TaskObjective(resolved, devices, data, examples)
+        start = checkpoint or functools.partial(initial_weights, objective.network.shapes)
+        stage.train(objective, resolved, devices, run, manifest, start, label)
+        self.has_trained = True
+
+    def write_results(self, self_trains: bool, warnings: list[str]) -> Metrics:
+        """Chooses the model, calibrates and scores it, and writes results.json."""
+        run, data, judge = self._run, self._data, self._judge
+        best, rows, is_student = run.own_checkpoint(), data.first_rows, False
+        scored, more = judge.scored(best), dict[str, Any](warnings=warnings)
+        if self_trains:
+            last, lesson = (
+                run.student.own_checkpoint("last"),
+                self_training.read_lesson(run.student.labels),
+            )
+            student = judge.scored(last)
+            is_student = self_training.prefers_student(scored, student, data.heldout)
+            more["self_training"] = {
+                "exported": "student" if is_student else "first",
+                "first": {"step": best.state.step, **judge.scores(scored)},
+                "teacher": lesson.record["teacher"],
+                "student": {"step": last.state.step, **judge.scores(student)},
+                "texts": lesson.record["texts"],
+            }
+            if is_student:
+                best, scored, rows = last, student, np.arange(len(data.train))
+        if not data.task.has_new_head:  # so step 0 is a model too
+            first = next((x for x in read_records(run.metrics) if x["split"] == "eval"), {})
+            more["starting_model"] = {data.task.headline: first.get(data.task.headline)}
+        results = judge.results(best, scored, rows) | more
+        outcome = Outcome(
+            run.own_checkpoint("last").weights_sha256, self_trains, is_student, best.weights_sha256,
+            scored.task.temperature, scored.task.spec.options.get("thresholds", []),
+        )  # fmt: skip
+        run.write_results(results, outcome)
+        return results

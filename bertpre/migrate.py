@@ -1,0 +1,86 @@
+"""Brings what earlier releases stored up to date as it is read. No other module knows of them.
+
+Each function changes a record of an earlier format version in place. Files stay as they are.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+_RENAMED_SETTINGS = {
+    "embedding_rate_share": "embedding_lr_multiplier",
+    "head_rate_share": "head_lr_multiplier",
+    "max_eval_rows": "max_eval_sequences",
+}
+_RENAMED_SCHEDULE_ARGUMENTS = {"final_share": "final_fraction", "decay_share": "decay_fraction"}
+# What the first release did, which had no settings for these.
+_FIRST_PRETRAINING = {"softmax_samples": 0, "cooccurrence_init": False}
+_FIRST_FINETUNING = dict.fromkeys(["windows", "baseline", "calibrate", "self_training"], False)
+
+
+def _rename(values: dict[str, Any], names: Mapping[str, str]) -> None:
+    for old in values.keys() & names.keys():
+        values[names[old]] = values.pop(old)
+
+
+def _settings(values: dict[str, Any]) -> None:
+    _rename(values, _RENAMED_SETTINGS)
+    _rename(values.get("schedule_args", {}), _RENAMED_SCHEDULE_ARGUMENTS)
+    if values.get("init_checkpoint"):  # the default preset was stored, though it was not used
+        values.pop("preset", None)
+
+
+def config(document: dict[str, Any], version: int) -> None:
+    """config.toml, whose settings are under their sections' headings or under none."""
+    for values in [document, *(x for x in document.values() if isinstance(x, dict))]:
+        _settings(values)
+    document["derived"] = [_RENAMED_SETTINGS.get(x, x) for x in document.get("derived", [])]
+
+
+def store(record: dict[str, Any], version: int) -> None:
+    """Warnings that depend on the objective were stored as text. They now follow from the facts."""
+    facts = record["corpus"]
+    facts["warnings"] = [x for x in facts["warnings"] if "--objective=" not in x]
+
+
+def _task_head(head: dict[str, Any]) -> None:
+    head["opens_with_space"] = head["task"] in ("token_classification", "question_answering")
+
+
+def export(record: dict[str, Any], version: int) -> None:
+    if record.get("task_head"):
+        _task_head(record["task_head"])
+
+
+def checkpoint(record: dict[str, Any], version: int) -> None:
+    made_from = record["made_from"]
+    settings, shape = made_from["settings"], made_from["shape"]
+    _settings(settings)
+    shape.setdefault("family", "bert")
+    is_finetuning = "task_head" in made_from
+    for name, value in (_FIRST_FINETUNING if is_finetuning else _FIRST_PRETRAINING).items():
+        settings.setdefault(name, value)
+
+    if is_finetuning:
+        _task_head(made_from["task_head"])
+
+    # Its dropout masks cannot be had again, so a run that began in version 1 goes on with ours.
+    began_in_first = not made_from.pop("dropout_by_sequence", False)
+    used_rows_only = made_from.pop("used_rows_only", False)
+    if is_finetuning and began_in_first:
+        record["more_token_rows"] = "file" if used_rows_only else "all"
+        made_from["task_head"].setdefault("label_columns", settings["label_column"].split(","))
+    record["predates_outcome"] = version == 1
+
+
+def token_rows(more_token_rows: str, trained: Any, in_file: Any) -> Any:
+    """Where the optimizer state of the `trained` tokens is, in a run that began in version 1.
+
+    Such a run has state for "all" tokens, or for those of its whole training "file", uncut.
+    """
+    return trained if more_token_rows == "all" else in_file.searchsorted(trained)
+
+
+def lesson(record: dict[str, Any], version: int) -> None:
+    """A student had no limit in steps or epochs, and at first no batch size of its own."""
+    for name in ("batch_size", "num_train_steps", "num_train_epochs"):
+        record.setdefault(name, None)

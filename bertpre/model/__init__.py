@@ -1,1 +1,0 @@
-"""BERT as Keras layers, its initial weights, and a NumPy BERT to check it against."""

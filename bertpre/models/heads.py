@@ -1,0 +1,181 @@
+"""Heads: each is the shapes of its weights, and a function from tokens to outputs."""
+
+import abc
+import dataclasses
+from typing import Any
+
+from bertpre.models.architecture import (
+    NSP_HEAD,
+    Architecture,
+    Array,
+    Ops,
+    ScoringOps,
+    Shapes,
+    Tokens,
+    Weight,
+    dense_shapes,
+)
+
+_CNN_WIDTHS, _CNN_FILTERS = (1, 3, 5), 128
+
+
+class Head(abc.ABC):
+    def shapes(self, model: Architecture) -> Shapes:
+        """Of all the weights that it reads, the encoder's included."""
+        return model.encoder_shapes()
+
+    @abc.abstractmethod
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        """In float32."""
+
+
+def _first_states(ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+    """[batch, hidden] The last layer is computed at `[CLS]` alone."""
+    return model.encode(ops, tokens, positions=tokens.token_ids[:, :1] * 0)[:, 0]
+
+
+def _logits(ops: Ops, model: Architecture, name: str, x: Array) -> Array:
+    return ops.dense(name, ops.cast(ops.dropout(x, model.hidden_dropout_prob), "float32"))
+
+
+@dataclasses.dataclass(frozen=True)
+class StatesHead(Head):
+    """[batch, length, hidden] The encoder alone."""
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        return ops.cast(model.encode(ops, tokens), "float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearHead(Head):
+    """[batch, labels] The family's own sequence classifier."""
+
+    labels: int
+
+    def shapes(self, model: Architecture) -> Shapes:
+        own = dense_shapes("classifier", model.hidden_size, self.labels, "heads")
+        return model.encoder_shapes() | model.pooler_shapes() | own
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        pooled = model.pool(ops, _first_states(ops.fold(0), model, tokens))
+        return _logits(ops.fold(1), model, "classifier", pooled)
+
+
+@dataclasses.dataclass(frozen=True)
+class CnnHead(Head):
+    """[batch, labels] From each filter's largest response, which padding does not change."""
+
+    labels: int
+
+    def shapes(self, model: Architecture) -> Shapes:
+        shapes = model.encoder_shapes()
+        for index, width in enumerate(_CNN_WIDTHS):
+            shapes[f"cnn.{index}.weight"] = Weight(
+                (_CNN_FILTERS, model.hidden_size, width), "heads"
+            )
+            shapes[f"cnn.{index}.bias"] = Weight((_CNN_FILTERS,), "vectors")
+        features = _CNN_FILTERS * len(_CNN_WIDTHS)
+        return shapes | dense_shapes("cnn.classifier", features, self.labels, "heads")
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        states = model.encode(ops.fold(0), tokens)
+        real = ops.cast(tokens.sequence_ids, states.dtype)[:, :, None]  # [batch, length, 1]
+        filters = [ops.convolution(f"cnn.{i}", states * real) for i in range(len(_CNN_WIDTHS))]
+        responses = ops.activation("relu", ops.concatenate(filters, axis=-1)) * real
+        return _logits(ops.fold(1), model, "cnn.classifier", ops.max(responses, axis=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenHead(Head):
+    """[batch, length, labels]"""
+
+    labels: int
+
+    def shapes(self, model: Architecture) -> Shapes:
+        own = dense_shapes("classifier", model.hidden_size, self.labels, "heads")
+        return model.encoder_shapes() | own
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        return _logits(ops.fold(1), model, "classifier", model.encode(ops.fold(0), tokens))
+
+
+@dataclasses.dataclass(frozen=True)
+class SpanHead(Head):
+    """[batch, length, 2] for the start and the end."""
+
+    def shapes(self, model: Architecture) -> Shapes:
+        return model.encoder_shapes() | dense_shapes("qa_outputs", model.hidden_size, 2, "heads")
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        return ops.dense("qa_outputs", ops.cast(model.encode(ops.fold(0), tokens), "float32"))
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolingHead(Head):
+    """[batch, hidden] A text's vector."""
+
+    pooling: str  # mean, max or cls
+    normalize: bool = False
+    depth: int | None = None  # of the layer that it reads; by default, the last
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        if self.pooling == "cls" and self.depth is None:
+            return self._scaled(ops, ops.cast(_first_states(ops, model, tokens), "float32"))
+        states = model.encode(ops, tokens, depth=self.depth)
+        return self._pooled(ops, states, tokens, tokens.sequence_ids)
+
+    def by_text(self, ops: Ops, model: Architecture, tokens: Tokens, texts: int) -> Array:
+        """[batch, texts, hidden] For so many texts packed in each row."""
+        states, numbers = model.encode(ops, tokens), range(1, texts + 1)
+        vectors = [self._pooled(ops, states, tokens, tokens.sequence_ids == n) for n in numbers]
+        return ops.concatenate([vector[:, None] for vector in vectors], axis=1)
+
+    def _pooled(self, ops: Ops, states: Array, tokens: Tokens, is_own: Array) -> Array:
+        states, own = ops.cast(states, "float32"), ops.cast(is_own, "float32")
+        if self.pooling == "cls":
+            own = own * ops.cast(tokens.position_ids < 1, "float32")
+        own = own[:, :, None]  # [batch, length, 1]
+        if self.pooling == "max":
+            return self._scaled(ops, ops.max(states + 1e4 * (own - 1), axis=1))
+        return self._scaled(ops, ops.sum(states * own, axis=1) / (ops.sum(own, axis=1) + 1e-9))
+
+    def _scaled(self, ops: Ops, vectors: Array) -> Array:
+        if not self.normalize:
+            return vectors
+        return vectors * (ops.sum(vectors * vectors, axis=1)[:, None] + 1e-24) ** -0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class MaskedLmHead(Head):
+    """[batch, length, embedding] The logits are its product with the token table, which is tied."""
+
+    def shapes(self, model: Architecture) -> Shapes:
+        return model.encoder_shapes() | model.mlm_shapes()
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        return ops.cast(model.transform(ops, model.encode(ops, tokens)), "float32")
+
+
+def pretraining_sums(ops: ScoringOps, model: Architecture, batch: Any) -> dict[str, Array]:
+    """Of cross-entropy and of right guesses, over the real targets of a `PretrainingBatch`."""
+    positions = ops.concatenate([batch.mlm_positions, batch.cls_positions], axis=1)
+    states = model.encode(ops, Tokens(*batch[:4]), positions)  # [batch, masks + pairs, hidden]
+    masks = batch.mlm_positions.shape[1]
+    masked = model.transform(ops, ops.flatten(states[:, :masks]))  # [batch * masks, embedding]
+    targets = ops.flatten(batch.mlm_targets)
+    losses, hits = ops.vocabulary_loss(model.token_table, model.output_bias, masked, targets)
+
+    weights = ops.flatten(batch.mlm_weights)
+    sums = {"mlm_loss": ops.sum(losses * weights), "mlm_accuracy": ops.sum(hits * weights)}
+    weights = ops.flatten(batch.nsp_weights)
+    losses = hits = weights * 0
+    if model.has_nsp_head:
+        logits = ops.dense(NSP_HEAD, model.pool(ops, ops.flatten(states[:, masks:])))
+        losses, hits = ops.cross_entropy(ops.cast(logits, "float32"), ops.flatten(batch.nsp_labels))
+    return sums | {"nsp_loss": ops.sum(losses * weights), "nsp_accuracy": ops.sum(hits * weights)}
+
+
+def pretraining_counts(ops: Ops, batch: Any) -> dict[str, Array]:
+    """What each of `pretraining_sums` is a sum over."""
+    targets, pairs = ops.sum(batch.mlm_weights), ops.sum(batch.nsp_weights)
+    return {"mlm_loss": targets, "mlm_accuracy": targets, "nsp_loss": pairs, "nsp_accuracy": pairs}

@@ -1,0 +1,417 @@
+"""A trained model put to use: filling masks, embedding, predicting and evaluating.
+
+A short input is run in NumPy, and never imports TensorFlow.
+"""
+
+import copy
+import functools
+import itertools
+import logging
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from bertpre.config import CorpusConfig, TrainingConfig
+from bertpre.dataset.batches import EVALUATION_MASKING, evaluation_batches
+from bertpre.dataset.prepare import prepare_store
+from bertpre.dataset.sequences import Columns, Encoding, Sequences
+from bertpre.dataset.store import open_store
+from bertpre.errors import UserError
+from bertpre.models.architecture import Array, Ops, Shapes, Tokens
+from bertpre.models.heads import Head, MaskedLmHead, PoolingHead
+from bertpre.pretrained import PretrainedModel
+from bertpre.progress import Progress
+from bertpre.read.columns import Row, choose_text_columns, has_columns
+from bertpre.read.records import items_of, write_json_lines
+from bertpre.read.tables import Table
+from bertpre.run import Run
+from bertpre.runner import (
+    Runner,
+    by_size_of_work,
+    mean_metrics,
+    measure_pretraining,
+    token_probabilities,
+)
+from bertpre.tasks import task_of, training_file
+from bertpre.tasks.base import Labelled, Metrics, Task, evaluation, overlap
+
+if TYPE_CHECKING:
+    import keras
+
+log = logging.getLogger(__name__)
+
+
+_ROWS_DECODED_AT_ONCE = 256  # as dicts, the outputs take a hundred times their memory
+_TEXTS_IN_A_PART = 4096
+
+
+class Guess(NamedTuple):
+    piece: str
+    probability: float
+    id: int
+
+
+class Part(NamedTuple):
+    """Some of the rows that a model is run on."""
+
+    rows: list[Row]  # as the input has them
+    texts: Columns
+
+
+class Model:
+    """A model and its tokenizer. Get one from `bertpre.load`.
+
+    `texts` is one text, an iterable of texts or of dicts, a pandas or Polars DataFrame, an Arrow
+    table or a Hugging Face dataset. Of a table, the columns that the model was trained on are read,
+    unless `text_column` names others.
+    """
+
+    def __init__(
+        self, pretrained: PretrainedModel, start_tensorflow: Callable[[], object] | None = None
+    ) -> None:
+        """`start_tensorflow` is called before a long input makes it import TensorFlow."""
+        self._pretrained, self._start_tensorflow = pretrained, start_tensorflow
+        self._runners: dict[tuple[Head, int], Runner] = {}
+
+    def _runner(self, head: Head, length: int) -> Runner:
+        if (head, length) not in self._runners:
+            runner = Runner.of(self._pretrained, head, length, self._start_tensorflow)
+            self._runners[head, length] = runner
+        return self._runners[head, length]
+
+    def _sequence(self, text: str) -> Sequences:
+        tokenizer = self._pretrained.tokenizer
+        return Sequences(tokenizer, tokenizer.encode_texts([text]))
+
+    def encode(self, text: str) -> list[int]:
+        """The ids that transformers gives, with `[CLS]` and `[SEP]`."""
+        return self._sequence(text).ids.tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._pretrained.tokenizer.decode(ids)
+
+    def tokenize(self, texts: Any, second_texts: Any = None) -> dict[str, np.ndarray]:
+        """Padded `input_ids`, `attention_mask` and, if the model has segments, `token_type_ids`,
+        cut to the model's length."""
+        pretrained = self._pretrained
+        parts, _ = _from_memory(texts, second_texts, None, self._untasked_parts)
+        by_column = zip(*(part.texts for part in parts), strict=True)
+        columns = [[text for part in column for text in part] for column in by_column]
+        sequences = Encoding(pretrained.tokenizer, pretrained.max_length).cut(columns)
+        tokens = sequences.inputs(np.arange(len(sequences)), sequences.lengths.max())
+        return tokens.for_transformers(pretrained.architecture.input_names)
+
+    def fill_mask(self, text: str, top_k: int = 5) -> list[list[Guess]]:
+        """For each `[MASK]` in the text, the likeliest tokens."""
+        pretrained, tokenizer = self._pretrained, self._pretrained.tokenizer
+        runner, sequence = self._runner(MaskedLmHead(), pretrained.max_length), self._sequence(text)
+        if not (is_mask := sequence.ids == tokenizer.special.mask).any():
+            raise UserError(f"The text has no {tokenizer.tokens[tokenizer.special.mask]} to fill.")
+        if len(sequence.ids) > pretrained.max_length:
+            raise UserError(
+                f"The text has {len(sequence.ids)} tokens, and the model takes "
+                f"{pretrained.max_length}. Shorten it."
+            )
+        return [
+            [Guess(tokenizer.tokens[i], float(row[i]), int(i)) for i in np.argsort(-row)[:top_k]]
+            for row in token_probabilities(pretrained, runner(sequence)[0, is_mask])
+        ]
+
+    def embed(
+        self,
+        texts: Any,
+        pooling: str | None = None,
+        layer: int = -1,
+        *,
+        text_column: str | None = None,
+    ) -> np.ndarray:
+        """[texts, hidden] The state of `[CLS]` ("cls"), the "mean" over a text's tokens, or the
+        vector that the "model" was trained to give.
+
+        By default it is "model" for an embedding model, and otherwise "mean". Layer 0 is the
+        embeddings, and -1 the last. Two columns of a table are joined into one text.
+        """
+        parts, rows = _from_memory(texts, None, text_column, self._untasked_parts)
+        return np.concatenate(list(self._embed_parts(parts, rows, pooling, layer)))
+
+    def _untasked_parts(self, table: Table) -> Iterator[Part]:
+        trained_on = self._pretrained.task.text_columns if self._pretrained.task else []
+
+        def choose(first: Table) -> list[str]:
+            return choose_text_columns(
+                first,
+                [],
+                trained_on
+                if has_columns(first, trained_on) and not first.config.text_column
+                else (),
+            )
+
+        return parts_of(table, choose, Table.texts)
+
+    def _embed_parts(
+        self, parts: Iterable[Part], rows: int, pooling: str | None, layer: int
+    ) -> Iterator[np.ndarray]:
+        pretrained, layers = self._pretrained, self._pretrained.architecture.num_hidden_layers
+        if not -layers - 1 <= layer <= layers:
+            raise UserError(
+                f"--layer={layer} must be from 0 to {layers}, or negative from the end."
+            )
+        if pooling not in (None, "mean", "cls", "model"):
+            raise UserError(f"--pooling={pooling} must be mean, cls or model.")
+        options: dict[str, Any] = {"pooling": pooling or "mean"}
+        length, depth = pretrained.max_length, layer % (layers + 1)
+        if pooling == "model" or (not pooling and pretrained.sentence_options):
+            options, length = pretrained.sentence_options, pretrained.embedding_length
+            if options.get("pooling", "other") == "other":
+                raise UserError(
+                    f"{pretrained.name} states no pooling that bertpre has. "
+                    "Use --pooling=mean or cls."
+                )
+        runner = self._runner(
+            PoolingHead(**options, depth=None if depth == layers else depth), length
+        )
+        for part in _with_progress(parts, rows, runner, "Embedding"):
+            yield runner(runner.encoding.cut([list(map(" ".join, zip(*part.texts, strict=True)))]))
+
+    def predict(
+        self, texts: Any, second_texts: Any = None, *, text_column: str | None = None
+    ) -> list[dict[str, Any]]:
+        """For a fine-tuned model: each text's `prediction`, and each `probability_LABEL`.
+
+        Tagging gives `entities`. For answers, give the questions and then their contexts.
+        """
+        parts, rows = _from_memory(texts, second_texts, text_column, self._task_parts)
+        return [row for _, added in self._predict_parts(parts, rows) for row in added]
+
+    def _task_parts(self, table: Table) -> Iterator[Part]:
+        return parts_of(table, self._task.text_columns, self._task.texts)
+
+    def _predict_parts(
+        self, parts: Iterable[Part], rows: int
+    ) -> Iterator[tuple[list[Row], list[Row]]]:
+        """Some rows of the input at a time, with their predictions."""
+        task, trained_on = self._task, len(self._task.spec.text_columns)
+        runner = self._runner(task.head, self._pretrained.embedding_length)
+        for part in _with_progress(parts, rows, runner, "Predicting"):
+            if trained_on and trained_on != len(part.texts):
+                what = "pairs: give" if trained_on == 2 else "single texts: leave out"
+                raise UserError(f"{self._pretrained.name} was trained on {what} `second_texts`.")
+            predictions = task.predict(runner, part.texts)
+            for start in range(0, len(predictions), _ROWS_DECODED_AT_ONCE):
+                some = slice(start, start + _ROWS_DECODED_AT_ONCE)
+                yield part.rows[some], task.decode(predictions[some])
+
+    def evaluate(
+        self, data: Any, *, text_column: str | None = None, label_column: str | None = None
+    ) -> dict[str, Any]:
+        """What `bertpre evaluate --json` prints: a fine-tuned model's scores on a labelled table,
+        or a pretrained model's on texts."""
+        data = [data] if isinstance(data, str) else data
+        if self._is_scored_on_labels:
+            return self._score_table(
+                Table.of_items(items_of(data, "data"), "data", text_column), label_column
+            )
+        with tempfile.TemporaryDirectory() as folder:  # a corpus is read more than once
+            with (path := Path(folder, "data")).open("wb") as file:
+                write_json_lines(data, "data", file)
+            corpus = CorpusConfig("jsonl", "utf-8", text_column, input_file=(str(path),))
+            metrics, _ = self._score_corpus(corpus, TrainingConfig().eval_batch_size)
+        return metrics
+
+    @property
+    def _is_scored_on_labels(self) -> bool:
+        """Otherwise it is scored by masked LM."""
+        is_tuned = self._pretrained.task or not self._pretrained.has_mlm_head
+        return bool(is_tuned and task_of(self._pretrained))
+
+    def _checked_length(self, length: int | None) -> int | None:
+        if length and length > (rows := self._pretrained.architecture.max_position_embeddings):
+            raise UserError(
+                f"--max_seq_length={length} is beyond the position table's {rows} rows. Shorten it."
+            )
+        return length
+
+    def _score_table(
+        self, table: Table, label_column: str | None, length: int | None = None
+    ) -> Metrics:
+        """The scores of results.json."""
+        task = copy.deepcopy(self._task)  # reading may set its options, for this file alone
+        length = self._checked_length(length) or self._pretrained.embedding_length
+        data = task.read(table, label_column or "")
+        found = task.predict_labelled(self._runner(task.head, length), data)
+        return evaluation(task, found, data) | _overlap_with_training(
+            self._pretrained.name, task, found, data
+        )
+
+    def _score_corpus(
+        self, corpus: CorpusConfig, batch_size: int, length: int | None = None
+    ) -> tuple[Metrics, dict[str, Any]]:
+        """MLM and NSP over all of a corpus, with 15% masked by a fixed seed; and its facts."""
+        pretrained, model, tokenizer = (
+            self._pretrained,
+            self._pretrained.architecture,
+            self._pretrained.tokenizer,
+        )
+        length = self._checked_length(length) or pretrained.max_length
+        pretrained.weights_for(MaskedLmHead().shapes(model))
+        # Many a published BERT was saved without its NSP head.
+        shapes = model.encoder_shapes() | model.pretraining_shapes()
+        lacking = pretrained.missing(pretrained.weights, shapes)
+        weights = {k: np.zeros(shapes[k].shape, np.float32) for k in lacking} | pretrained.weights
+        forward_for = by_size_of_work(
+            measure_pretraining(model), model, shapes, weights, self._start_tensorflow,
+            compiled=True, logits=EVALUATION_MASKING * model.vocab_size,
+        )  # fmt: skip
+        with tempfile.TemporaryDirectory() as scratch:
+            prepare_store(corpus, tokenizer, Path(scratch, "data"), {}, hold_out=False)
+            store = open_store(Path(scratch, "data"))
+            batches = evaluation_batches(store.train, tokenizer, pretrained.objective, length)
+            tokens, rows = len(store.train.tokens), batches.epochs.rows_in_epoch
+            forward = forward_for(tokens, length)
+            metrics = mean_metrics(map(forward, batches.one_pass(min(batch_size, rows))))
+        if lacking or not model.has_nsp_head:
+            metrics |= {"nsp_loss": None, "nsp_accuracy": None}
+        return metrics | {"tokens": tokens}, store.record["corpus"]
+
+    def keras_encoder(self) -> "keras.Model":
+        """A new, trainable Keras model from `tokenize`'s inputs to `last_hidden_state` and, if the
+        model has a pooler, `pooler_output`. It has dropout when training."""
+        if self._start_tensorflow:
+            self._start_tensorflow()
+        from bertpre.models.keras_ops import keras_model
+
+        pretrained = self._pretrained
+        _, outputs = named_outputs(pretrained, None)
+        return keras_model(pretrained.architecture, pretrained.weights, outputs)
+
+    @functools.cached_property
+    def _task(self) -> Task:
+        if task := task_of(self._pretrained):
+            return task
+        name = self._pretrained.name
+        raise UserError(f"{name} has no task head. Train one with `bertpre finetune`.")
+
+
+def named_outputs(
+    pretrained: PretrainedModel, task: Task | None
+) -> tuple[Shapes, Callable[[Ops, Tokens], dict[str, Array]]]:
+    """What other tools get: the task's output, or else the encoder's; and the weights it reads."""
+    model = pretrained.architecture.for_fine_tuning()
+    has_pooler = model.pooler_shapes().keys() <= pretrained.weights.keys()
+
+    def outputs(ops: Ops, tokens: Tokens) -> dict[str, Array]:
+        if task:
+            return {task.output_name: task.head(ops, model, tokens)}
+        found = {"last_hidden_state": (states := model.encode(ops, tokens))}
+        return found | {"pooler_output": model.pool(ops, states[:, 0])} if has_pooler else found
+
+    of_encoder = model.encoder_shapes() | (model.pooler_shapes() if has_pooler else {})
+    shapes = task.head.shapes(model) if task else of_encoder
+    pretrained.weights_for(shapes)
+    return shapes, outputs
+
+
+def parts_of(
+    table: Table, choose: Callable[[Table], list[str]], read: Callable[[Table, str], list[str]]
+) -> Iterator[Part]:
+    columns = choose(table)
+    for part in table.parts():
+        yield Part(part.rows, [read(part, name) for name in columns])
+
+
+def _from_memory(
+    texts: Any,
+    second_texts: Any,
+    text_column: str | None,
+    of_table: Callable[[Table], Iterator[Part]],
+) -> tuple[Iterator[Part], int]:
+    """A text, texts or a table, in parts; and its rows, or 0 if they are not known."""
+    first, items = _peek(texts, "texts")
+    count = 1 if isinstance(texts, str) else len(texts) if isinstance(texts, Sized) else 0
+    if isinstance(first, Mapping):
+        if second_texts is not None:
+            raise UserError("A table holds both texts of a pair, so leave out `second_texts`.")
+        return of_table(Table.of_items(items, "texts", text_column)), count
+    if text_column:
+        raise UserError("`texts` has no columns, so leave out `text_column`.")
+    columns = [_checked(items, "texts")]
+    if second_texts is not None:
+        columns.append(_checked(_peek(second_texts, "second_texts")[1], "second_texts"))
+    return _parts_of_texts(columns), count
+
+
+def _peek(data: Any, name: str) -> tuple[Any, Iterator[Any]]:
+    items = iter([data]) if isinstance(data, str) else items_of(data, name)
+    for first in items:
+        return first, itertools.chain([first], items)
+    raise UserError(f"`{name}` is empty. Give one or more texts.")
+
+
+def _checked(items: Iterable[Any], name: str) -> Iterator[str]:
+    for index, item in enumerate(items):
+        if not isinstance(item, str):
+            raise UserError(
+                f"`{name}[{index}]` is {repr(item)[:60]}, which is not a text. Fill it in or leave "
+                "it out. Pairs go in a table, or in `texts` and `second_texts`."
+            )
+        yield item
+
+
+def _parts_of_texts(columns: list[Iterator[str]]) -> Iterator[Part]:
+    done = 0
+    while any(texts := [list(itertools.islice(x, _TEXTS_IN_A_PART)) for x in columns]):
+        if len(texts[0]) != len(texts[-1]):
+            counts = [
+                done + len(x) + sum(1 for _ in y) for x, y in zip(texts, columns, strict=True)
+            ]
+            raise UserError(f"There are {counts[0]} texts, but {counts[1]} second texts.")
+        done += len(texts[0])
+        yield Part([], texts)
+
+
+def _with_progress(parts: Iterable[Part], rows: int, runner: Runner, label: str) -> Iterator[Part]:
+    """A large model takes minutes over one part, so the bar moves with the runner's batches."""
+    done = size = 0
+
+    def show(fraction: float) -> None:
+        so_far = done + int(fraction * size)
+        progress.update(so_far / rows if rows else 0.0, f"{so_far:,} rows")
+
+    with Progress(label) as progress, runner.encoding.counting_cuts():
+        try:
+            for part in parts:
+                size = len(part.texts[0])
+                runner.report, runner.parts = show, max(rows, done + size) / size
+                yield part
+                done += size
+        finally:
+            runner.report, runner.parts = None, 1.0
+
+
+def _overlap_with_training(
+    model: str, task: Task, predictions: np.ndarray, data: Labelled
+) -> Metrics:
+    """The rows of a test file that the model was fine-tuned on, where its run is at hand.
+
+    `model` names a run or its export. An export that was moved has no training file.
+    """
+    folder = Path(model).expanduser()
+    run = Run(folder.parent if folder == Run(folder.parent).export else folder)
+    path = run.table_copy("train_file")
+    if not (path and path.is_file() and run.checkpoints.steps()):
+        return {}
+    try:
+        _, train, _ = training_file(run, copy.deepcopy(task))
+    except UserError as error:
+        log.warning("Rows that the model was fine-tuned on are not looked for: %s", error)
+        return {}
+    if found := overlap(task, predictions, data, train):
+        log.warning(
+            "%s of the %s rows are in the file that %s was fine-tuned on, the first at %s. They "
+            "flatter the scores.", f"{found['overlap']['rows']:,}", f"{len(data):,}", run,
+            data.places[int(data.are_in(train).argmax())],
+        )  # fmt: skip
+    return found

@@ -1,0 +1,325 @@
+"""A trained model, by the name that a user gave: a run, an exported folder, or a name on the Hub.
+
+Only JSON, text and safetensors are read. Nothing is unpickled, and no code is imported.
+"""
+
+import dataclasses
+import functools
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+
+from bertpre import storage
+from bertpre.config.resolve import model_fields
+from bertpre.errors import UserError
+from bertpre.models import ARCHITECTURES
+from bertpre.models.architecture import Architecture, Shapes, Weights
+from bertpre.run import EXPORT_MANIFEST, ExportManifest, Run
+from bertpre.run.checkpoints import Checkpoint, FinetuningManifest, PretrainingManifest, TaskSpec
+from bertpre.vocab import Tokenizer
+from bertpre.vocab.files import TOKENIZER_FILES, read_tokenizer, read_tokenizer_config
+
+log = logging.getLogger(__name__)
+
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_INDEX = f"{WEIGHTS}.index.json"
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# Where sentence-transformers states a model's pooling, normalization and length.
+_SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
+_MODULES, _LENGTH, _POOLING = _SENTENCE_FILES
+_MODES = {"mean": "mean_tokens", "cls": "cls_token", "max": "max_tokens"}
+
+
+@dataclasses.dataclass
+class PretrainedModel:
+    """Its architecture and tokenizer are read at once, and its weights on first use."""
+
+    name: str
+    architecture: Architecture
+    tokenizer: Tokenizer
+    max_length: int  # that it was trained at
+    read_weights: Callable[[], Weights]
+    objective: str = "mlm_nsp"
+    task: TaskSpec | None = None  # if bertpre fine-tuned it
+    config_json: dict[str, Any] = dataclasses.field(default_factory=dict)  # if it has one
+    # `pooling` and `normalize`, if it is an embedding model. A pooling that we lack is "other".
+    sentence_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    sentence_length: int | None = None
+    is_distilled: bool = False  # known for a run's checkpoint alone
+
+    def __post_init__(self) -> None:
+        if self.is_distilled or not self.architecture.has_nsp_head:
+            self.objective = "mlm"
+        if self.task:
+            self.tokenizer = self.tokenizer.for_fine_tuning(self.task.opens_with_space)
+        if self.task and "pooling" in self.task.options:
+            self.sentence_options = {k: self.task.options[k] for k in ("pooling", "normalize")}
+
+    @property
+    def embedding_length(self) -> int:
+        """The longest text that its vectors are meant for."""
+        return min(
+            self.sentence_length or self.max_length, self.architecture.max_position_embeddings
+        )
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        return self.read_weights()
+
+    def read_now(self) -> Self:
+        """So that a damaged file is refused at once, and one that goes later is not missed."""
+        _ = self.weights
+        return self
+
+    @property
+    def has_mlm_head(self) -> bool:
+        return self.architecture.output_bias in self.weights
+
+    def weights_for(self, shapes: Shapes) -> Weights:
+        """Refuses a model that lacks any of these."""
+        if missing := self.missing(self.weights, shapes):
+            raise UserError(
+                f"{self.name} has no {self.layers_of(missing)}, which this needs. "
+                "Use a model that was saved with that head."
+            )
+        return {name: self.weights[name] for name in shapes}
+
+    def missing(self, weights: Weights, shapes: Shapes) -> list[str]:
+        """Those of its heads. A weight of another shape, or a hole in the encoder, is refused."""
+        model, of_encoder = self.architecture, self.architecture.encoder_shapes()
+        for name, (shape, _) in shapes.items():
+            if name in weights and weights[name].shape != shape:
+                raise UserError(
+                    f"{self.name}: {model.stored_name(name)} has shape {weights[name].shape}, but "
+                    f"its config.json means {shape}. Restore the model's files."
+                )
+            if name not in weights and name in of_encoder:
+                raise UserError(
+                    f"{self.name} lacks {model.stored_name(name)}, so it is not a whole "
+                    f"{model.title}. Restore the model's files."
+                )
+        return [name for name in shapes if name not in weights]
+
+    def layers_of(self, names: Iterable[str]) -> str:
+        """For a message: each layer once, under the name that the model's files use."""
+        stored = map(self.architecture.stored_name, names)
+        return ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in stored))
+
+    @classmethod
+    def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> Self:
+        run.check_vocabulary(checkpoint)
+        manifest, outcome = checkpoint.manifest, run.outcome_of(checkpoint)
+        task = manifest.task_head if isinstance(manifest, FinetuningManifest) else None
+        if task and outcome.thresholds:
+            task = dataclasses.replace(
+                task, options=task.options | {"thresholds": outcome.thresholds}
+            )
+        distilled = (
+            manifest if isinstance(manifest, PretrainingManifest) and manifest.teacher else None
+        )
+        return cls(
+            str(run),
+            manifest.model,
+            read_tokenizer(run.vocab),
+            manifest.max_length,
+            lambda: _in_the_labels_units(checkpoint, outcome.temperature),
+            manifest.settings.get("objective", "mlm_nsp"),
+            task,
+            sentence_options=distilled.sentence_options if distilled else {},
+            sentence_length=distilled.sentence_length if distilled else None,
+            is_distilled=bool(distilled),
+        )
+
+
+def _in_the_labels_units(checkpoint: Checkpoint, temperature: float) -> Weights:
+    """The scale of standardized targets, and the temperature, go into the head's last layer."""
+    weights = checkpoint.weights()
+    if isinstance(checkpoint.manifest, FinetuningManifest):
+        mean, deviation = checkpoint.manifest.target_scale
+        deviation /= temperature
+        for name in [name for name in weights if "classifier" in name]:
+            weights[name] = weights[name] * deviation + (mean if name.endswith("bias") else 0.0)
+    return weights
+
+
+def open_model(name: str | os.PathLike[str]) -> PretrainedModel:
+    path = Path(name).expanduser()
+    run = Run(path)
+    if run.exists and (run.config.exists() or not (path / CONFIG).exists()):
+        return model_of(run, says_which=True)
+    if path.is_dir():
+        if _has_altered_weights(path):  # on purpose, perhaps, by save_pretrained()
+            log.warning(
+                "%s is not as it was exported. If it is damaged, restore it.", path / WEIGHTS
+            )
+        return read_folder(path, str(name))
+    if path.exists():
+        raise UserError(f"{name} is a file. Name the folder that holds the model's {CONFIG}.")
+    if not _HUB_NAME.fullmatch(str(name)) or Path(path.parts[0]).exists():
+        raise UserError(f"{name} does not exist. Name a run, an exported folder or a Hub model.")
+    return read_folder(_download(str(name)), str(name))
+
+
+def model_of(run: Run, says_which: bool = False) -> PretrainedModel:
+    if run.has_current_export():
+        if not _has_altered_weights(run.export):
+            return read_folder(run.export, str(run))
+        log.warning("%s is damaged or altered, so it is not used.", run.export / WEIGHTS)
+    checkpoint = run.checkpoint()
+    if says_which:
+        log.info("%s has no up-to-date export: using its step %d.", run, checkpoint.state.step)
+    return PretrainedModel.from_checkpoint(run, checkpoint)
+
+
+def _has_altered_weights(folder: Path) -> bool:
+    manifest = ExportManifest.read(folder)
+    if not manifest or WEIGHTS not in manifest.files:
+        return False
+    return bool(storage.first_changed(folder, {WEIGHTS: manifest.files[WEIGHTS]}))
+
+
+def _download(name: str) -> Path:
+    import huggingface_hub as hub  # slow to import
+
+    wanted = [CONFIG, WEIGHTS, _INDEX, "model-*.safetensors", EXPORT_MANIFEST, *TOKENIZER_FILES]
+    try:
+        _read_architecture(Path(hub.hf_hub_download(name, CONFIG)), name)  # before the large files
+        return Path(hub.snapshot_download(name, allow_patterns=[*wanted, *_SENTENCE_FILES]))
+    except UserError:
+        raise
+    except Exception as error:  # a download that is cut off raises the HTTP library's own
+        cause = str(error).strip().partition("\n")[0][:120]
+        raise UserError(
+            f"{name} is no folder here, and could not be fetched from the Hugging Face Hub "
+            f"({cause}). Check the name and the connection, or set HF_HUB_OFFLINE=1 to use "
+            "what has been downloaded."
+        ) from None
+
+
+def _read_architecture(path: Path, name: str) -> Architecture:
+    """From the config.json of the model that the user calls `name`."""
+    stated = storage.read_json(path, "Restore it.")
+    model_type = stated.get("model_type", "bert")  # Google's files have none
+    if not (kind := ARCHITECTURES.get(str(model_type))):
+        raise UserError(
+            f"{name} has model_type={model_type!r}, a family that bertpre cannot run. "
+            f"Use one of these: {', '.join(x.title for x in ARCHITECTURES.values())}."
+        )
+    try:
+        return kind.of(model_fields(kind, stated, name))
+    except (TypeError, ValueError):
+        raise UserError(
+            f"{name}: its {path.name} lacks some of {kind.title}'s sizes. Restore it."
+        ) from None
+
+
+def _shard_names(index: Path) -> list[str]:
+    names = storage.read_json(index, "Restore it.").get("weight_map", {}).values()
+    if not names:
+        raise UserError(f"{index} lists no weights. Restore it.")
+    return sorted({Path(name).name for name in names})
+
+
+def read_folder(folder: Path, name: str) -> PretrainedModel:
+    if not (folder / CONFIG).exists():
+        raise UserError(f"{name} has no {CONFIG}. Name a run, an exported folder or a Hub model.")
+    model = _read_architecture(folder / CONFIG, name)
+    is_sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
+    files = _shard_names(folder / _INDEX) if is_sharded else [WEIGHTS]
+    if is_sharded and (lost := next((x for x in files if not (folder / x).exists()), None)):
+        raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")
+    if not (folder / files[0]).exists():
+        raise UserError(
+            f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they "
+            "are not read: load the model in transformers, and convert it with save_pretrained()."
+        )
+    tokenizer = read_tokenizer(folder)
+    if len(tokenizer) > model.vocab_size:
+        raise UserError(
+            f"{name}: its tokenizer has {len(tokenizer):,} tokens, but its model only "
+            f"{model.vocab_size:,}. They do not belong together."
+        )
+    stated = read_tokenizer_config(folder).get("model_max_length") or 1e9
+    manifest = ExportManifest.read(folder) or ExportManifest("huggingface")
+    config_json = storage.read_json(folder / CONFIG, "Restore it.")
+    paths = [folder / file for file in files]
+    return PretrainedModel(
+        name,
+        model,
+        tokenizer,
+        int(min(stated, model.max_position_embeddings)),
+        lambda: model.read_weights(_read_shards(paths), config_json),
+        manifest.objective,
+        manifest.task_head,
+        config_json,
+        _read_sentence_options(folder),
+        _read_sentence_length(folder),
+    )
+
+
+def _read_shards(paths: list[Path]) -> Weights:
+    weights: Weights = {}
+    for path in paths:
+        try:
+            with safetensors.safe_open(path, "np") as file:
+                names = file.keys()
+                if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16; slow to import)
+                weights |= {name: file.get_tensor(name) for name in names}
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UserError(f"{path} is damaged ({error}). Restore it.") from None
+    return {name: array.astype(np.float32, copy=False) for name, array in weights.items()}
+
+
+def _read_sentence_options(folder: Path) -> dict[str, Any]:
+    """Empty for any other model."""
+    if not (folder / _MODULES).exists() or not (folder / _POOLING).exists():
+        return {}
+    try:
+        modules = json.loads((folder / _MODULES).read_text("utf-8"))
+        kinds = {module["type"].rpartition(".")[2] for module in modules}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise UserError(f"{folder / _MODULES} is not a list of modules. Restore it.") from None
+    stated = storage.read_json(folder / _POOLING, "Restore it.")
+    modes = [k.removeprefix("pooling_mode_") for k, v in stated.items() if "_mode_" in k and v]
+    pooling = stated.get("pooling_mode") or next((k for k, v in _MODES.items() if modes == [v]), "")
+    is_known = pooling in list(_MODES) and kinds <= {"Transformer", "Pooling", "Normalize"}
+    return {"pooling": pooling if is_known else "other", "normalize": "Normalize" in kinds}
+
+
+def _read_sentence_length(folder: Path) -> int | None:
+    path = folder / _LENGTH
+    return storage.read_json(path, "Restore it.").get("max_seq_length") if path.exists() else None
+
+
+def write_sentence_files(
+    folder: Path, options: Mapping[str, Any], hidden_size: int, length: int
+) -> None:
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    if options["normalize"]:
+        paths["Normalize"] = "2_Normalize"
+    modules = [
+        {
+            "idx": index,
+            "name": str(index),
+            "path": path,
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for index, (kind, path) in enumerate(paths.items())
+    ]
+    pooling = {f"pooling_mode_{mode}": name == options["pooling"] for name, mode in _MODES.items()}
+    (folder / _POOLING).parent.mkdir()
+    for name, content in [
+        (_MODULES, modules),
+        (_LENGTH, {"max_seq_length": length, "do_lower_case": False}),
+        (_POOLING, {"word_embedding_dimension": hidden_size, **pooling}),
+    ]:
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

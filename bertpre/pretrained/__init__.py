@@ -1,1 +1,0 @@
-"""A trained model, from a run, a folder or the Hub. No TensorFlow."""

@@ -1,0 +1,1 @@
+"""Pretraining, from scratch or from a trained model. Start at `run.pretrain`."""

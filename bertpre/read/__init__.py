@@ -1,0 +1,1 @@
+"""Files and data in memory, to rows or to documents. Nothing here imports TensorFlow."""

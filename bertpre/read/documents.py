@@ -1,0 +1,202 @@
+"""Reads a file of any format as paragraphs, and finds where its documents end."""
+
+import html
+import itertools
+import re
+import statistics
+from collections.abc import Iterable, Iterator
+
+from bertpre.config import CorpusConfig
+from bertpre.read.columns import Row, cell, choose_corpus_columns, text_of
+from bertpre.read.sources import MAX_RECORD_CHARACTERS, Source
+from bertpre.read.tables import DOC_OPENS, Table
+from bertpre.read.text import UNSPACED, last_break, split_sentences
+
+# What every format's reader yields: paragraphs, and None where a document ends.
+Paragraphs = Iterator[str | None]
+_WIKITEXT = "title (WikiText)"
+_WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*$")  # a section's heading has more: ` = = A = = `
+_ENTITY = re.compile(r"&(?:amp;)*(#\d{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z][a-zA-Z0-9]{1,30});")
+
+_DOCUMENT_CHARACTERS = 1000  # lines this long are documents, not paragraphs
+_DOCUMENT_FILE_BYTES = 1 << 19
+_LONGEST_PARAGRAPH = 1 << 17
+_SENTENCE_END = re.compile(r"[.!?。！？…:][\"'”’)\]」』]*$")
+_SPEECH = re.compile(r"\s*[\"“‘«「—]")
+_UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，]{{2}}")
+
+
+def read_paragraphs(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
+    table = Table.of_source(source, "input_file")
+    if table.format == "text":
+        return _read_plain_text(source, config, files)
+    if table.format == "wikiextractor":
+        paragraphs = _read_wiki_docs(source)
+    else:
+        paragraphs = _read_table(source, table, config.document_separator)
+    if config.document_separator == "file":
+        return (paragraph for paragraph in paragraphs if paragraph is not None)
+    return paragraphs
+
+
+def _article(source: Source, title: str, lines: Iterable[str]) -> Paragraphs:
+    """WikiExtractor escapes text, sometimes twice, and writes a bare title for a redirect."""
+
+    def unescape(text: str) -> str:
+        return _ENTITY.sub(lambda match: html.unescape(f"&{match[1]};"), text).strip()
+
+    paragraphs = [unescape(line) for line in lines if line.strip()]
+    if paragraphs in ([], [unescape(title)]):
+        source.drop("empty articles")
+    else:
+        yield from paragraphs
+        yield None
+
+
+def _read_wiki_docs(source: Source) -> Paragraphs:
+    title, lines, size, in_article = "", list[str](), 0, False
+    for number, line in source.lines(whole=True):
+        opens = line.startswith("<doc") and DOC_OPENS.match(line)
+        if not opens and line.strip() != "</doc>":
+            lines.append(line)
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise source.too_long(number)
+            continue
+        if in_article or any(map(str.strip, lines)):
+            yield from _article(source, title, lines)
+        named = re.search(r'title="(.*)"', line)
+        title = named[1] if named else ""
+        lines, size, in_article = [], 0, bool(opens)
+    if any(map(str.strip, lines)):  # the file stops inside an article
+        yield from _article(source, title, lines)
+
+
+def _is_wikitext(lines: list[str]) -> bool:
+    """WikiText has blank lines around every heading, so only a title begins a document."""
+    filled = [line for line in lines if line.strip()]
+    titles = [line for line in filled if _WIKITEXT_TITLE.match(line)]
+    has_sections = any(line.startswith(" = = ") for line in filled)
+    return bool(titles) and (titles[0] == filled[0] or has_sections)
+
+
+def _split_at_titles(lines: Iterable[str]) -> Paragraphs:
+    follows_a_blank = True  # a formula may look like a title, but has no blank line above it
+    for line in lines:
+        if follows_a_blank and _WIKITEXT_TITLE.match(line):
+            yield None
+        follows_a_blank = not line.strip()
+        yield line
+
+
+def _read_table(source: Source, table: Table, separator: str) -> Paragraphs:
+    rows, first = table.stream(), table.peek
+    if not first:
+        return
+    is_wiki = table.format == "jsonl" and {"id", "url", "title", "text"} <= first[0].keys()
+    if is_wiki and "curid=" in str(first[0]["url"]) and not source.config.text_column:
+        source.guesses["text_column"] = "text (WikiExtractor)"
+        for _, row in rows:
+            lines = text_of(row.get("text")).split("\n")
+            yield from _article(source, text_of(row.get("title")), lines)
+        return
+    columns = choose_corpus_columns(table)
+    source.guesses["text_column"] = ",".join(columns)
+
+    def text_in(row: Row) -> str:
+        return "\n".join(text_of(cell(row, column)) for column in columns)
+
+    if separator == "auto" and _is_wikitext([text_in(row) for row in first]):
+        source.guesses["document_separator"] = _WIKITEXT  # the Hub's copy has a row for each line
+        yield from _split_at_titles(text_in(row) for _, row in rows)
+        return
+    for number, row in rows:
+        text = text_in(row)
+        if text.strip():
+            yield from text.splitlines()
+            yield None
+        else:
+            source.drop("rows with no text", number)
+
+
+def _blocks(head: list[str]) -> list[list[str]]:
+    """Runs of lines between blank lines."""
+    runs = itertools.groupby((line.rstrip() for line in head), key=bool)
+    return [list(lines) for filled, lines in runs if filled]
+
+
+def _is_wrapped(blocks: list[list[str]]) -> bool:
+    """Hard-wrapped lines have nearly the same length, and mostly stop in mid-sentence."""
+    inner = [line for block in blocks for line in block[:-1]]
+    if len(inner) < 4:
+        return False
+    width = sorted(map(len, inner))[int(0.9 * (len(inner) - 1))]
+    full = [line for line in inner if 0.8 * width <= len(line) <= 1.1 * width + 4]
+    if not 30 <= width <= 160 or len(full) < 0.6 * len(inner):
+        return False
+    unfinished = sum(not _SENTENCE_END.search(line) for line in full)
+    # Headlines and logs are unfinished too, but have no sentence ends inside them.
+    has_prose = sum(bool(re.search(r"[.!?,][\"'”’]? |[。、]", line)) for line in full)
+    return unfinished > 0.6 * len(full) and has_prose > 0.2 * len(full)
+
+
+def _is_sentences(blocks: list[list[str]], language: str) -> bool:
+    """Whether the text is already split into one sentence a line."""
+    lines = [line for block in blocks for line in block][:300]
+    finished = [line for line in lines if _SENTENCE_END.search(line)]
+    if len(finished) < max(20, 0.8 * len(lines), 3 * min(len(blocks), 50)):
+        return False
+    sentences = sum(len(split_sentences(line[:2000], language)) for line in finished)
+    return sentences <= 1.2 * len(finished)
+
+
+def _guess_separator(source: Source, blocks: list[list[str]], wrapped: bool, files: int) -> str:
+    lengths = [sum(map(len, block)) for block in blocks]
+    one_of_many = files >= 3 and source.path.stat().st_size < _DOCUMENT_FILE_BYTES
+    if len(blocks) <= 1:
+        long_lines = blocks and statistics.median(map(len, blocks[0])) >= _DOCUMENT_CHARACTERS
+        return "line" if long_lines and (not one_of_many or len(blocks[0]) >= 20) else "blank_line"
+    if wrapped:
+        long_blocks = statistics.median(lengths) >= 0.6 * _DOCUMENT_CHARACTERS
+        return "blank_line" if long_blocks and not one_of_many else "file"
+    blocks_are_paragraphs = sum(len(block) == 1 for block in blocks) >= 0.5 * len(blocks)
+    is_story = sum(bool(_SPEECH.match(block[0])) for block in blocks) >= max(10, 0.2 * len(blocks))
+    return "file" if blocks_are_paragraphs and (one_of_many or is_story) else "blank_line"
+
+
+def _read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
+    """`files` counts the input's files: many small ones are taken for a document each."""
+    blocks = _blocks(source.head)
+    layout, separator = config.line_layout, config.document_separator
+    if separator == "auto" and _is_wikitext(source.head):
+        separator = _WIKITEXT
+    if layout == "auto":
+        if separator not in ("line", _WIKITEXT) and _is_wrapped(blocks):
+            layout = "wrapped"
+        else:
+            layout = "sentence" if _is_sentences(blocks, config.language) else "paragraph"
+    if separator == "auto":
+        separator = _guess_separator(source, blocks, layout == "wrapped", files)
+    source.guesses.update(line_layout=layout, document_separator=separator)
+    paragraphs = _join_lines(source, layout, separator)
+    yield from _split_at_titles(filter(None, paragraphs)) if separator == _WIKITEXT else paragraphs
+
+
+def _join_lines(source: Source, layout: str, separator: str) -> Paragraphs:
+    pending, in_line = "", False  # an unfinished paragraph; whether the last fragment was cut
+    for _, line in source.lines(whole=False):
+        blank, ends = not in_line and line.isspace(), line.endswith("\n")
+        if pending and not in_line and not blank:
+            pending, line = pending.rstrip(), line.lstrip()
+            if not _UNSPACED_PAIR.match(pending[-1:] + line[:1]):
+                pending += " "
+        pending, in_line = pending + line, not ends
+        if blank or (ends and (layout != "wrapped" or separator == "line")):
+            yield pending
+            pending = ""
+            if separator == "line" or (blank and separator == "blank_line"):
+                yield None
+        elif len(pending) > _LONGEST_PARAGRAPH:
+            cut = last_break(pending, len(pending) - 1)
+            yield pending[:cut]
+            pending = pending[cut:]
+    yield pending

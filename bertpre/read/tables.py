@@ -1,0 +1,332 @@
+"""The one way in: any file, or data in memory, as a table of numbered rows."""
+
+import functools
+import itertools
+import json
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from bertpre.config import ReadingConfig
+from bertpre.errors import UserError
+from bertpre.read.columns import (
+    MISSING,
+    NAMES,
+    NumberedRows,
+    Row,
+    by_rows,
+    cell,
+    column_names,
+    find_column,
+    find_name,
+    text_of,
+)
+from bertpre.read.delimited import find_dialect, read_delimited, read_workbook, sniff
+from bertpre.read.records import (
+    read_fasttext,
+    read_json_array,
+    read_json_lines,
+    read_parquet,
+    rows_of,
+)
+from bertpre.read.sources import Damage, Source
+
+log = logging.getLogger(__name__)
+
+
+_ROWS_TO_GUESS_FROM, _ROWS_NAMED = 500, 5
+_ROWS_IN_A_PART, _CHARACTERS_IN_A_PART, _FEWEST_IN_A_PART = 4096, 1 << 22, 100
+
+
+_PADDED = ("csv", "tsv", "xlsx", "fasttext")  # formats whose files often end in empty rows
+
+
+_READERS: dict[str, Callable[[Source], NumberedRows]] = {
+    "csv": lambda source: read_delimited(source, ","),
+    "tsv": lambda source: read_delimited(source, "\t"),
+    "jsonl": read_json_lines,
+    "json": read_json_array,
+    "parquet": read_parquet,
+    "xlsx": read_workbook,
+    "fasttext": read_fasttext,
+}
+_SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet"}
+_JSON_SUFFIXES = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_COMPRESSED_SUFFIXES = {".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd"}
+DOC_OPENS = re.compile(r"<doc\s[^>]*\b(id|title)=.*>\s*$")
+_JSON_OPENS = re.compile(
+    r'\s*(\[\s*\{\s*"|\{\s*"(\\.|[^"\\])*"\s*:|\[\s*"(\\.|[^"\\])*"\s*(,|\]\s*$))'
+)
+_MARKUP_SUFFIXES = {".html", ".htm", ".xhtml", ".xml"}
+_MARKUP_OPENS = re.compile(
+    r"(?>\s*<!--.*?-->)*+\s*"  # a saved page often begins with a comment
+    r"<(!doctype\s|\?xml|mediawiki|(html|head|body|meta|script|div)[\s>])",
+    re.IGNORECASE | re.DOTALL,
+)
+_FASTTEXT_LINE = re.compile(r"^__label__[^\s,;|]+ |[^\s,;|] __label__\S+\s*$")
+_PLACES_NAMED = 3
+
+
+class Table:
+    """It is opened and its format is guessed once. Its rows are read when they are asked for.
+
+    Plain text and folders open too, so that each task can look at them, but they have no rows.
+    """
+
+    def __init__(
+        self, name: str, config: ReadingConfig, rows: Iterable[tuple[int, Row]], flag: str = ""
+    ) -> None:
+        self.name, self.config, self.flag, self._rest = name, config, flag, iter(rows)
+        self.path: Path | None = None
+        self.source: Source | None = None
+        self.format, self.unit = "", "row"
+        self._error: UserError | None = None
+
+    @classmethod
+    def open(cls, name: str | Path, config: ReadingConfig, flag: str) -> "Table":
+        path = Path(name).expanduser()
+        if path.is_file():
+            return cls.of_source(Source(path, config), flag)
+        error = UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
+        if not path.is_dir():
+            raise error
+        folder = cls(str(path), config, (), flag)
+        folder.path, folder._error = path, error
+        return folder
+
+    @classmethod
+    def of_source(cls, source: Source, flag: str, header_names: Sequence[str] = ()) -> "Table":
+        """Where the source `keeps_empty_rows`, plain text is a table whose one column is `text`.
+
+        A first line with one of `header_names` marks a table, however few its rows or columns.
+        """
+        kind = source.guesses.get("input_format") or _detect_format(source)
+        if kind == "text" and header_names and source.config.input_format == "auto":
+            dialect = find_dialect(source, ",")
+            if dialect.lines_above == 1 and find_name(dialect.columns, header_names):
+                kind = "tsv" if dialect.delimiter == "\t" else "csv"
+        source.guesses["input_format"] = kind
+        table = cls(source.name, source.config, _numbered_rows(source, kind), flag)
+        table.path, table.source, table.format, table.unit = source.path, source, kind, source.unit
+        return table
+
+    @classmethod
+    def of_items(cls, items: Iterable[Any], name: str, text_column: str | None = None) -> "Table":
+        """Of texts or dicts, which were given as the argument `name`."""
+        config = ReadingConfig(text_column=text_column)
+        return cls(f"`{name}`", config, enumerate(rows_of(items, name), 1))
+
+    def with_rows(self, rows: list[Row]) -> "Table":
+        """For a file that is read whole, and regrouped."""
+        return Table(self.name, ReadingConfig(), enumerate(rows, 1), self.flag)
+
+    @functools.cached_property
+    def _first(self) -> list[tuple[int, Row]]:
+        try:
+            return _take(self._rest, _ROWS_TO_GUESS_FROM)
+        except UserError as error:
+            self._error = error
+            return []
+
+    @property
+    def peek(self) -> list[Row]:
+        """The first rows, for guessing a task. A file that is broken, or no table, has none."""
+        return [row for _, row in self._first]
+
+    def stream(self) -> NumberedRows:
+        """Every row, once, in bounded memory."""
+        first = self._first
+        if self._error:
+            raise self._error
+        return itertools.chain(first, self._rest)
+
+    @property
+    def head(self) -> list[Row]:
+        """The first rows, for choosing columns."""
+        if next(self.stream(), None) is None:
+            raise UserError(f"{f'--{self.flag}: ' if self.flag else ''}{self.name} has no rows.")
+        return self.peek
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return column_names(self.head)
+
+    @functools.cached_property
+    def _whole(self) -> list[tuple[int, Row]]:
+        numbered = list(self.stream())
+        self._report_faults()
+        return numbered
+
+    @functools.cached_property
+    def rows(self) -> list[Row]:
+        """All of them. A file with damaged lines is refused."""
+        return [row for _, row in self._whole] or self.head
+
+    def survey(self) -> tuple[int, list[str], "Table"]:
+        """Refuses damage before any work: the rows, every column, and the table from its start."""
+        if not self.source:
+            names = list({name: None for row in self.rows for name in row})
+            return len(self.rows), names, self.with_rows(self.rows)
+        count, columns = 0, dict[str, Any]()
+        for _, row in self.stream():
+            count += 1
+            columns |= row
+        self._report_faults()
+        count = count or len(self.head)  # which refuses an empty table
+        return count, list(columns), Table.of_source(self.source.rewind(), self.flag)
+
+    def parts(self) -> Iterator["Table"]:
+        rows = self.stream()
+        while numbered := _take(rows, _ROWS_IN_A_PART):
+            part = Table(self.name, self.config, numbered)
+            part.unit = self.unit
+            yield part
+
+    def _report_faults(self) -> None:
+        if not (source := self.source):
+            return
+        source.refuse_damage([Damage.BROKEN_LINES, Damage.UNDECODABLE_LINES])
+        for reason, count in source.dropped.items():
+            line = source.first_dropped.get(reason)
+            log.warning(
+                "%s: left out %s: %d, the first at line %s.", self.name, reason, count, line
+            )
+        for message, number in source.doubts.items():
+            log.warning("%s, %s %d: %s", self.name, self.unit, number, message)
+
+    def where(self, index: int) -> str:
+        return self.where_all([index])
+
+    def where_all(self, indexes: Sequence[int]) -> str:
+        numbers = ", ".join(str(self._whole[index][0]) for index in indexes[:_ROWS_NAMED])
+        more = f" and {len(indexes) - _ROWS_NAMED:,} more" if len(indexes) > _ROWS_NAMED else ""
+        return f"{self.name}, {self.unit}{'s' * (len(indexes) > 1)} {numbers}{more}"
+
+    def find(self, names: Sequence[str], flag: str) -> list[str]:
+        return [find_column(self.name, self.names, name, flag) for name in names]
+
+    def column(self, name: str) -> list[Any]:
+        return [cell(row, name) for row in self.rows]
+
+    def texts(self, name: str) -> list[str]:
+        """A column as the user wrote it. Cleaning is the tokenizer's job."""
+        texts = list(map(text_of, self.column(name)))
+        if empty := [index for index, text in enumerate(texts) if not text.strip()]:
+            log.warning(
+                "%s: no text in the column %r. Such a row is used as it is: fill it in, or "
+                "remove it.", self.where_all(empty), name,
+            )  # fmt: skip
+        if missing := [i for i, text in enumerate(texts) if text in MISSING or text == "None"]:
+            log.warning(
+                "%s: the column %r holds %r, which looks like a missing value. It is used as "
+                "text: fill it in, or remove the row.",
+                self.where_all(missing), name, texts[missing[0]],
+            )  # fmt: skip
+        return texts
+
+
+def _take(rows: NumberedRows, most: int) -> list[tuple[int, Row]]:
+    """Fewer, if they are long."""
+    taken, size = [], 0
+    for numbered in rows:
+        taken.append(numbered)
+        size += sum(len(x) for x in numbered[1].values() if isinstance(x, str))
+        if len(taken) == most or (
+            size >= _CHARACTERS_IN_A_PART and len(taken) >= _FEWEST_IN_A_PART
+        ):
+            break
+    return taken
+
+
+def _numbered_rows(source: Source, kind: str) -> NumberedRows:
+    if kind not in _READERS:
+        if not source.keeps_empty_rows:
+            raise UserError(f"{source.name} is not a table. If it is one, name its --input_format.")
+        yield from ((n, {"text": line.rstrip("\n")}) for n, line in source.lines(whole=True))
+        return
+    rows, waiting = _READERS[kind](source), []  # empty rows wait for a filled one
+    for numbered in itertools.chain(by_rows(list(itertools.islice(rows, 2))), rows):
+        waiting.append(numbered)
+        if kind not in _PADDED or any(text_of(x).strip() for x in numbered[1].values()):
+            yield from waiting
+            waiting.clear()
+
+
+def _detect_format(source: Source) -> str:
+    if source.config.input_format != "auto":
+        return source.config.input_format
+    if source.binary_format:
+        return source.binary_format
+    lines = [line for line in source.head[:400] if line.strip()]
+    suffix, start = _content_suffix(source.path), "".join(lines)[:100_000]
+    if not lines:
+        return "text"
+    if DOC_OPENS.match(lines[0]):
+        return "wikiextractor"
+    if _JSON_OPENS.match(start) and start.lstrip().startswith("["):
+        return "json"
+    objects = sum(map(_is_json_object, lines[:20]))
+    if objects > 0.5 * len(lines[:20]) and (len(lines) > 1 or suffix != ".json"):
+        return "jsonl"
+    if _JSON_OPENS.match(start):
+        whole_lines = objects or (suffix in (".jsonl", ".ndjson") and len(lines[0].strip()) > 1)
+        return "jsonl" if whole_lines and len(lines) > 1 else "json"
+    if sum(bool(_FASTTEXT_LINE.search(line)) for line in lines[:20]) > 0.5 * len(lines[:20]):
+        return "fasttext"
+    if named := (_SUFFIXES | _JSON_SUFFIXES).get(suffix):
+        return named
+    is_named_markup = suffix in _MARKUP_SUFFIXES and re.match(r"\s*<", start)
+    if is_named_markup or _MARKUP_OPENS.match(start):
+        raise UserError(
+            f"{source.name} is HTML or XML. Extract its text first (WikiExtractor does so for "
+            "Wikipedia dumps), or train on the markup with --input_format=text."
+        )
+    return _table_by_content(source, len(lines)) or "text"
+
+
+def _content_suffix(path: Path) -> str:
+    """`.csv` for both `a.CSV` and `a.csv.gz`."""
+    if path.suffix.lower() in _COMPRESSED_SUFFIXES:
+        path = Path(path.stem)
+    return path.suffix.lower()
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return line.startswith(("{", " {")) and isinstance(json.loads(line, strict=False), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _table_by_content(source: Source, lines: int) -> str | None:
+    """Recognises CSV only by a header, since prose has commas too, and TSV by inner tabs."""
+    dialect = sniff(source.head)
+    if dialect is None or dialect.regularity < 0.9 or lines < 3:
+        return None
+    if dialect.delimiter == "\t":
+        inner_tabs = sum("\t" in line.strip() for line in source.head)
+        return "tsv" if inner_tabs > 0.5 * lines else None
+    header, *below = source.head[max(0, dialect.lines_above - 1) :][:3]
+    is_prose = f"{dialect.delimiter} " in header and not header.islower()  # like "Paris, France"
+    has_numbers = any(x.strip().isdigit() for line in below for x in line.split(dialect.delimiter))
+    if (
+        is_prose
+        and not has_numbers
+        and not set(NAMES["text"]) & set(map(str.lower, dialect.columns))
+    ):
+        return None
+    one_word_names = all(" " not in name for name in dialect.columns)
+    return "csv" if dialect.has_header and (one_word_names or lines >= 20) else None
+
+
+def some_of(places: Sequence[str]) -> str:
+    more = len(places) - _PLACES_NAMED
+    return "; ".join(places[:_PLACES_NAMED]) + (f"; and {more:,} more" if more > 0 else "")
+
+
+def warn_of(what: str, places: Sequence[str]) -> None:
+    """Says what was changed or left out, and where, if anything was."""
+    if places:
+        log.warning("%s: %s.", what, some_of(places))

@@ -1,0 +1,474 @@
+"""Tagging: a tag for each word, or entities as spans of the text."""
+
+import bisect
+import collections
+import functools
+import itertools
+import math
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from bertpre.config import TaskConfig
+from bertpre.config.recipes import TaskRecipe
+from bertpre.dataset.sequences import (
+    NO_TARGET,
+    Columns,
+    Encoding,
+    Examples,
+    Sequences,
+    Windows,
+    cut_windows,
+)
+from bertpre.errors import UserError
+from bertpre.models.heads import Head, TokenHead
+from bertpre.pretrained import PretrainedModel
+from bertpre.read.columns import NAMES, Row, find_name, text_of
+from bertpre.read.tables import Table, warn_of
+from bertpre.read.text import split_words
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.runner import Runner
+from bertpre.tasks.base import (
+    Labelled,
+    Metrics,
+    Predictor,
+    Task,
+    mistake,
+    objects,
+    per_class,
+    precision_recall_f1,
+)
+from bertpre.tasks.tagged_files import (
+    Span,
+    TaggedFile,
+    TaggedText,
+    chunks,
+    has_a_word_on_each_line,
+    join_words,
+    looks_tagged,
+    read_tagged,
+)
+from bertpre.tasks.whole_text import warn_of_odd_labels
+from bertpre.vocab import Encoded
+from bertpre.vocab.offsets import Located, Trims, learn_trims, span_of, word_starts
+
+_SAMPLES = 8
+_USAGE = """\
+from transformers import pipeline
+
+model = pipeline("token-classification", model="{folder}", aggregation_strategy="simple")
+model("Your text")"""
+
+
+_ONNX_USAGE = """\
+def predict(texts):
+    # Each token's start, end and tag, as far as the tokenizer keeps the text.
+    encodings = tokenizer.encode_batch(texts)
+    return [
+        [(*x.offsets[i], labels[tag]) for i, tag in enumerate(tags) if not x.special_tokens_mask[i]]
+        for x, tags in zip(encodings, run(encodings).argmax(axis=2))
+    ]"""
+_CRF_SETTINGS = {"c1": 0.05, "c2": 0.05, "max_iterations": 60, "feature.possible_transitions": True}
+
+
+class Tagging(Task):
+    """A target is a `TaggedText`, and a prediction is one with the spans that were found."""
+
+    losses = ("cross_entropy",)
+    baseline_name = "CRF"
+    class_kind = "ForTokenClassification"
+    pipeline = "token-classification"
+    input_columns = ("text",)
+
+    @functools.cached_property
+    def _tags(self) -> "TagSet":
+        return TagSet(self.labels)
+
+    @classmethod
+    def claims(cls, table: Table, label_column: str) -> bool:
+        return looks_tagged(table, label_column)
+
+    @classmethod
+    def from_table(
+        cls, table: Table, name: str, asked: TaskConfig, start: PretrainedModel
+    ) -> tuple[TaskSpec, Labelled]:
+        file = read_tagged(table, asked.label_column or "")
+        named = [asked.label_column] if asked.label_column else []
+        options = {"columns": list(file.columns), "tag_column": file.tag_column}
+        spec = TaskSpec(name, _find_labels(file), asked.head, ["text"], named, options, True)
+        return spec, _labelled(file)
+
+    def read(self, table: Table, label_column: str = "") -> Labelled:
+        options, column = self.spec.options, label_column or "".join(self.spec.label_columns)
+        trained_on = options.get("columns", ()), options.get("tag_column", "")
+        return _labelled(read_tagged(table, column, trained_on))
+
+    def as_inputs(self, table: Table) -> Table:
+        """A file with a word on each line gives a row for each sentence."""
+        if not has_a_word_on_each_line(table):
+            return table
+        return table.with_rows([{"text": x.text} for x in read_tagged(table).texts])
+
+    def text_columns(self, table: Table) -> list[str]:
+        usual = (
+            None if table.config.text_column else find_name(table.names, ("text", *NAMES["words"]))
+        )
+        return [usual] if usual else super().text_columns(table)
+
+    def texts(self, table: Table, column: str) -> list[str]:
+        """A list is a sentence's words."""
+        values = table.column(column)
+        joined = iter(join_words([list(map(str, x)) for x in values if isinstance(x, list)]))
+        return [next(joined) if isinstance(x, list) else text_of(x) for x in values]
+
+    def groups(self, data: Labelled) -> list[Any]:
+        return list(data.texts[0])
+
+    def never_held_out(self, targets: np.ndarray) -> np.ndarray:
+        """An example of each type."""
+        examples = {span.type: index for index, text in enumerate(targets) for span in text.spans}
+        return np.array(list(examples.values()), int)
+
+    def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
+        super().fit(train, heldout, encoding)
+        # A file of words has a space before each comma, so raw text must be given one too.
+        spaced = [x.text.count(" ") + 1 >= len(x.words) for x in train.targets if x.words]
+        self.spec.options["by_word"] = sum(spaced) > 0.9 * len(train)
+        located, _, _ = self._located(list(train.targets), encoding)
+        trims = learn_trims(zip(located, (x.spans for x in train.targets), strict=True))
+        self.spec.options["trims"] = trims._asdict()
+
+    def _words(self, text: TaggedText) -> list[tuple[int, int]] | None:
+        return text.words or (split_words(text.text) if self.spec.options.get("by_word") else None)
+
+    def _located(
+        self, texts: Sequence[TaggedText], encoding: Encoding
+    ) -> tuple[list[Located], Sequences, Windows]:
+        """The texts' tokens, and those in windows that overlap by a quarter."""
+        words = [self._words(x) or [] for x in texts] if self.spec.options.get("by_word") else None
+        located, ids = encoding.locate([x.text for x in texts], words)
+        windows = cut_windows(ids.lengths, encoding.room(1), encoding.room(1) // 4)
+        return located, Sequences(encoding.tokenizer, windows.of(ids)), windows
+
+    def recipe(self, start: PretrainedModel) -> TaskRecipe:
+        """More epochs than usual, since an example has many tags to learn."""
+        return TaskRecipe(epochs=lambda steps: min(20, max(3, math.ceil(1000 / steps))))
+
+    def examples(self, data: Labelled, encoding: Encoding) -> Examples:
+        """Each window of a long text is an example of its own."""
+        located, sequences, windows = self._located(list(data.targets), encoding)
+        targets = windows.of(Encoded.of(self._tags.targets(list(data.targets), located))).ids
+        return Examples(sequences, sequences.lined_up(targets, NO_TARGET), by_token=True)
+
+    @property
+    def head(self) -> Head:
+        return TokenHead(len(self.labels))
+
+    def loss(self, logits: Any, targets: Any) -> Any:
+        import tensorflow as tf
+
+        true = tf.one_hot(targets, len(self.labels))  # [batch, length, labels] zeros for no target
+        return -tf.reduce_sum(true * tf.nn.log_softmax(logits), axis=(1, 2))
+
+    def example_weights(self, targets: Any) -> Any:
+        import tensorflow as tf
+
+        return tf.reduce_sum(tf.cast(targets >= 0, tf.float32), axis=1)
+
+    def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
+        return self._tagged(runner, [TaggedText(text, [], None, "") for text in texts[0]])
+
+    def predict_labelled(self, runner: Runner, data: Labelled) -> np.ndarray:
+        return self._tagged(runner, list(data.targets))
+
+    def _tagged(self, runner: Runner, texts: Sequence[TaggedText]) -> np.ndarray:
+        """Each token takes its logits from the window in which it has most context."""
+        located, sequences, windows = self._located(texts, runner.encoding)
+        logits, shifts = runner.by_token(sequences), 1 - windows.starts  # `[CLS]` comes first
+        firsts, lasts = windows.best_starts + shifts, windows.best_ends + shifts
+        trims, found = Trims(**self.spec.options.get("trims", {"first": {}, "last": {}})), []
+        for text, tokens, own in zip(texts, located, windows.by_text(), strict=True):
+            whole = np.concatenate([logits[i][firsts[i] : lasts[i]] for i in own])
+            spans: Any = self._tags.decode(whole, tokens, self._words(text), trims)
+            found.append(text._replace(spans=spans))
+        return objects(found)
+
+    def decode(self, predictions: np.ndarray) -> list[Row]:
+        def entity(text: str, start: int, end: int, kind: str, score: float) -> Row:
+            place = {"start": int(start), "end": int(end)}
+            return {"type": kind, "text": text[start:end], **place, "score": round(score, 6)}
+
+        return [{"entities": [entity(x.text, *span) for span in x.spans]} for x in predictions]
+
+    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
+        def predict(data: Labelled) -> np.ndarray:
+            found = crf_baseline(list(train.targets[rows]), list(data.targets))
+            return objects([x._replace(spans=y) for x, y in zip(data.targets, found, strict=True)])
+
+        return predict
+
+    def usage(self, folder: str) -> str:
+        return _USAGE.format(folder=folder)
+
+    def onnx_usage(self) -> str:
+        return _ONNX_USAGE
+
+    def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
+        """An entity is right only if its start, its end and its type all are, as in seqeval."""
+        return np.array(
+            [list(map(len, spans)) for spans in _right_found_true(predictions, targets)]
+        )
+
+    def summarize(self, sums: np.ndarray, count: int) -> dict[str, np.ndarray]:
+        scores = precision_recall_f1(*sums.T)
+        if self._tags.is_plain:
+            return {"accuracy": scores["recall"]}
+        return {"entity_f1": scores.pop("f1"), **scores}
+
+    def details(self, predictions: np.ndarray, targets: np.ndarray) -> Metrics:
+        sides = zip(*_right_found_true(predictions, targets), strict=True)
+        counts = [collections.Counter(x[2] for spans in side for x in spans) for side in sides]
+        types = sorted(counts[1] | counts[2])
+        return {"per_class": per_class(types, np.array([[n[x] for x in types] for n in counts]))}
+
+    def mistakes(self, predictions: np.ndarray, data: Labelled, most: int) -> list[Row]:
+        """By the score of the surest wrong span. Texts with only missed spans come last."""
+        ranked = []
+        for index, (found, true) in enumerate(zip(predictions, data.targets, strict=True)):
+            missed, wrong = _spans(true) - _spans(found), _spans(found) - _spans(true)
+            if missed or wrong:
+                sure = max((x.score for x in found.spans if x[:3] in wrong), default=None)
+                sides = (
+                    [f"{true.text[a:b]} ({y})" for a, b, y in sorted(x)] for x in (missed, wrong)
+                )
+                ranked.append(mistake(data, index, *sides, probability=sure))
+        return sorted(ranked, key=lambda row: -(row["probability"] or 0))[:most]
+
+    def samples(self, predictions: np.ndarray, data: Labelled) -> list[Row]:
+        """Evenly spread over the short texts in which something was found."""
+        tagged = objects([x for x in predictions if x.spans and len(x.text) < 400])
+        chosen = tagged[:: max(1, len(tagged) // _SAMPLES)][:_SAMPLES]
+        return [{"text": x.text, **row} for x, row in zip(chosen, self.decode(chosen), strict=True)]
+
+    @property
+    def score_name(self) -> str:
+        return "accuracy" if self._tags.is_plain else "entity_f1"
+
+
+def _labelled(file: TaggedFile) -> Labelled:
+    return Labelled(
+        [[x.text for x in file.texts]], objects(file.texts), [x.where for x in file.texts]
+    )
+
+
+def _spans(text: TaggedText) -> set[tuple[Any, ...]]:
+    return {tuple(span[:3]) for span in text.spans}
+
+
+def _right_found_true(predictions: np.ndarray, targets: np.ndarray) -> list[tuple[set[Any], ...]]:
+    sides = zip(map(_spans, predictions), map(_spans, targets), strict=True)
+    return [(found & true, found, true) for found, true in sides]
+
+
+class Entity(NamedTuple):
+    start: int
+    end: int
+    type: str
+    score: float  # the mean probability of its tokens' labels
+
+
+def _find_labels(file: TaggedFile) -> list[str]:
+    """Entities are trained as IOB2, whatever the file's scheme."""
+    counts = collections.Counter(span.type for text in file.texts for span in text.spans)
+    if not (types := sorted(counts)):
+        raise UserError(f"From {file.texts[0].where} on, nothing is tagged. Tag some entities.")
+    firsts = {span.type: text.where for text in reversed(file.texts) for span in text.spans}
+    warn_of_odd_labels(counts, firsts.__getitem__)
+    return types if file.is_plain else ["O", *(f"{role}-{x}" for x in types for role in "BI")]
+
+
+class TagSet:
+    """Spans to a target for each token, and logits back to spans.
+
+    Every token is labelled. An entity's first token is B- and the rest are I-, so transformers'
+    pipeline groups them rightly with the aggregation strategies "simple" and "first". With plain
+    tags, each token of a word has the word's tag.
+    """
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.labels = list(labels)
+        self.is_plain = not all(x == "O" or x.startswith(("B-", "I-")) for x in labels)
+        self._ids = {label: index for index, label in enumerate(labels)}
+        # [labels] the label of a word's later tokens, given that of its first
+        self._inside = np.array([self._ids.get(f"I-{x[2:]}", i) for i, x in enumerate(labels)])
+        # [labels] A published model that was trained on IOB1 may have I-PER and no B-PER.
+        self._may_open = np.array([x[:2] != "I-" or f"B-{x[2:]}" not in self._ids for x in labels])
+
+    def targets(
+        self, texts: Sequence[TaggedText], tokenized: Sequence[Located]
+    ) -> list[np.ndarray]:
+        """[tokens] for each text. A token that lies partly in a span takes the span's label.
+
+        A type that the model lacks is a warning and has no target.
+        """
+        found, misfits, unknown = [], [], []
+        for text, tokens in zip(texts, tokenized, strict=True):
+            outside = NO_TARGET if self.is_plain else self._ids.get("O", NO_TARGET)
+            targets, taken = np.full(len(tokens.ids), outside, np.int32), 0
+            may_break = np.append(word_starts(tokens, text.words), True)
+            for start, end, kind in text.spans:
+                covering = tokens.covering(start, end)
+                is_whole = covering and may_break[covering.start] and may_break[covering.stop]
+                if not is_whole or span_of(tokens, covering, None) != (start, end):
+                    misfits.append(f"{text.text[start:end][:40]!r} at {text.where}")
+                first, inside = self._span_labels(kind)
+                if first == NO_TARGET:
+                    unknown.append(f"{kind!r} at {text.where}")
+                own = targets[max(taken, covering.start) : covering.stop]
+                own[:], own[:1], taken = inside, first, covering.stop
+            found.append(targets)
+        warn_of("Spans that begin or end inside a token or a word take in all of it", misfits)
+        warn_of("Types that were not in training can only count as missed", unknown)
+        return found
+
+    def _span_labels(self, kind: str) -> tuple[int, int]:
+        inside = self._ids.get(kind if self.is_plain else f"I-{kind}", NO_TARGET)
+        return (inside if self.is_plain else self._ids.get(f"B-{kind}", inside)), inside
+
+    def decode(
+        self,
+        logits: np.ndarray,
+        tokens: Located,
+        words: list[tuple[int, int]] | None = None,
+        trims: Trims | None = None,
+    ) -> list[Entity]:
+        """The most probable legal tagging, from logits [tokens, labels]. No span cuts a word.
+
+        With plain tags, each word is a span. `words` are the file's, if it has them.
+        """
+        if not len(logits) and not self.is_plain:
+            return []
+        log_probabilities = (
+            special.log_softmax(logits.astype(np.float64), axis=1) if len(logits) else logits
+        )
+        if self.is_plain:
+            return self._decode_plain(log_probabilities, tokens, words)
+        is_first = word_starts(tokens, words)
+        firsts, word_of = np.flatnonzero(is_first), is_first.cumsum() - 1
+        # [tokens, labels] each token's part in its word having each label
+        parts = np.where(is_first[:, None], log_probabilities, log_probabilities[:, self._inside])
+        path = self._viterbi(np.add.reduceat(parts, firsts))
+        probabilities = np.exp(parts[np.arange(len(parts)), path[word_of]])
+        edges, entities = [*firsts, len(parts)], []
+        for first, last, kind in chunks([(self.labels[i][0], self.labels[i][2:]) for i in path]):
+            covering = range(edges[first], edges[last])
+            start, end = span_of(tokens, covering, trims)
+            if start < end:
+                entities.append(Entity(start, end, kind, float(probabilities[covering].mean())))
+        return entities
+
+    def _viterbi(self, scores: np.ndarray) -> np.ndarray:
+        """[words] from [words, labels]. I-X may follow only B-X and I-X."""
+        labels = np.arange(len(self.labels))
+        legal = self._may_open[None, :] | (self._inside[:, None] == labels[None, :])  # [from, to]
+        transitions = np.where(legal, 0.0, -np.inf)
+        best = np.where(self._may_open, scores[0], -np.inf)
+        previous = np.zeros(scores.shape, int)
+        for word in range(1, len(scores)):
+            candidates = best[:, None] + transitions
+            previous[word] = candidates.argmax(axis=0)
+            best = candidates[previous[word], labels] + scores[word]
+        path = [best.argmax()]
+        for pointers in previous[:0:-1]:
+            path.append(pointers[path[-1]])
+        return np.array(path[::-1])
+
+    def _decode_plain(
+        self, log_probabilities: np.ndarray, tokens: Located, words: list[tuple[int, int]] | None
+    ) -> list[Entity]:
+        if words is None:
+            firsts = np.flatnonzero(word_starts(tokens, split_words(tokens.text)))
+            runs = itertools.pairwise([*firsts, len(tokens.ids)])
+            words = [span_of(tokens, range(*run), None) for run in runs]
+        entities = []
+        for start, end in words:
+            own = log_probabilities[tokens.covering(start, end)]  # none, if it was cleaned away
+            label = int(own.sum(axis=0).argmax())
+            score = float(np.exp(own[:, label]).mean()) if len(own) else 0.0
+            if start < end:
+                entities.append(Entity(start, end, self.labels[label], score))
+        return entities
+
+
+def _crf_words(text: TaggedText) -> list[tuple[int, int]]:
+    """Raw Korean, Japanese, Chinese and Thai go a character at a time."""
+    return split_words(text.text, korean_syllables=True) if text.words is None else text.words
+
+
+@functools.lru_cache(1 << 16)
+def _spelling(word: str) -> tuple[str, str]:
+    """The word in lower case, and its shape: `Aa-0` for `Covid-19`."""
+    shape = "".join(
+        "A" if x.isupper() else "a" if x.isalpha() else "0" if x.isdigit() else x for x in word
+    )
+    return word.lower(), re.sub(r"(.)\1+", r"\1", shape)
+
+
+def _crf_features(text: str, words: list[tuple[int, int]]) -> list[list[str]]:
+    printable = re.sub("[\0\ud800-\udfff]", "?", text)  # CRFsuite takes C strings in UTF-8
+    spellings = [_spelling(printable[start:end]) for start, end in words]
+    edge = [("", "")] * 2
+    lower, shapes = zip(*edge, *spellings, *edge, strict=True)
+    rows = []
+    for at, (start, end) in enumerate(words, 2):
+        word = lower[at]
+        row = [f"word{k}={lower[at + k]}" for k in range(-2, 3)]
+        row += [f"shape{k}={shapes[at + k]}" for k in range(-1, 2)]
+        row += [f"left={lower[at - 1]} {word}", f"right={word} {lower[at + 1]}"]
+        row += [f"spaces={text[start - 1 : start].isspace()}{text[end : end + 1].isspace()}"]
+        for size in range(1, min(5, len(word))):
+            row += [f"prefix={word[:size]}", f"suffix={word[-size:]}"]
+        rows.append(row)
+    return rows
+
+
+def _crf_tags(text: TaggedText, words: list[tuple[int, int]], types: dict[str, int]) -> list[str]:
+    """IOB2, with the type's number for its name."""
+    tags = ["O"] * len(words)
+    starts, ends = [start for start, _ in words], [end for _, end in words]
+    for span in text.spans:
+        first = bisect.bisect_right(ends, span.start)
+        for index in range(first, bisect.bisect_left(starts, span.end)):
+            tags[index] = f"{'B' if index == first else 'I'}{types[span.type]}"
+    return tags
+
+
+def crf_baseline(train: Sequence[TaggedText], texts: Sequence[TaggedText]) -> list[list[Span]]:
+    """The spans in each of `texts`, by a CRF on the spelling of each word and its neighbours."""
+    import pycrfsuite
+
+    names = sorted({span.type for text in train for span in text.spans})
+    if not names:
+        return [[] for _ in texts]
+    types = {name: number for number, name in enumerate(names)}
+    trainer = pycrfsuite.Trainer("lbfgs", _CRF_SETTINGS, verbose=False)
+    for text in train:
+        if words := _crf_words(text):
+            trainer.append(_crf_features(text.text, words), _crf_tags(text, words, types))
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        model = str(Path(folder) / "model.crfsuite")
+        trainer.train(model)
+        with pycrfsuite.Tagger().open(model) as tagger:
+            for text in texts:
+                words = _crf_words(text)
+                tags = [(tag[0], tag[1:]) for tag in tagger.tag(_crf_features(text.text, words))]
+                found.append(
+                    [Span(words[a][0], words[b - 1][1], names[int(x)]) for a, b, x in chunks(tags)]
+                )
+    return found

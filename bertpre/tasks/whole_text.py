@@ -1,0 +1,383 @@
+"""What the tasks share that label a table's whole texts. Predictions are [examples, labels]."""
+
+import abc
+import collections
+import difflib
+import logging
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from bertpre.config import TaskConfig
+from bertpre.dataset.sequences import (
+    MOST_TRAINED_WINDOWS,
+    Columns,
+    Encoding,
+    Examples,
+    TargetsAt,
+    TaskBatch,
+)
+from bertpre.errors import UserError
+from bertpre.models.architecture import SEQUENCE_CLASSIFICATION, Architecture, Array, Tokens
+from bertpre.models.heads import CnnHead, Head, LinearHead
+from bertpre.pretrained import PretrainedModel
+from bertpre.read.columns import MISSING, Row, choose_label_columns, choose_text_columns
+from bertpre.read.tables import Table
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.runner import Runner
+from bertpre.tasks.base import FEW_ROWS, Labelled, Predictor, Task, mistake
+from bertpre.tasks.tfidf import Features, Tfidf
+
+if TYPE_CHECKING:
+    from bertpre.models.tensorflow_ops import TensorFlowOps
+
+log = logging.getLogger(__name__)
+
+
+_HEADS: dict[str, Callable[[int], Head]] = {"linear": LinearHead, "cnn": CnnHead}
+_SUSPECTS, _MOST_SEARCHED = 200, 2000
+
+
+_PIPELINE = """\
+from transformers import pipeline
+
+model = pipeline("text-classification", model="{folder}")
+model({text}, truncation=True{options})"""
+_WINDOWS = """\
+# A text that is longer than the model goes in windows, whose logits are weighted by their tokens.
+def logits_of(text):
+    windows = model.tokenizer(
+        text, truncation=True, return_overflowing_tokens=True, padding=True, return_tensors="pt"
+    )
+    del windows["overflow_to_sample_mapping"]
+    weights = windows["attention_mask"].sum(1, keepdim=True)
+    return (model.model(**windows).logits * weights).sum(0) / weights.sum()"""
+
+
+_ONNX_CUT = """\
+def logits_of(texts):
+    return run(tokenizer.encode_batch(texts))"""
+_ONNX_WINDOWS = """\
+def logits_of(texts):
+    # A long text is read in windows, whose logits are weighted by their tokens.
+    encodings = tokenizer.encode_batch(texts)
+    logits = run(encodings)
+    for row, encoding in enumerate(encodings):
+        if encoding.overflowing:
+            windows = [encoding, *encoding.overflowing]
+            tokens = [sum(x.attention_mask) for x in windows]
+            logits[row] = np.average(run(windows), axis=0, weights=tokens)
+    return logits"""
+YES_OR_NO = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
+_CLASSES_SHOWN = 20
+_MOST_CLASSES_COMPARED = 200  # looking for typing mistakes compares each with each
+_SEPARATORS = re.compile(r"[,;|]")
+WRITTEN_LIST = re.compile(r"\[\s*(['\"].*['\"]|[\d., ]*)\s*\]")
+_LIST_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([\d.]+)")
+
+
+class WholeTextTask(Task):
+    heads = tuple(_HEADS)
+    baseline_name = "TF-IDF"
+    class_kind = SEQUENCE_CLASSIFICATION
+    pipeline = "text-classification"
+    can_self_train = True
+    pipeline_options: ClassVar[str] = ""
+    link: ClassVar[str]  # from logits to what they predict: softmax, sigmoid or identity
+    onnx_ending: ClassVar[str]  # of the function `predict`
+
+    _tfidf: tuple[Labelled, Tfidf] | None = None
+
+    # Files
+
+    @classmethod
+    @abc.abstractmethod
+    def suits(cls, table: Table, columns: list[str]) -> bool:
+        """Whether to take this task without --task. Labels that are unclear are refused."""
+
+    @classmethod
+    @abc.abstractmethod
+    def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
+        """The names of the model's outputs."""
+
+    @abc.abstractmethod
+    def read_targets(self, table: Table, columns: list[str]) -> np.ndarray: ...
+
+    @classmethod
+    def claims(cls, table: Table, label_column: str) -> bool:
+        return cls.suits(table, choose_label_columns(table, label_column))
+
+    @classmethod
+    def from_table(
+        cls, table: Table, name: str, asked: TaskConfig, start: PretrainedModel
+    ) -> tuple[TaskSpec, Labelled]:
+        label_columns = choose_label_columns(table, asked.label_column or "")
+        text_columns = choose_text_columns(table, label_columns)
+        labels = cls.find_labels(table, label_columns, is_guessed=not asked.task)
+        options = {"windows": asked.windows and len(text_columns) == 1}
+        spec = TaskSpec(name, labels, asked.head, text_columns, label_columns, options)
+        return spec, cls(spec)._labelled(table, text_columns, label_columns)
+
+    def read(self, table: Table, label_column: str = "") -> Labelled:
+        labels = choose_label_columns(table, label_column, self.spec.label_columns)
+        return self._labelled(
+            table, choose_text_columns(table, labels, self.spec.text_columns), labels
+        )
+
+    def _labelled(self, table: Table, text_columns: list[str], labels: list[str]) -> Labelled:
+        targets = self.read_targets(table, labels)
+        places = list(map(table.where, range(len(targets))))
+        return Labelled(list(map(table.texts, text_columns)), targets, places)
+
+    def column_settings(self) -> dict[str, str]:
+        texts, labels = ",".join(self.spec.text_columns), ",".join(self.spec.label_columns)
+        return {"text_column": texts, "label_column": labels}
+
+    # Training
+
+    def training_targets(self, targets: np.ndarray) -> np.ndarray:
+        """As `loss` takes them."""
+        return targets
+
+    @abc.abstractmethod
+    def soft_targets(self, logits: np.ndarray) -> np.ndarray:
+        """[examples, labels] what a student learns from a teacher's logits."""
+
+    def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
+        return self.training_targets(targets).astype(np.float32)
+
+    def examples(self, data: Labelled, encoding: Encoding) -> Examples:
+        return self.examples_of(data.texts, self._targets_at(data), encoding)
+
+    def _targets_at(self, data: Labelled) -> TargetsAt:
+        return lambda rows: self.training_targets(data.targets[rows])
+
+    def examples_of(self, texts: Columns, targets: TargetsAt, encoding: Encoding) -> Examples:
+        if not self.spec.options.get("windows"):
+            return Examples(encoding.cut(texts), targets)
+        sequences, counts = encoding.windows(texts[0])
+        if longer := int((counts > MOST_TRAINED_WINDOWS).sum()):
+            message = "%s texts are trained on in their first %d windows, and scored in all."
+            encoding.warn_once(message, f"{longer:,}", MOST_TRAINED_WINDOWS)
+        return Examples(sequences, targets, counts)
+
+    @property
+    def head(self) -> Head:
+        return _HEADS[self.spec.head](len(self.labels))
+
+    def outputs(
+        self, ops: "TensorFlowOps", model: Architecture, batch: TaskBatch, texts: int
+    ) -> Array:
+        """The mean of a text's windows, weighted by their tokens."""
+        import keras
+
+        size, windows, length = keras.ops.shape(batch.token_ids)
+        tokens = Tokens(*(keras.ops.reshape(x, [-1, length]) for x in batch[:4]))
+        logits = self.head(ops.repeated(windows), model, tokens)  # [batch * windows, labels]
+        logits = keras.ops.reshape(logits, [size, windows, len(self.labels)])
+        counts = ops.cast(ops.sum(batch.sequence_ids, axis=2), "float32")[:, :, None]
+        return ops.sum(logits * counts, axis=1) / keras.ops.maximum(ops.sum(counts, axis=1), 1.0)
+
+    def heldout_loss(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+        """Without class weights."""
+        return float(
+            np.mean(
+                type(self)(self.spec, self.loss_name).loss(
+                    predictions, self.training_targets(targets)
+                )
+            )
+        )
+
+    # Predicting and scoring
+
+    def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
+        if not self.spec.options.get("windows"):
+            return runner(runner.encoding.cut(texts))
+        sequences, counts = runner.encoding.windows(texts[0])
+        firsts, tokens = counts.cumsum() - counts, sequences.lengths[:, None].astype(np.float32)
+        weights = tokens / np.repeat(np.add.reduceat(tokens, firsts), counts, axis=0)
+        return np.add.reduceat(runner(sequences) * weights, firsts)
+
+    @abc.abstractmethod
+    def linear_model(self) -> Any:
+        """The estimator of scikit-learn that TF-IDF feeds."""
+
+    def teaching_models(self) -> list[Any]:
+        """Other estimators on the same features, which join it in a self-training teacher."""
+        return []
+
+    def tfidf(self, train: Labelled, features: Features | None = None) -> Tfidf:
+        """With `features` in place of words and characters."""
+        if self._tfidf and self._tfidf[0] is train and not features:
+            return self._tfidf[1]
+        model = self.linear_model()
+        if self.asked_weights and "class_weight" in model.get_params():  # as macro-F1 then decides
+            model.set_params(class_weight="balanced")
+        tfidf = Tfidf(train.texts, self._targets_at(train), len(self.labels), model, features)
+        if not features:
+            self._tfidf = train, tfidf
+            if len(tfidf.rows) < len(train):
+                log.info("TF-IDF is trained on a sample of %s rows.", f"{len(tfidf.rows):,}")
+        return tfidf
+
+    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
+        scores = self.tfidf(train).fit(rows)
+        return lambda data: scores(data.texts)[0]
+
+    def suspect_rows(self, train: Labelled, asks_baseline: bool) -> np.ndarray | None:
+        """Those that a TF-IDF gets wrong which has not seen them."""
+        if not asks_baseline or len(train) < FEW_ROWS:
+            return np.random.default_rng(0).permutation(len(train))[:_MOST_SEARCHED]
+        tfidf = self.tfidf(train)
+        errors = self.errors(tfidf.out_of_fold(), train.targets[tfidf.rows])
+        return tfidf.rows[np.argsort(-errors)[: min(_SUSPECTS, np.count_nonzero(errors > 0))]]
+
+    @abc.abstractmethod
+    def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """[examples] above 0 for a wrong answer, and larger for a more confident one."""
+
+    @abc.abstractmethod
+    def label_of(self, target: np.ndarray) -> Any:
+        """As `decode` would give it."""
+
+    def mistakes(self, predictions: np.ndarray, data: Labelled, most: int) -> list[Row]:
+        errors = self.errors(predictions, data.targets)
+        worst = np.argsort(-errors, kind="stable")[: min(most, np.count_nonzero(errors > 0))]
+        found = []
+        for index, row in zip(worst, self.decode(predictions[worst]), strict=True):
+            sure = row.get(f"probability_{row['prediction']}")
+            label = self.label_of(data.targets[index])
+            found.append(mistake(data, index, label, row["prediction"], probability=sure))
+        return found
+
+    def usage(self, folder: str) -> str:
+        is_pair = len(self.spec.text_columns) == 2
+        text = '{"text": "The first text", "text_pair": "The second"}' if is_pair else '"Your text"'
+        code = _PIPELINE.format(folder=folder, text=text, options=self.pipeline_options)
+        return f"{code}\n\n\n{_WINDOWS}" if self.spec.options.get("windows") else code
+
+    def onnx_usage(self) -> str:
+        logits = _ONNX_WINDOWS if self.spec.options.get("windows") else _ONNX_CUT
+        ending = self.onnx_ending.format(thresholds=self.spec.options.get("thresholds") or 0.5)
+        return f"{logits}\n\n\ndef predict(texts):\n{ending}"
+
+
+def best_weights(members: Sequence[np.ndarray], targets: np.ndarray, link: str) -> np.ndarray:
+    """[members] none negative, whose weighted sum of logits has the least loss.
+
+    `targets` are [examples, labels]. `link` is "softmax", "sigmoid" or "identity".
+    """
+    from scipy import optimize, special
+
+    stacked = np.stack(members, axis=-1, dtype=float)  # [examples, labels, members]
+    if link != "identity":  # as Platt (1999) does, so that no mistakes do not mean certainty
+        uniform = 0.5 if link == "sigmoid" else 1 / targets.shape[1]
+        targets = targets + (uniform - targets) * 2 / (len(targets) + 2)
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = stacked @ weights
+        if link == "softmax":
+            normalizer, means = special.logsumexp(logits, axis=1), special.softmax(logits, axis=1)
+        elif link == "sigmoid":
+            normalizer, means = np.logaddexp(0, logits), special.expit(logits)
+        else:
+            normalizer, means = logits**2 / 2, logits
+        loss = normalizer.sum() - (targets * logits).sum()
+        return loss, np.tensordot(means - targets, stacked, 2)
+
+    start, bounds = np.full(len(members), 1 / len(members)), [(0, 20)] * len(members)
+    return optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds).x
+
+
+# Labels, as people write them in a cell: a name, a number, or a list of names.
+
+
+def as_name(value: Any) -> str:
+    """1, 1.0 and " 1" are one label."""
+    text = "" if value is None or value != value else str(value).strip()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", text))
+
+
+def as_number(name: str) -> float | None:
+    """A decimal comma counts, unless it could be a thousands separator."""
+    if re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", name):
+        name = name.replace(",", ".")
+    try:
+        return float(name) if math.isfinite(float(name)) else None
+    except ValueError:
+        return None
+
+
+def names_in(value: Any) -> list[str]:
+    """The labels in a list, or in a cell such as `a,b` or `['a', 'b']`."""
+    if not isinstance(value, list) and WRITTEN_LIST.fullmatch(as_name(value)):
+        value = ["".join(parts) for parts in _LIST_ITEM.findall(as_name(value))]
+    elif not isinstance(value, list):
+        value = [part.strip(" '\"") for part in _SEPARATORS.split(as_name(value).strip("[]"))]
+    return [name for name in map(as_name, value) if name]
+
+
+def in_order(names: set[str]) -> list[str]:
+    return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
+
+
+def distinct_names(table: Table, column: str) -> set[str]:
+    return {as_name(value) for value in table.column(column)} - {""}
+
+
+def announce_classes(table: Table, rows: list[list[str]]) -> None:
+    """Logs the classes with their counts, and warns of those that look like mistakes.
+
+    `rows` holds each row's labels. None is merged or dropped, since `US` and `us` may differ.
+    """
+    counts = collections.Counter(name for names in rows for name in names if name)
+    shown = ", ".join(f"{name} ({n:,})" for name, n in counts.most_common(_CLASSES_SHOWN))
+    more = f" and {len(counts) - _CLASSES_SHOWN:,} more" if len(counts) > _CLASSES_SHOWN else ""
+    log.info("%s classes: %s%s", f"{len(counts):,}", shown, more)
+
+    def where(name: str) -> str:
+        return table.where_all([index for index, names in enumerate(rows) if name in names])
+
+    warn_of_odd_labels(counts, where)
+
+
+def warn_of_odd_labels(counts: collections.Counter[str], where: Callable[[str], str]) -> None:
+    """`where` gives the places of a label."""
+    for rare, usual in list(_respellings(counts))[:_CLASSES_SHOWN]:
+        log.warning(
+            "%s: the label %r looks like another spelling of %r, but is a class of its own. If "
+            "they are the same, spell them alike.", where(rare), rare, usual,
+        )  # fmt: skip
+    for name in sorted(counts.keys() & MISSING):
+        log.warning(
+            "%s: the label %r looks like a missing value. If it is one, label or remove the row.",
+            where(name), name,
+        )  # fmt: skip
+
+
+def _respellings(counts: collections.Counter[str]) -> Iterator[tuple[str, str]]:
+    """Each label that seems to be a more common one, with that one."""
+    usual: dict[str | float, str] = {}
+    for name, _ in counts.most_common():
+        if usual.setdefault(key := _without_spelling(name), name) != name:
+            yield name, usual[key]
+        elif len(counts) <= _MOST_CLASSES_COMPARED and not re.search(r"\d|\W$", name):
+            common = [other for other in counts if counts[other] >= 10 * counts[name]]
+            yield from ((name, x) for x in difflib.get_close_matches(name, common, 1, 0.9))
+
+
+def _without_spelling(name: str) -> str | float:
+    """Signs stay, so `C`, `C++` and `C#` differ, as do `1` and `-1`."""
+    bare = unicodedata.normalize("NFKC", name).casefold().strip("'\" ").rstrip(".,;:! ") or name
+    if (number := YES_OR_NO.get(bare, as_number(bare))) is not None:
+        return number
+    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", "", bare)
+
+
+def bad_label(table: Table, row: int, name: str, fault: str) -> UserError:
+    what = f"the label {name!r} {fault}" if name else "the label is empty."
+    return UserError(f"{table.where(row)}: {what} Fix or remove the row.")

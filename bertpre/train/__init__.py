@@ -1,0 +1,321 @@
+"""The training loop, for pretraining and fine-tuning, on one device or many."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from bertpre.config.resolve import Resolved
+from bertpre.errors import Stopped, TrainingError
+from bertpre.progress import Progress
+from bertpre.run import Run
+from bertpre.run.checkpoints import Checkpoint, Manifest, State
+from bertpre.run.metrics import MetricsLog, format_metrics
+from bertpre.train.devices import Devices, is_disk_full
+from bertpre.train.plugins import Event, Schedule, make_callbacks
+from bertpre.train.step import Objective, Totals, TrainStep
+
+log = logging.getLogger(__name__)
+
+
+_STEPS_BETWEEN_AGREEMENTS = 4
+_MOST_SKIPPED_IN_A_ROW = 10
+_EVALUATIONS, _FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50
+_MOST_SECONDS_BETWEEN_SAVES = 600
+_BATCHES_AHEAD = 4
+
+
+class Clock:
+    """Keeps a run's time and hears its signals, so that all workers stop at the same step.
+
+    It is wall time, without pauses and compilation. In its block, Ctrl-C and SIGTERM only ask.
+    """
+
+    def __init__(self, devices: Devices, seconds: float) -> None:
+        # What the workers have agreed on.
+        self.seconds = seconds  # the chief's
+        self.signal_number = 0
+        self.stops_early = False
+
+        self._devices, self._own_seconds, self._own_signal = devices, seconds, 0
+        self._mark = time.perf_counter()
+        self._unpaid_steps = 0
+        self._earlier_handlers: dict[int, Any] = {}
+
+    def tick(self, step: int, wants_to_stop: bool, has_compiled: bool) -> None:
+        """Every worker calls it after each step. One that compiled costs what the next one does."""
+        before, self._mark = self._mark, time.perf_counter()
+        self._unpaid_steps += 1
+        if not has_compiled:
+            self._own_seconds += self._unpaid_steps * (self._mark - before)
+            self._unpaid_steps = 0
+        if self._devices.workers > 1 and step % _STEPS_BETWEEN_AGREEMENTS:
+            return
+        seconds = self._own_seconds if self._devices.is_chief else 0.0
+        heard = (self._own_signal == number for number in (signal.SIGINT, signal.SIGTERM))
+        agreed = self._devices.add_up([seconds, *heard, wants_to_stop])
+        self.seconds, interrupted, terminated, stops = agreed
+        self.signal_number = signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
+        self.stops_early = bool(stops)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._mark += time.perf_counter() - started
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._earlier_handlers[number] = signal.signal(number, self._hear)
+        return self
+
+    def _hear(self, number: int, frame: object) -> None:
+        if self._own_signal == number == signal.SIGINT:  # a second Ctrl-C stops at once
+            raise KeyboardInterrupt
+        self._own_signal = number
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._earlier_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+class Trainer:
+    def __init__(
+        self,
+        objective: Objective,
+        resolved: Resolved[Any],
+        devices: Devices,
+        run: Run,
+        manifest: Manifest,
+    ) -> None:
+        self._objective, self._config, self._devices = objective, resolved.config.training, devices
+        self._run, self._manifest, self._budget = run, manifest, resolved.budget
+        self._schedule = Schedule(resolved.config.optimization)
+        self._callbacks = make_callbacks(self._config.callbacks)
+        self.step = TrainStep(objective, devices, resolved)
+        self.state = State()
+        self._metrics: MetricsLog | None = None  # on the chief
+        self._callback_stops = False
+        self._thread = ThreadPoolExecutor(1)  # makes batches ahead of the step
+        self._batches: dict[int, Future[Any]] = {}
+        self._shapes_that_fit: set[tuple[int, ...]] = set()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.state = dataclasses.replace(checkpoint.state, stopped_early=False, skipped_in_a_row=0)
+        self._load(checkpoint)
+        log.info(
+            "Resuming from step %s, after %.1f minutes. The learning rate was %.2g; fitted to the "
+            "budget, it goes on from %.2g.",
+            f"{self.state.step:,}", self.state.seconds / 60, self.state.learning_rate,
+            self._learning_rate(),
+        )  # fmt: skip
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        self._objective.network.set_weights(checkpoint.weights())
+        optimizer_state = checkpoint.optimizer_state(self.step.updaters[0].state_shapes())
+        for updater in self.step.updaters:
+            updater.set_state(optimizer_state)
+
+    def train(self, after_evaluation: Callable[[], None], label: str = "Training") -> None:
+        """To the end of the budget. A signal raises Stopped, after a checkpoint.
+
+        `after_evaluation` follows each evaluation but the last, once it is logged and saved.
+        """
+        state, run = self.state, self._run
+        with self._thread, contextlib.ExitStack() as stack:
+            if self._devices.is_chief:
+                metrics = MetricsLog(run.metrics, run.tensorboard, state.step, state.metrics_bytes)
+                self._metrics = stack.enter_context(contextlib.closing(metrics))
+            clock = stack.enter_context(Clock(self._devices, state.seconds))
+            self._notify("on_train_begin")
+            if state.step == 0:
+                self._evaluate()
+                after_evaluation()
+            with Progress(label, self._spent()) as progress:
+                self._loop(clock, progress, after_evaluation)
+            self._notify("on_train_end")
+
+    def _loop(self, clock: Clock, progress: Progress, after_evaluation: Callable[[], None]) -> None:
+        state, config = self.state, self._config
+        saved_at = logged_at = state.seconds
+        details, finished = "", False
+        while not finished:
+            spent_before, shapes = self._spent(), len(self._shapes_that_fit)
+            self._take_step()
+            # Closing the totals waits for the device, whose backlog is training time.
+            totals = None if state.step % config.log_steps else self.step.totals.close()
+            clock.tick(state.step, self._callback_stops, len(self._shapes_that_fit) > shapes)
+            state.seconds, state.stopped_early = clock.seconds, clock.stops_early
+
+            finished = self._spent() >= 1 or state.stopped_early
+            evaluates = finished or self._is_time_to_evaluate(spent_before)
+            if config.save_checkpoints_steps:
+                saves = state.step % config.save_checkpoints_steps == 0
+            else:
+                saves = evaluates or state.seconds - saved_at >= _MOST_SECONDS_BETWEEN_SAVES
+            if totals or evaluates or saves or clock.signal_number:
+                totals = totals or self.step.totals.close()
+                details = format_metrics(self._log(totals, state.seconds - logged_at, finished))
+                logged_at = state.seconds
+            if state.seconds:
+                left = state.seconds * (1 / self._spent() - 1)
+                progress.update(self._spent(), f"step {state.step:,} | {details}".strip("| "), left)
+
+            with clock.paused():
+                if evaluates:
+                    self._evaluate()
+                    finished |= state.stopped_early
+                is_last = finished or bool(clock.signal_number)
+                if saves or is_last or state.best_step == state.step:
+                    self._save(is_last)
+                    saved_at = state.seconds
+                if is_last and not finished:
+                    raise Stopped(
+                        f"Stopped by {signal.Signals(clock.signal_number).name}, and saved step "
+                        f"{state.step:,}. Run the same command to resume.",
+                        clock.signal_number,
+                    )
+                if evaluates and not finished:
+                    after_evaluation()
+
+    def _take_step(self) -> None:
+        state, step = self.state, self.step
+        for ahead in range(state.step, state.step + _BATCHES_AHEAD + 1):
+            if ahead not in self._batches:
+                self._batches[ahead] = self._thread.submit(step.batch, ahead)
+        batch, state.learning_rate = self._batches.pop(state.step).result(), self._learning_rate()
+        try:
+            step(batch, state.learning_rate, state.step)
+        except tf.errors.ResourceExhaustedError as error:
+            # Workers cannot try again: a failure on one ends the all-reduces of all.
+            is_final = step.micro_batch_size == 1 or self._devices.workers > 1
+            if is_final or batch[0].shape in self._shapes_that_fit or is_disk_full(error):
+                raise
+            step.split_into(2 * step.micro_batches)
+            log.warning(
+                "The device ran out of memory, so training goes on with micro-batches of %d "
+                "(--gradient_accumulation_steps=%d). The update is the same.",
+                step.micro_batch_size, step.micro_batches,
+            )  # fmt: skip
+            self._batches.clear()
+            return self._take_step()
+        self._shapes_that_fit.add(batch[0].shape)
+        state.step += 1
+
+    def _spent(self) -> float:
+        state = self.state
+        return self._budget.spent(state.step, state.seconds, self._objective.steps_in_epoch)
+
+    def _learning_rate(self) -> float:
+        state = self.state
+        return self._schedule.learning_rate(state.step, self._spent(), state.rate_reduction)
+
+    def _is_time_to_evaluate(self, spent_before: float) -> bool:
+        step = self.state.step
+        if self._config.eval_steps:
+            return step % self._config.eval_steps == 0
+        since = step - self.state.evaluation.get("step", 0)
+        next_tenth = int(self._spent() * _EVALUATIONS) > int(spent_before * _EVALUATIONS)
+        return next_tenth and since >= _FEWEST_STEPS_BETWEEN_EVALUATIONS
+
+    def _record(self, split: str, metrics: dict[str, Any], event: str) -> dict[str, Any]:
+        state = self.state
+        record = {"split": split, "step": state.step, "tokens": state.tokens}
+        record |= {"seconds": state.seconds, "epoch": state.step / self._objective.steps_in_epoch}
+        record |= metrics
+        self._notify(event, record)
+        if self._metrics:
+            self._metrics.write(record)
+        return record
+
+    def _log(self, totals: Totals, seconds: float, finished: bool) -> dict[str, Any]:
+        state = self.state
+        state.tokens += totals.tokens
+        state.skipped_steps += totals.skipped
+        has_diverged = totals.most_skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW
+        in_a_row = totals.most_skipped_in_a_row if has_diverged else totals.skipped_in_a_row
+        state.skipped_in_a_row = in_a_row
+        metrics = totals.means | {
+            "learning_rate": state.learning_rate,
+            "gradient_norm": totals.gradient_norm,
+            "tokens_per_second": totals.tokens / seconds if seconds else None,
+            "skipped_steps": state.skipped_steps,
+            "skipped_in_a_row": in_a_row,
+        }
+        record = self._record("train", metrics, "on_log")
+        if has_diverged or (finished and in_a_row >= min(state.step, 3)):
+            raise self._diverged(f"{in_a_row} gradients in a row were not finite")
+        if totals.skipped:
+            log.warning(
+                "Skipped %d steps before step %d: their gradients were not finite.",
+                totals.skipped, state.step,
+            )  # fmt: skip
+        return record
+
+    def _diverged(self, what: str) -> TrainingError:
+        steps = self._run.checkpoints.steps()
+        kept = f"The last good checkpoint, of step {steps[-1]:,}, is kept. " if steps else ""
+        return TrainingError(
+            f"{what}, so training stopped at step {self.state.step:,}. {kept}Run the command "
+            "again with a lower --learning_rate, or with --precision=float32."
+        )
+
+    def _evaluate(self) -> None:
+        state, objective = self.state, self._objective
+        metrics = objective.evaluate()
+        own_score = metrics[objective.score_name]
+        score = self._devices.from_chief(math.nan if own_score is None else own_score)
+        if state.step:  # the initial weights have no checkpoint, so they cannot be the best
+            sign, best = 1 if objective.higher_is_better else -1, state.best_score
+            if math.isfinite(score) and (best is None or sign * score > sign * best):
+                state.best_step, state.best_score = state.step, score
+                state.evaluations_without_best = 0
+            else:
+                state.evaluations_without_best += 1
+            state.rate_reduction *= self._schedule.reduction_after(state.evaluations_without_best)
+        record = self._record("eval", metrics, "on_evaluate")
+        state.evaluation = {name: record[name] for name in ("step", *metrics)}
+        state.stopped_early |= bool(self._devices.from_chief(self._callback_stops))
+        log.info("Step %s, held out: %s", f"{state.step:,}", format_metrics(metrics))
+
+    def _save(self, is_last: bool) -> None:
+        state, devices, updaters = self.state, self._devices, self.step.updaters
+        if state.skipped_in_a_row > 1 and not is_last:  # it could push the good checkpoints out
+            return
+        weights = self._objective.network.get_weights()
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise self._diverged("The weights are no longer finite")
+        if self._metrics:
+            self._metrics.sync()
+            state.metrics_bytes, keep = self._metrics.size, self._config.keep_checkpoint_max
+            optimizer_state = updaters[0].get_state()
+            self._run.checkpoints.save(state, self._manifest, weights, optimizer_state, keep)
+        self._notify("on_checkpoint")
+        # This also makes the other workers wait for the checkpoint.
+        if devices.replicas > 1 and not devices.agree([x.checksum() for x in updaters]):
+            log.warning(
+                "The replicas' weights differ at step %d, so all go on from the first one's. If "
+                "this recurs, a device may be faulty.", state.step,
+            )  # fmt: skip
+            self._load(self._run.checkpoints.open(state.step))
+
+    def _notify(self, name: str, metrics: dict[str, Any] | None = None) -> None:
+        """Callbacks run on the chief alone."""
+        state = self.state
+        event = Event(
+            state.step, metrics or {}, self._objective.network, state.evaluations_without_best
+        )
+        for callback in self._callbacks if self._devices.is_chief else ():
+            if method := getattr(callback, name, None):
+                method(event)
+        self._callback_stops |= event.stop

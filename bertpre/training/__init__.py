@@ -1,1 +1,0 @@
-"""The one trainer, with its step, optimizers, schedules, callbacks and devices."""
