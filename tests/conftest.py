@@ -21,6 +21,7 @@ import tensorflow as tf  # noqa: E402
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  # slow, as XLA is
 # A tiny run ends before XLA would have compiled it, so only the modules that are marked compile.
 COMPILING = tf.function
 tf.function = lambda *args, **options: COMPILING(*args, **options | {"jit_compile": False})
