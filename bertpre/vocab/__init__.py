@@ -17,7 +17,7 @@ WHITE_SPACE = (
     r"\t-\r\x{1c}- \x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}"
 )
 _CONTROL = r"\e\[[\d;]*m|[\x00-\x08\x0e-\x1b\x{7f}-\x{84}\x{86}-\x{9f}\x{feff}\x{fffe}\x{ffff}]"
-_SURROGATE = re.compile("[\ud800-\udfff]")  # which tokenizers refuses
+SURROGATE = re.compile("[\ud800-\udfff]")  # which tokenizers refuses
 
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
@@ -147,12 +147,16 @@ class Tokenizer:
         """
         return _encoded(self._engine, texts)
 
+    def engine_for(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
+        """One that finds special tokens, if these texts have any and they are not ordinary text."""
+        marks = not self.specials_are_text and any(map(self._special_names.search, texts))
+        return self._marking_engine if marks else self._engine
+
     def encode_texts(self, texts: Sequence[str]) -> Encoded:
         """For raw texts that each stand alone, without `[CLS]` and `[SEP]`."""
-        if not self.specials_are_text and any(map(self._special_names.search, texts)):
-            return _encoded(self._marking_engine, texts)
-        if not self.cleans:
-            return _encoded(self._engine, texts)
+        engine = self.engine_for(texts)
+        if engine is not self._engine or not self.cleans:  # the marking engine cleans by itself
+            return _encoded(engine, texts)
         space, cleaned = " " * self.opens_with_space, (clean(text)[0] for text in texts)
         return self.encode_corpus([text and space + text for text in cleaned])
 
@@ -202,7 +206,7 @@ def new_engine(spec: str, specials_are_text: bool) -> tokenizers.Tokenizer:
 
 
 def _encoded(engine: tokenizers.Tokenizer, texts: Sequence[str]) -> Encoded:
-    texts = [_SURROGATE.sub("", text) for text in texts]
+    texts = [SURROGATE.sub("", text) for text in texts]
     return Encoded.of([x.ids for x in engine.encode_batch_fast(texts, add_special_tokens=False)])
 
 
@@ -219,6 +223,6 @@ def cleaning_steps(is_byte_level: bool) -> dict[str, Any]:
         replacing(_CONTROL, ""),
         {"type": "NFC"},
         replacing(f"[{WHITE_SPACE}]+", " "),
-        replacing(r"\A | \z" if is_byte_level else r" \z", ""),
+        replacing(r"\A | \z" if is_byte_level else rf"\A (?={SPACE})| \z", ""),
     ]
     return {"type": "Sequence", "normalizers": steps}

@@ -124,6 +124,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             f"{folder} has no {TOKENIZER_JSON}, {_WORDS} or {_BPE_TOKENS}. Load the tokenizer in "
             "transformers, and save it beside the model."
         )
+    stated = dict(spec)
     first, *own = (spec.get("normalizer") or {}).get("normalizers") or [None]
     if cleans := first in (cleaning_steps(False), cleaning_steps(True)):  # Python does that faster
         spec["normalizer"] = own[0] if own else None
@@ -143,7 +144,8 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         if (folder / _SPIECE).exists():
             lower_case = {"type": "Lowercase"} in normalizer.get("normalizers", [])
             faster = SentencePieceTokenizer((folder / _SPIECE).read_bytes(), lower_case)
-            tokenizer = faster if json.loads(faster.spec) == spec else None
+            same = json.loads(faster.exported_spec() if cleans else faster.spec) == stated
+            tokenizer = faster if same else None
         if not tokenizer:
             tokenizer = Tokenizer(
                 json.dumps(spec, ensure_ascii=False), _special_tokens(spec, config)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bertpre.read.text import CONTROL, clean, split_words
-from bertpre.vocab import SPACE, Tokenizer
+from bertpre.vocab import SPACE, SURROGATE, Tokenizer
 
 _TEXTS_AT_ONCE = 1024
 # For tokens that no training span ended in. 은, 이, 가, 도 and 로 end too many names to be here.
@@ -42,10 +42,9 @@ def locate(texts: Sequence[str], tokenizer: Tokenizer) -> list[Located]:
     found: list[Located] = []
     for at in range(0, len(texts), _TEXTS_AT_ONCE):
         raw = texts[at : at + _TEXTS_AT_ONCE]
-        cleaned = [f" {clean(text)[0]}" for text in raw]
+        read, origins = zip(*map(_as_cleaned if tokenizer.cleans else _as_given, raw), strict=True)
         rows = tokenizer.encode_texts(raw).rows()
-        offsets = _clean_offsets(cleaned, rows, tokenizer)
-        found += map(_in_raw_text, raw, cleaned, rows, offsets)
+        found += map(_in_raw_text, raw, read, origins, rows, _offsets(read, rows, tokenizer))
     return found
 
 
@@ -61,10 +60,23 @@ def locate_words(
     return found
 
 
-def _clean_offsets(
-    texts: list[str], rows: list[np.ndarray], tokenizer: Tokenizer
+def _as_cleaned(raw: str) -> tuple[str, np.ndarray]:
+    """The text that a tokenizer reads, and [characters, 2] the slice of `raw` behind each."""
+    if (cleaned := clean(raw)[0]) == raw:
+        return f" {raw}", np.arange(-1, len(raw))[:, None] + [0, 1]
+    return f" {cleaned}", np.array([(0, 0), *_origins(raw)])
+
+
+def _as_given(raw: str) -> tuple[str, np.ndarray]:
+    """The same for a tokenizer that does not clean."""
+    kept = np.delete(np.arange(len(raw)), [match.start() for match in SURROGATE.finditer(raw)])
+    return SURROGATE.sub("", raw), kept[:, None] + [0, 1]
+
+
+def _offsets(
+    texts: Sequence[str], rows: list[np.ndarray], tokenizer: Tokenizer
 ) -> list[np.ndarray]:
-    """[2, tokens] for each clean text."""
+    """[2, tokens] for each text, as the tokenizer reads it."""
     offsets = {}
     if spelling := _spelling(tokenizer):
         for index, (text, ids) in enumerate(zip(texts, rows, strict=True)):
@@ -74,7 +86,7 @@ def _clean_offsets(
                 offsets[index] = np.stack([ends - np.maximum(1, spelling.characters[ids]), ends])
     rest = [index for index in range(len(texts)) if index not in offsets]
     if rest:  # the tokenizer rewrites these texts, so only its own alignment knows the places
-        engine = tokenizer._engine
+        engine = tokenizer.engine_for(texts)
         encodings = engine.encode_batch([texts[i] for i in rest], add_special_tokens=False)
         for index, encoding in zip(rest, encodings, strict=True):
             places = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
@@ -130,28 +142,27 @@ def _realign(places: np.ndarray, ids: list[int], wanted: list[int]) -> np.ndarra
 
 
 def _with_accents(places: np.ndarray, text: str) -> np.ndarray:
-    """An uncased WordPiece drops combining marks. They belong to the token before them."""
+    """A combining mark or jamo that a normalizer drops or composes belongs to the token before."""
     if not text.isascii() and places.size:
         for index, limit in enumerate([*places[0, 1:].tolist(), len(text)]):
-            while places[1, index] < limit and unicodedata.category(text[places[1, index]]) == "Mn":
+            while places[1, index] < limit and _combines(text[places[1, index]]):
                 places[1, index] += 1
     return places
 
 
-def _in_raw_text(raw: str, cleaned: str, ids: np.ndarray, offsets: np.ndarray) -> Located:
-    """Moves offsets from `cleaned`, which opens with a space, to the user's text."""
-    if cleaned == " ":
-        return Located(raw, ids, np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64))
-    is_space = np.frombuffer(f"{cleaned}.".encode("utf-32-le"), np.uint32) == ord(" ")
-    starts = offsets[0] + is_space[offsets[0]]
-    ends = offsets[1] - is_space[offsets[1] - 1]
-    is_empty = ends <= starts
-    if cleaned[1:] == raw:
-        starts, ends = starts - 1, ends - 1
-    else:
-        origins = np.array([(0, 0), *_origins(raw), (len(raw), len(raw))])  # [characters, 2]
-        starts, ends = origins[starts, 0], origins[ends - 1, 1]
-    ends = np.maximum.accumulate(np.where(is_empty, starts, ends))
+def _combines(character: str) -> bool:
+    return unicodedata.category(character)[0] == "M" or "\u1160" <= character <= "\u11ff"
+
+
+def _in_raw_text(
+    raw: str, read: str, origins: np.ndarray, ids: np.ndarray, offsets: np.ndarray
+) -> Located:
+    """Moves offsets from the text that was `read` to the user's, without their white space."""
+    filled = np.flatnonzero(~np.char.isspace(np.frombuffer(read.encode("utf-32-le"), "<U1")))
+    origins = np.append(origins[filled], [(len(raw), len(raw))], axis=0)
+    firsts, stops = filled.searchsorted(offsets)
+    starts = origins[firsts, 0]
+    ends = np.maximum.accumulate(np.where(firsts < stops, origins[stops - 1, 1], starts))
     return Located(raw, ids, np.minimum.accumulate(starts[::-1])[::-1], ends)
 
 

@@ -36,6 +36,7 @@ _LONGEST_LINE = 1000  # the trainer skips lines over 4,192 bytes
 _COVERAGE = 0.9995
 _TURKISH_LOWER = {"İ": "i", "I": "ı"}
 _Piece = schema.ModelProto.SentencePiece
+_MATCHED = (_Piece.NORMAL, _Piece.USER_DEFINED)  # the kinds that a text can spell
 _SPECIAL_NAMES = {
     "pad": ["<pad>", "[PAD]"],
     "cls": ["[CLS]", "<cls>"],
@@ -243,6 +244,19 @@ class SentencePieceTokenizer(Tokenizer):
             proto.normalizer_spec.remove_extra_whitespaces = False
         return sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
 
+    def exported_spec(self) -> str:
+        """To tokenizers' unigram, an unknown character costs more than any piece, so it would take
+        `<s>` or `[SEP]` in a text for the special token. Such characters are split off first."""
+        spec, pieces = json.loads(super().exported_spec()), self._proto.pieces
+        reserved = "".join(piece.piece for piece in pieces if piece.type not in _MATCHED)
+        unknown = "".join(sorted(set(reserved) - set(self.tokens)))
+        if unknown and spec["model"]["type"] == "Unigram" and spec["model"]["byte_fallback"]:
+            pattern = {"Regex": f"[{re.escape(unknown)}]"}
+            split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+            steps = [spec["pre_tokenizer"], split]
+            spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+        return json.dumps(spec, ensure_ascii=False)
+
     def normalize(self, text: str) -> str:
         return normalize(text, self.lower_case, self._turkish)
 
@@ -319,8 +333,7 @@ def _bpe(proto: Any, ids: dict[str, int], unk: str) -> dict[str, Any]:
 def _unigram(proto: Any, unk_id: int) -> dict[str, Any]:
     """tokenizers would match `<s>` or `<0x41>` in text, unless any other spelling scores higher."""
     never = 20 * min(piece.score for piece in proto.pieces) - 100
-    matched = (_Piece.NORMAL, _Piece.USER_DEFINED)
-    vocab = [[p.piece, p.score if p.type in matched else never] for p in proto.pieces]
+    vocab = [[p.piece, p.score if p.type in _MATCHED else never] for p in proto.pieces]
     return {"type": "Unigram", "vocab": vocab, "unk_id": unk_id}
 
 

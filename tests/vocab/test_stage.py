@@ -65,5 +65,5 @@ def test_a_term_gets_a_new_id_when_vocab_txt_repeats_lines(tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "", "oak", "", "oak", "elm"]
     (tmp_path / "vocab.txt").write_text("\n".join(words))
     extended = add_terms(read_tokenizer(tmp_path), ["larch", "yew"])
-    assert extended.encode("oak elm larch yew") == [8, 9, 10, 11]
+    assert extended.encode_texts(["oak elm larch yew"]).ids.tolist() == [8, 9, 10, 11]
     assert not extended.is_ordinary[5:8].any()

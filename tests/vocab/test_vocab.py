@@ -4,10 +4,12 @@ import unicodedata
 
 import pytest
 import sentencepiece
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertpre.adapt import add_terms
+from bertpre.adapt import add_terms, spellings
+from bertpre.config import VocabConfig
 from bertpre.errors import UserError
 from bertpre.vocab.files import check_same_ids, read_tokenizer
 from bertpre.vocab.spiece import (
@@ -20,12 +22,25 @@ from tests.helpers import ENGLISH, KOREAN, SAMPLE, refusal, succeeds
 
 LINES = [line for line in (ENGLISH + KOREAN).splitlines() if line]
 KINDS = ["unigram", "bpe"]
+engine_of = functools.cache(tokenizers.Tokenizer.from_str)
 
 
 @functools.cache
 def trained(kind, lower=False, size=900):
-    config = Vocabulary(vocab_size=size, vocab_type=kind, do_lower_case=lower)
+    config = VocabConfig(vocab_size=size, vocab_type=kind, do_lower_case=lower)
     return SentencePieceTokenizer(train_vocabulary(LINES, config, 1), lower)
+
+
+def text_ids(tokenizer, text):
+    return tokenizer.encode_texts([text]).ids.tolist()
+
+
+def library_ids(tokenizer, text, is_exported=False):
+    return (
+        engine_of(tokenizer.exported_spec() if is_exported else tokenizer.spec)
+        .encode(text, add_special_tokens=False)
+        .ids
+    )
 
 
 def corpus_ids(tokenizer, text):
@@ -46,8 +61,7 @@ def test_odd_text_survives_encoding_and_decoding(kind):
     ids = corpus_ids(trained(kind), text)
     assert trained(kind).decode(ids) == text
     assert min(ids) > 8
-    if kind == "bpe":  # unigram matches `<0x41>` when it has no piece for `<`
-        assert ids == trained(kind).encode(text)
+    assert ids == library_ids(trained(kind), text, is_exported=True)
 
 
 def test_lower_casing_leaves_hangul_kana_and_accents_whole():
@@ -60,7 +74,7 @@ def test_special_tokens_are_text_in_the_corpus_but_not_in_a_prompt(kind):
     tokenizer, text = trained(kind), "a [MASK] and a [SEP]"
     assert tokenizer.is_ordinary[corpus_ids(tokenizer, text)].all()
     assert tokenizer.decode(corpus_ids(tokenizer, text)) == text
-    assert tokenizer.special.mask in tokenizer.encode(text)
+    assert tokenizer.special.mask in text_ids(tokenizer, text)
 
 
 @pytest.mark.parametrize("lower", [False, True])
@@ -73,7 +87,7 @@ def test_training_ids_equal_those_of_sentencepiece_and_of_tokenizers(kind, lower
     processor = sentencepiece.SentencePieceProcessor(model_proto=tokenizer.model)
     expected = processor.encode(" ".join(normal.replace("▁", " ").split()))
     assert corpus_ids(tokenizer, text) == expected
-    found = tokenizer.encode(text)
+    found = library_ids(tokenizer, text)
     if kind == "bpe":
         assert found == expected
     else:  # unigram breaks an exact tie either way, which spells the same text
@@ -83,8 +97,8 @@ def test_training_ids_equal_those_of_sentencepiece_and_of_tokenizers(kind, lower
 
 def test_sentences_without_a_space_between_them_get_none():
     tokenizer = trained("bpe")
-    assert tokenizer.encode_corpus([" 雨だ。", "寒い。"]).ids.tolist() == tokenizer.encode(
-        "雨だ。寒い。"
+    assert tokenizer.encode_corpus([" 雨だ。", "寒い。"]).ids.tolist() == library_ids(
+        tokenizer, "雨だ。寒い。"
     )
 
 
@@ -132,7 +146,8 @@ def test_an_imported_model_keeps_its_ids_and_gains_the_special_pieces(tmp_path, 
     (tmp_path / "m.model").write_bytes(model.getvalue())
     tokenizer = SentencePieceTokenizer(import_model(tmp_path / "m.model"), False)
     theirs = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    assert all(corpus_ids(tokenizer, x) == tokenizer.encode(x) == theirs.encode(x) for x in LINES)
+    for line in LINES:
+        assert corpus_ids(tokenizer, line) == library_ids(tokenizer, line) == theirs.encode(line)
     assert tuple(tokenizer.special) == (600, 0, 601, 602, 3)
     assert tokenizer.special.mask not in corpus_ids(tokenizer, "a [MASK]")
 
@@ -144,7 +159,7 @@ def test_a_file_that_is_no_model_is_refused():
 
 def test_a_tokenizer_json_with_other_ids_is_caught():
     with pytest.raises(UserError, match="other ids"):
-        check_same_ids(trained("bpe"), trained("unigram").spec, LINES)
+        check_same_ids(trained("bpe"), trained("unigram").exported_spec(), LINES)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -154,9 +169,9 @@ def test_added_terms_are_single_pieces_spelled_by_their_old_ones(kind):
     assert new.tokens[: len(old)] == old.tokens
     for term in terms:
         (added,) = corpus_ids(new, term)
-        assert old_spellings(old, new)[added - len(old)] == corpus_ids(old, term)
-        assert added in new.encode(f"the {term} gene")
-    check_same_ids(new, new.spec, LINES)
+        assert spellings(old, new)[added] == corpus_ids(old, term)
+        assert added in text_ids(new, f"the {term} gene")
+    check_same_ids(new, new.exported_spec(), LINES)
 
 
 def test_wordpiece_keeps_its_added_tokens_and_new_terms_leave_other_words_alone(tmp_path):
@@ -164,4 +179,4 @@ def test_wordpiece_keeps_its_added_tokens_and_new_terms_leave_other_words_alone(
     (tmp_path / "vocab.txt").write_text("\n".join(pieces), encoding="utf-8")
     (tmp_path / "added_tokens.json").write_text('{"covid": 9}')
     extended = add_terms(read_tokenizer(tmp_path), ["gène"])
-    assert extended.encode("covid gène general") == [9, 10, 5]
+    assert text_ids(extended, "covid gène general") == [9, 10, 5]
