@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -23,12 +24,13 @@ def test_help_lists_a_commands_own_flags_and_an_example(command):
     assert all(re.search(rf"--(\[no\])?{name}\b", full) for name in COMMANDS[command].flags)
 
 
-@pytest.mark.parametrize("flag", ["embedding_rate_share", "embedding_lr_multiplier"])
-def test_a_renamed_flag_works_under_either_name_and_keeps_its_key(flag, tmp_path):
-    (tmp_path / "c.toml").write_text(f"{flag} = 0.25")
-    for given in ({flag: 0.25}, {"config": tmp_path / "c.toml"}):
-        done = succeeds("pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path, **given)
-        assert "embedding_rate_share = 0.25" in done.out
+def test_a_dry_run_prints_a_config_in_which_flags_beat_the_file(tmp_path):
+    (path := tmp_path / "c.toml").write_text("embedding_lr_multiplier = 0.25\nweight_decay = 0.5")
+    flags = {"config": path, "weight_decay": 0.2, "preset": "tiny"}
+    done = succeeds("pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path / "a", **flags)
+    found = tomllib.loads(done.out)["optimization"]
+    assert (found["embedding_lr_multiplier"], found["weight_decay"]) == (0.25, 0.2)
+    assert not (tmp_path / "a").exists()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,6 @@ def test_make_pretrain_takes_input_then_the_users_files_then_the_demo(tmp_path):
         "pretrain",
         f"--input_file={tmp_path / 'demo'}",
         "--max_minutes=2.5",
-        "--preset=auto",
         "--output_dir=save_model/demo",
     ]
     assert pretrain.arguments("", "", [], tmp_path) == demo
@@ -93,7 +94,6 @@ def test_make_pretrain_takes_input_then_the_users_files_then_the_demo(tmp_path):
     (tmp_path / "mine.txt").touch()
     assert pretrain.arguments("", "out", [], tmp_path)[1:] == [
         f"--input_file={tmp_path / 'mine.txt'}",
-        "--preset=auto",
         "--output_dir=out",
     ]
     assert pretrain.arguments("a $b/news.txt.gz", "", ["--preset=mini"])[1:] == [

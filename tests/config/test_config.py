@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 from types import SimpleNamespace
@@ -6,10 +7,14 @@ import pytest
 
 from bertpre.config import PRESETS, Config, FinetuneConfig
 from bertpre.config.hardware import Hardware
-from bertpre.config.resolve import Facts
+from bertpre.config.recipes import TaskRecipe
+from bertpre.config.resolve import DataSize, Facts, resolve_finetuning, with_length, with_sizes
 from bertpre.config.schema import settings_of
 from bertpre.errors import UserError
+from bertpre.models.bert import Bert
 from tests.helpers import resolved
+
+BASE = Bert.of(PRESETS["base"]._asdict() | {"vocab_size": 30522, "max_position_embeddings": 512})
 
 
 def test_a_config_survives_toml(tmp_path):
@@ -53,32 +58,34 @@ def test_a_mistake_in_toml_is_named_with_its_file(tmp_path, toml, message):
 def test_flags_beat_the_bert_config_which_beats_the_preset(tmp_path):
     (tmp_path / "bert.json").write_text(json.dumps({"hidden_size": 64, "num_hidden_layers": 5}))
     asked = Config().replace(preset="mini", bert_config_file=tmp_path / "bert.json", hidden_size=32)
-    model = resolve(asked, Facts()).model
+    model = with_sizes(asked, Facts()).model
     assert (model.hidden_size, model.num_hidden_layers, model.intermediate_size) == (32, 5, 1024)
 
 
 def test_base_has_the_published_number_of_parameters():
-    assert BertConfig(30522, 768, 12, 12, 3072, 512).parameters == 110_106_428
+    assert BASE.parameters == 110_106_428
 
 
-def leaves(value):
-    if isinstance(value, tuple):
-        return [leaf for inner in value for leaf in leaves(inner)]
-    return [value]
+def open_settings(config):
+    """Those that are None, though their type does not allow it."""
+    fields = [x for kind in config.sections().values() for x in dataclasses.fields(kind)]
+    values = config.as_dict()
+    return [x.name for x in fields if values[x.name] is None and "None" not in str(x.type)]
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_resolves_with_no_value_left_open(preset):
-    config = resolved(preset=preset)
-    assert None not in leaves(tuple(vars(config).values())) + list(vars(config.model).values())
-    assert 1 <= config.training.budget.epochs <= 40
-    assert config.training.budget.minutes == math.inf
+    found = resolved(preset=preset)
+    assert not open_settings(found.config)
+    assert None not in vars(found.model).values()
+    assert 1 <= found.budget.epochs <= 40
+    assert found.budget.minutes == math.inf
 
 
 def test_a_config_knows_what_was_given_even_at_its_default():
     config = Config().replace(preset="tiny", learning_rate=0.1).replace(learning_rate=None)
-    assert config.given() == resolve(config, Facts()).settings.given() == {"preset": "tiny"}
-    assert Config(model=config.replace(hidden_size=8).model).given() == {"hidden_size": 8}
+    assert config.given() == with_sizes(config, Facts()).given() == {"preset": "tiny"}
+    assert Config(hidden_size=8).given() == {"hidden_size": 8}
 
 
 def test_dropout_follows_the_number_of_epochs():
@@ -88,7 +95,7 @@ def test_dropout_follows_the_number_of_epochs():
 
 
 def test_the_classic_recipe_is_the_papers():
-    values = resolved(recipe="classic", preset="base", num_train_steps=10**6).settings.as_dict()
+    values = resolved(recipe="classic", preset="base", num_train_steps=10**6).config.as_dict()
     paper = {
         "optimizer": "adamw",
         "optimizer_args": {"beta_2": 0.999, "epsilon": 1e-6},
@@ -104,15 +111,43 @@ def test_the_classic_recipe_is_the_papers():
     assert {name: values[name] for name in paper} == paper
 
 
-def warmup_of_fine_tuning(rows, **settings):
-    model = BertConfig(30522, 768, 12, 12, 3072, 512)
-    base = SimpleNamespace(config=model, embedding_length=512, sentence_options={})
-    facts = Facts(base, data=Data(30522, 32 * rows, rows, 32), hardware=Hardware(1e12))
-    return resolve(FinetuneConfig().replace(**settings), facts).optimization.num_warmup_steps
+def fine_tuning(rows, **settings):
+    start = SimpleNamespace(architecture=BASE, embedding_length=512, sentence_options={})
+    asked = with_length(FinetuneConfig(**settings), start, resumes=False)
+    facts = Facts(start, hardware=Hardware(1e12))
+    return resolve_finetuning(
+        asked, DataSize(30522, 32 * rows, rows, 32), TaskRecipe(), facts
+    ).config
 
 
 def test_the_warmup_of_fine_tuning_fits_the_budget_that_ends_first():
-    assert (
-        1 <= warmup_of_fine_tuning(10**6, max_minutes=1, train_batch_size=32) <= 10
-    )  # of some 120 steps
-    assert warmup_of_fine_tuning(3200, num_train_steps=10**5, num_train_epochs=3) == 0.06 * 300
+    by_minutes = fine_tuning(10**6, max_minutes=1, train_batch_size=32)  # some 120 steps
+    assert 1 <= by_minutes.optimization.num_warmup_steps <= 10
+    by_epochs = fine_tuning(3200, num_train_steps=10**5, num_train_epochs=3)
+    assert by_epochs.optimization.num_warmup_steps == 0.06 * 300
+
+
+@pytest.mark.parametrize(
+    "budget", [{}, {"num_train_epochs": 3}, {"num_train_steps": 50}, {"max_minutes": 600}]
+)
+def test_in_fine_tuning_a_budget_is_only_a_budget(budget):
+    config = fine_tuning(1000, **budget)
+    assert not open_settings(config)
+    assert config.finetuning.self_training is None  # the scores will decide
+    assert config.training.train_batch_size == 16  # as for any small file
+    assert config.given() == budget
+
+
+@pytest.mark.parametrize(
+    ("settings", "preset"),
+    [
+        ({}, "auto"),
+        ({"max_minutes": 600}, "auto"),
+        ({"num_train_steps": 100}, "tiny"),
+        ({"num_train_epochs": 3, "max_minutes": 600}, "tiny"),
+        ({"hidden_size": 64}, "tiny"),
+        ({"preset": "auto", "num_train_steps": 100}, "auto"),
+    ],
+)
+def test_the_preset_is_auto_unless_a_size_or_a_length_is_given(settings, preset):
+    assert with_sizes(Config(**settings), Facts()).model.preset == preset

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from bertpre.config import VocabConfig
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import Text
 from bertpre.vocab.spiece import SentencePieceTokenizer, train_vocabulary
@@ -87,7 +88,7 @@ def test_rows_are_98_percent_full(tokenizer, length, documents, sentences, words
     ids=["korean", "japanese", "thai"],
 )
 def test_whole_word_masking_takes_the_asked_share_and_no_long_runs(sample):
-    model = train_vocabulary(sample.splitlines(), Vocabulary(700), 1)
+    model = train_vocabulary(sample.splitlines(), VocabConfig(vocab_size=700), 1)
     tokenizer = SentencePieceTokenizer(model, False)
     ids = tokenizer.encode_corpus([" " + sample * (60_000 // len(sample))]).ids
     text = Text(ids, np.array([0, len(ids)]), np.array([0, len(ids)]))

@@ -26,7 +26,7 @@ def test_an_epoch_holds_each_token_once_in_pairs_that_fit(
 ):
     text = text_of(documents)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(epochs, "_CHUNKS_IN_BLOCK", 3)
+        patch.setattr("bertpre.dataset.packing._CHUNKS_IN_BLOCK", 3)
         plan = Epochs(text, examples(length, objective=objective, pack=pack), 1, whole)
     first, second, labels = pairs_of(plan)
     segments = [segment for segment in [*first, *second] if segment[1] > segment[0]]

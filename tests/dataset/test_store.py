@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from bertpre.dataset.prepare import _tokenize_shard
 from bertpre.dataset.store import open_store
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, bertpre, read, refusal, succeeds
 
@@ -61,22 +62,22 @@ def hashes(folder):
 
 
 def test_the_store_is_the_same_for_any_workers_and_shards(prepare, tmp_path, trained, monkeypatch):
-    monkeypatch.setattr(splitting, "SHARD_CHARACTERS", 900)
+    monkeypatch.setattr("bertpre.read.corpus.SHARD_CHARACTERS", 900)
     prepare(num_workers=2)
     assert hashes(tmp_path / "run") == hashes(trained)
 
 
 def test_an_interrupted_preparation_keeps_its_shards(prepare, tmp_path, trained, monkeypatch):
-    monkeypatch.setattr(splitting, "SHARD_CHARACTERS", 900)
-    tokenize, seen = shards.tokenize_shard, []
+    monkeypatch.setattr("bertpre.read.corpus.SHARD_CHARACTERS", 900)
+    seen = []
 
     def interrupted_once(passages, *rest):
         seen.append(passages[0].digest)
         if len(seen) == 4:
             raise KeyboardInterrupt
-        return tokenize(passages, *rest)
+        return _tokenize_shard(passages, *rest)
 
-    monkeypatch.setattr(shards, "tokenize_shard", interrupted_once)
+    monkeypatch.setattr("bertpre.dataset.prepare._tokenize_shard", interrupted_once)
     assert prepare(command=bertpre).code == 130
     assert "Keeping 3 finished shards" in prepare().err
     assert len(seen) == len(set(seen)) + 1
@@ -90,7 +91,7 @@ def test_a_changed_input_is_noticed_and_a_touched_one_is_not(prepare, tmp_path):
     path.write_text(ENGLISH)
     assert "prepared again" not in prepare(input_file=path).err
     path.write_text(ENGLISH.replace("seven", "eight"))
-    assert f"{path} has changed, so the text is prepared again" in prepare(input_file=path).err
+    assert f"prepared again, since --input_file: {path} has changed" in prepare(input_file=path).err
 
 
 @pytest.mark.parametrize("name", ["train.tokens", "train.sentences", "heldout.documents"])

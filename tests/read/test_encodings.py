@@ -80,7 +80,7 @@ def test_a_refusal_lists_the_best_guesses(tmp_path):
 
 
 def test_an_accent_past_the_search_is_counted_and_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_SEARCH_BYTES", 1 << 16)
+    monkeypatch.setattr("bertpre.read.sources._SEARCH_BYTES", 1 << 16)
     facts = written(tmp_path, (ENGLISH * 30 + "One café.\n").encode("cp1252"))[1]
     assert facts["dropped"]["undecodable bytes"] == 1
     assert any("undecodable bytes" in warning for warning in facts["warnings"])

@@ -62,6 +62,7 @@ TWINS = {
     "json array on one line": json.dumps(ROWS),
     "json strings": json.dumps(DOCUMENTS),
     "wrapped json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "json columns, as pandas writes": json.dumps({"text": dict(enumerate(DOCUMENTS))}),
     "csv": table(with_header()),
     "semicolons": table(with_header(), ";"),
     "quoted tsv": table(with_header(), "\t"),
@@ -230,7 +231,7 @@ def test_what_is_not_text_is_refused_by_name(tmp_path, content, message):
 
 
 def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "MAX_RECORD_CHARACTERS", 100)
+    monkeypatch.setattr("bertpre.read.sources.MAX_RECORD_CHARACTERS", 100)
     (tmp_path / "f.jsonl").write_text(TWINS["jsonl"])
     with pytest.raises(UserError, match="line 1: a record is longer than 100"):
         read(tmp_path / "f.jsonl")
@@ -281,7 +282,6 @@ def test_no_text_is_lost_duplicated_or_reordered(tmp_path_factory, kind, texts):
     [
         json.dumps({"id": 1, "authors": [{"name": "Ann Lee"}], "text": DOCUMENTS[0]}, indent=1),
         json.dumps({"title": "Ferry", "parts": [{"text": x} for x in DOCUMENTS[0].splitlines()]}),
-        json.dumps({"text": dict(enumerate(DOCUMENTS[0].splitlines()))}),
         json.dumps([{"score": float("nan"), "text": DOCUMENTS[0]}]),
     ],
 )

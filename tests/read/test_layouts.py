@@ -87,7 +87,7 @@ def test_parquet_with_nanoseconds_is_read_without_pandas(tmp_path):
 
 
 def test_an_article_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "MAX_RECORD_CHARACTERS", 25)
+    monkeypatch.setattr("bertpre.read.documents.MAX_RECORD_CHARACTERS", 25)
     (tmp_path / "f").write_text('<doc id="1">\n' + "Ten chars\n" * 5 + "</doc>\n")
     with pytest.raises(UserError, match="line 4: a record is longer"):
         read(tmp_path / "f")

@@ -8,6 +8,8 @@ import pytest
 from bertpre.config import ReadingConfig
 from bertpre.errors import UserError
 from bertpre.read.columns import choose_label_columns, choose_text_columns
+from bertpre.read.sources import Source
+from bertpre.read.tables import Table
 from bertpre.tasks import guess_task, task_class
 from bertpre.tasks.whole_text import announce_classes
 
@@ -25,7 +27,8 @@ def opened(tmp_path, caplog, monkeypatch):
             (tmp_path / name).write_text(content, encoding="utf-8")
         else:
             content.save(tmp_path / name)
-        return read_table(str(tmp_path / name), ReadingConfig(**settings), "file", to_predict)
+        source = Source(tmp_path / name, ReadingConfig(**settings), keeps_empty_rows=to_predict)
+        return Table.of_source(source, "file")
 
     return open_table
 
@@ -35,7 +38,7 @@ def lines(*columns, delimiter=","):
 
 
 def texts_of(table, trained_on=()):
-    return table.texts(choose_text_columns(table, [], trained_on))
+    return list(map(table.texts, choose_text_columns(table, [], trained_on)))
 
 
 def labelled(labels):
@@ -66,10 +69,10 @@ def test_a_numbered_column_that_holds_text_is_kept_and_a_longer_one_is_named(ope
         ("a tall old oak,x\na tall old elm,y\n", ["a tall old elm"], "line 1: it is taken as the"),
         (
             'text,id\nfine here,1\n"so wide,2\nmiddle,3\nit is 9",4\n',
-            ["fine here", "so wide,2 middle,3 it is 9"],
+            ["fine here", "so wide,2\nmiddle,3\nit is 9"],
             "line 3: a quote opens a cell",
         ),
-        ('text,id\n"two\nlines",1\n', ["two lines"], ""),
+        ('text,id\n"two\nlines",1\n', ["two\nlines"], ""),
         (
             "text,id\nreal words,1\nNaN,2\n",
             ["real words", "NaN"],
@@ -102,12 +105,12 @@ def test_the_label_column_is_refused_as_text_for_that_reason(opened):
 def test_labels_of_which_none_stands_alone_are_asked_about(opened, separator):
     labels = [f"{mood}{separator}{topic}" for mood in ("glad", "sad") for topic in ("bus", "tram")]
     with pytest.raises(UserError, match=r"looks like several.*--task=multi_label"):
-        guess_task(opened(labelled(labels)), ["label"])
+        guess_task(opened(labelled(labels)))
 
 
 def test_names_with_a_comma_stay_classes_with_a_warning(opened, caplog):
     table = opened(labelled(["Graz, Austria", "Linz, Austria"]))
-    assert guess_task(table, ["label"]) == "classification"
+    assert guess_task(table) == "classification"
     assert "looks like several" in caplog.text
 
 
@@ -133,15 +136,17 @@ def test_classes_are_counted_and_odd_ones_are_named(opened, caplog, usual, rare,
 
 @pytest.mark.parametrize("layout", ["{labels} {text}\n", "{text} {labels}\n"])
 def test_fasttext_lines_are_labels_and_a_text(opened, layout):
-    def table_of(*labels):
+    def table_of(name, *labels):
         marked = [" ".join(f"__label__{x}" for x in names.split()) for names in labels]
         rows = zip(marked, TEXTS, strict=True)
-        return opened("".join(layout.format(labels=x, text=text) for x, text in rows), "t.txt")
+        return opened("".join(layout.format(labels=x, text=text) for x, text in rows), name)
 
-    single, several = table_of("a", "b", "a", "b"), table_of("a", "b c", "a", "b")
-    assert single.texts(choose_text_columns(single, choose_label_columns(single, ""))) == [TEXTS]
+    single = table_of("one.txt", "a", "b", "a", "b")
+    several = table_of("more.txt", "a", "b c", "a", "b")
+    assert choose_text_columns(single, choose_label_columns(single, "")) == ["text"]
+    assert single.texts("text") == TEXTS
     assert single.column("label") == ["a", "b", "a", "b"]
-    assert guess_task(several, ["label"]) == "multi_label"
+    assert guess_task(several) == "multi_label"
     assert task_class("multi_label").find_labels(several, ["label"], True) == ["a", "b", "c"]
 
 
@@ -155,3 +160,37 @@ def test_a_workbook_is_read_below_its_title_and_other_sheets_are_named(opened, c
     assert table.where(1).endswith("t.xlsx, row 6")
     assert "only the sheet 'Sheet' is read, of 2" in caplog.text
     assert texts_of(opened(book, "t.xlsx", to_predict=True)) == [[TEXTS[0], "", TEXTS[1]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("t.txt", "Paris, France\nRio, Brazil\nLima, Peru\n", None),
+        ("t.csv", 'text\nthe first\n""\nthe third\n""\n', ["the first", "", "the third"]),
+        ("t.csv", "id,text\n1,the first\n,\n3,the third\n,\n", ["the first", "", "the third"]),
+        ("t.tsv", "id\ttext\n1\tthe first\n\t\n3\tthe third\n", ["the first", "", "the third"]),
+        (
+            "t.txt",
+            "id, tweet\n1, the very first one\n2, the very next one\n",
+            [" the very first one", " the very next one"],
+        ),
+        (
+            "t.csv",
+            "By,Kim,on,Monday\nid,text,2020,label\n1,the very first,5,a\n",
+            ["the very first"],
+        ),
+        ("t.json", '{"text":{"0":"the first","1":"the next"}}', ["the first", "the next"]),
+        (
+            "t.csv",
+            "id,tweet,kind\na1,It was dull and long.,x\na2,Loved every minute of it.,review\n",
+            ["It was dull and long.", "Loved every minute of it."],
+        ),
+    ],
+)
+def test_texts_to_label_line_up_with_their_input(opened, name, content, texts):
+    assert texts_of(opened(content, name, to_predict=True)) == [texts or content.splitlines()]
+
+
+def test_a_cell_stays_as_the_user_wrote_it(opened):
+    text = "a\x1b[0m  cafe\u0301\xa0[SEP] "
+    assert texts_of(opened(f"id,text\n1,{text}\n")) == [[text]]

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from bertpre.pretrained import open_model
+from bertpre.report import _CorpusFacts, _run_page, samples_of
 from bertpre.report.charts import charts_of, overlays_of
 from bertpre.report.history import read_history
 from bertpre.report.samples import _place_to_mask, sample
@@ -68,13 +69,13 @@ def test_the_curves_are_the_logged_metrics_with_their_baselines(trained):
 
 
 def test_matplotlib_is_imported_only_to_draw():
-    code = "import sys, bertpre.report.page; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, bertpre.report; sys.exit('matplotlib' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
-    ids = np.array(tokenizer.encode(ENGLISH[:300]))[:12]
-    samples = sample(open_model(trained), [ids])
+    ids = tokenizer.encode_texts([ENGLISH[:300]]).ids[:12]
+    samples = sample(open_model(str(trained)), [ids])
     (filled,), special = samples.filled, tokenizer.special
     assert filled.before + filled.truth.lstrip("▁") + filled.after == tokenizer.decode(ids)
     model = transformers.BertForPreTraining.from_pretrained(
@@ -83,7 +84,7 @@ def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
     row = torch.tensor([[special.cls, *ids, special.sep]])
     attention = model(row, output_attentions=True).attentions[0][0, -1].detach()
     np.testing.assert_allclose(samples.attention[-1].weights, attention, atol=1e-5)
-    at = 1 + len(tokenizer.encode(filled.before))
+    at = 1 + len(tokenizer.encode_texts([filled.before]).ids)
     row[0, at] = special.mask
     shares, best = model(row).prediction_logits[0, at].softmax(0).topk(3)
     assert [piece for piece, _ in filled.guesses] == [tokenizer.tokens[i] for i in best]
@@ -92,7 +93,7 @@ def test_guesses_and_attention_are_those_of_transformers(trained, tokenizer):
 
 def test_each_language_of_a_mixed_corpus_has_a_sample(trained, tokenizer):
     texts = [x for text in (ENGLISH, KOREAN) for x in text.replace("\n", " ").split(". ")[:20]]
-    filled = sample(open_model(trained), [np.array(tokenizer.encode(x)) for x in texts]).filled
+    filled = sample(open_model(str(trained)), tokenizer.encode_texts(texts).rows()).filled
     is_english = [x.before.isascii() for x in filled]
     assert (len(filled), is_english[0], is_english[-1]) == (5, True, False)
 
@@ -108,12 +109,12 @@ def test_a_mask_never_parts_a_thai_letter_from_its_vowel_sign():
 )
 def test_users_text_stays_text_in_every_part(trained, text, language):
     run, hostile = Run(trained), f"{text} {MARKUP}"
-    history, samples = read_history(run), reporting.samples_of(run)
+    history, samples = read_history(run), samples_of(run)
     history = type(history)(hostile, history.config.replace(input_file=hostile), [], [])
     filled = samples.filled[0]._make([hostile, "<mask>", hostile, hostile, [(hostile, 0.5)]])
     attention = samples.attention[0]._replace(tokens=[hostile], weights=[[1.0]])
-    corpus = page.Corpus([hostile], [f"`{hostile}`"])
-    html = page.run_page(history, [], corpus, samples._make([[filled], [attention]]))
+    corpus = _CorpusFacts([hostile], [f"`{hostile}`"])
+    html = _run_page(history, [], corpus, samples._make([[filled], [attention]]))
     found = Page(html)
     assert found.text.count(hostile) == 10  # four facts of the run, and six in its samples
     assert f"{hostile}<mask>{hostile}" in found.text
@@ -129,7 +130,7 @@ class Watcher:
 
 def test_the_page_follows_each_evaluation(run, monkeypatch):
     monkeypatch.chdir(run.parent)
-    watcher = "tests.report.test_report:Watcher"
+    watcher = f"{__name__}:Watcher"
     succeeds("train", output_dir=run, num_train_steps=50, eval_steps=3, callbacks=watcher)
     assert "Held out, at step 48:" in read(run.parent / "seen.html").text
     assert "Held out, at step 50:" in read(run / "report.html").text
@@ -151,7 +152,9 @@ def test_runs_are_overlaid_by_tokens_and_by_time(trained, run, tmp_path):
     (run / "metrics.jsonl").write_text(other)  # as after training on other text
     succeeds("report", f"--output_dir={run}", output_dir=trained)
     assert "cannot be compared" not in read(run / "comparison.html").text
-    config.write_text(config.read_text().replace("max_eval_rows = 1024", "max_eval_rows = 2"))
+    config.write_text(
+        config.read_text().replace("max_eval_sequences = 1024", "max_eval_sequences = 2")
+    )
     succeeds("report", f"--output_dir={run}", output_dir=trained)
     assert f"between these groups:\n({run}), ({trained})." in read(run / "comparison.html").text
 

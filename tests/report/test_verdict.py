@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from bertpre.config import Config, FinetuneConfig
+from bertpre.report import _comparison_page, _CorpusFacts, _run_page
 from bertpre.report.history import History
 from bertpre.report.samples import Samples
 from bertpre.report.verdict import judge, remarks
@@ -186,8 +187,8 @@ def test_the_exported_model_has_only_the_score_with_its_fitted_thresholds(export
     run = finished(scores, results, "multi_label", "macro_f1")
     assert judge(run).state in ("learning", "level")
     assert "has macro-F1 99.0%" in judge(run).reason
-    whole = page.run_page(run, [], page.Corpus([], []), Samples([], []))
-    for html in (whole, page.comparison_page([run, run], [])):
+    whole = _run_page(run, [], _CorpusFacts([], []), Samples([], []))
+    for html in (whole, _comparison_page([run, run], [])):
         assert "macro-F1 99.0%" in html
         assert f"{logged:.1%}" not in html
         assert f"{logged:.3f}" not in html

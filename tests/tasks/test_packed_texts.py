@@ -5,9 +5,9 @@ import transformers
 
 from bertpre.dataset.sequences import Encoding, PackedExamples
 from bertpre.models.architecture import Tokens
+from bertpre.models.heads import PoolingHead
+from bertpre.models.numpy_ops import NumpyOps
 from bertpre.pretrained import open_model
-from bertpre.run.checkpoints import TaskSpec
-from bertpre.tasks.search import Embedding
 
 TRIPLETS = [
     (
@@ -28,9 +28,8 @@ def test_packed_texts_get_the_vectors_that_transformers_gives_each_alone(trained
     batch = examples.batch(np.array([0, 1, -1]), examples.sizes.max())
     assert batch.sequence_ids[0].all() and not batch.sequence_ids[2].any()
 
-    options = {"pooling": pooling, "normalize": False}
-    model = Embedding(TaskSpec("embedding", [], options=options), "").load_model(start)
-    found = model.by_text(Tokens(*(x[:, 0] for x in batch[:4])), 3).numpy()
+    tokens = Tokens(*(x[:, 0] for x in batch[:4]))
+    found = PoolingHead(pooling).by_text(NumpyOps(start.weights), start.architecture, tokens, 3)
     assert np.isfinite(found).all()
 
     theirs = transformers.AutoModel.from_pretrained(trained / "export").requires_grad_(False)

@@ -5,35 +5,40 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from seqeval.metrics import f1_score
+from seqeval.metrics import accuracy_score, classification_report
+from sklearn.metrics import ndcg_score
+from sklearn.metrics.pairwise import cosine_similarity
 
-from bertpre.config import ReadingConfig
-from bertpre.models.architecture import Tokens
+from bertpre.dataset.sequences import cut_windows
+from bertpre.read.tables import Table
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks import make_task
 from bertpre.tasks.answering import (
     Answer,
+    FoundAnswer,
     Question,
     WindowLogits,
     answer_positions,
     best_answer,
-    score_answer,
 )
-from bertpre.tasks.search import bm25_scorer, cosine_scorer
+from bertpre.tasks.base import Labelled, objects
+from bertpre.tasks.search import bm25_scorer
 from bertpre.tasks.search_files import SearchSet
 from bertpre.tasks.tagged_files import Span, TaggedText, read_tagged
 from bertpre.tasks.tagging import TagSet, crf_baseline
-from bertpre.vocab.offsets import learn_trims
-from tests.helpers import ROOT
+from bertpre.vocab.offsets import Located, learn_trims
 
 LABELS = ["O", "B-X", "I-X", "B-Y", "I-Y"]
 
 
 def cut(text, pattern=r"\S+"):
     starts, ends = np.array([match.span() for match in re.finditer(pattern, text)]).T
-    return Tokens(text, np.zeros(len(starts), int), starts, ends)
+    return Located(text, np.zeros(len(starts), int), starts, ends)
 
 
 def tagged(tags):
-    return from_sentences([Sentence(["ab"] * len(tags), list(tags), ["here"] * len(tags))])
+    row = {"tokens": ["ab"] * len(tags), "tags": tags}
+    return read_tagged(Table.of_items([row], "rows")).texts[0]
 
 
 @given(st.integers(0, 10**6))
@@ -45,8 +50,8 @@ def test_decoding_gives_the_best_legal_sequence(seed):
         if all(b not in (2, 4) or a in (b - 1, b) for a, b in itertools.pairwise([0, *path]))
     ]
     best = max(legal, key=lambda path: logits[range(4), path].sum())
-    (text,) = tagged([LABELS[i] for i in best]).texts
-    assert [x[:3] for x in TagSet(LABELS).decode(logits, cut(text.text))] == text.spans
+    found = TagSet(LABELS).decode(logits, cut("ab ab ab ab"))
+    assert [x[:3] for x in found] == tagged([LABELS[i] for i in best]).spans
 
 
 def test_entities_cover_whole_words_and_leave_particles_out(caplog):
@@ -59,22 +64,51 @@ def test_entities_cover_whole_words_and_leave_particles_out(caplog):
     assert [x[:3] for x in found] == text.spans
 
 
-@given(st.lists(st.tuples(*[st.sampled_from([*LABELS, "E-X", "S-Y"])] * 2), min_size=1))
-def test_entity_f1_is_seqevals(pairs):
-    true, found = map(list, zip(*pairs, strict=True))
-    scores = tag_scores(tagged(true), [tagged(found).texts[0].spans])
-    assert scores["entity_f1"] == pytest.approx(f1_score([true], [found], zero_division=0))
+TAGS = st.sampled_from([*LABELS, "E-X", "S-Y"])
 
 
-def test_the_crf_tags_the_example():
-    file = read_tagged(str(ROOT / "examples/entities.conll"), ReadingConfig())
-    assert crf_baseline(file, file.texts) == [text.spans for text in file.texts]
+@given(st.lists(st.lists(st.tuples(TAGS, TAGS), min_size=1), min_size=1, max_size=4))
+def test_entity_scores_are_seqevals(sentences):
+    true, found = ([["B-X", *(x[side] for x in own)] for own in sentences] for side in (0, 1))
+    task = make_task(TaskSpec("token_classification", LABELS))
+    scores = task.metrics(*(objects([*map(tagged, side)]) for side in (found, true)))
+    expected = classification_report(true, found, output_dict=True, zero_division=0)
+    overall = [scores[name] for name in ("precision", "recall", "entity_f1")]
+    assert overall == pytest.approx([*expected["micro avg"].values()][:3])
+    for kind, own in scores["per_class"].items():
+        assert [*own.values()] == pytest.approx([*expected[kind].values()])
+
+
+def test_plain_tags_are_scored_by_word_as_in_seqeval():
+    true, found = ["NOUN", "VERB", "DET", "NOUN"], ["NOUN", "NOUN", "DET", "NOUN"]
+    task = make_task(TaskSpec("token_classification", sorted(set(true))))
+    scores = task.metrics(objects([tagged(found)]), objects([tagged(true)]))
+    assert scores["accuracy"] == accuracy_score([true], [found]) == 0.75
+
+
+def test_the_crf_tags_names_that_it_never_saw_by_their_context():
+    def sentences(names):
+        rows = []
+        for first, second in itertools.pairwise(names.split()):
+            rows += [
+                {"tokens": f"Mr {first} went to {second}", "tags": "O B-PER O O B-LOC"},
+                {
+                    "tokens": f"in {first} we met Mr {second} Jr",
+                    "tags": "O B-LOC O O O B-PER I-PER",
+                },
+            ]
+        return read_tagged(Table.of_items(rows, "rows")).texts
+
+    train, unseen = sentences("Aby Brem Coln Dorf Esk Fal Gent Hull"), sentences("Vik Wiz Yox")
+    untagged = [text._replace(spans=[]) for text in unseen]
+    assert crf_baseline(train, untagged) == [text.spans for text in unseen]
 
 
 @pytest.mark.parametrize("answer", [Answer(10, 16, "dd  ee"), None])
 def test_an_answer_survives_windows_and_decoding(answer):
     context, found = cut("aa bb cc  dd  ee ff gg"), []
-    for window in windows(7, 4, 2):
+    windows = cut_windows(np.array([7]), 4, 2)
+    for window in map(range, windows.starts, windows.ends):
         logits = np.zeros((8, 2))
         logits[answer_positions(context, answer, window, 3), [0, 1]] = 5
         found.append(WindowLogits(window, 3, logits))
@@ -91,15 +125,29 @@ def test_an_answer_survives_windows_and_decoding(answer):
 )
 def test_answers_are_scored_by_word_or_by_character(true, found, scores):
     question = Question("1", "?", true, [Answer(0, len(true), true)], "")
-    assert score_answer(question, found) == pytest.approx(scores)
+    task = make_task(TaskSpec("question_answering", []))
+    metrics = task.metrics(objects([FoundAnswer(0, 0, found, 1.0)]), objects([question]))
+    assert (metrics["exact_match"], metrics["f1"]) == pytest.approx(scores)
 
 
-def test_ndcg_and_bm25_match_arithmetic():
+def test_the_ndcg_that_a_search_reports_is_scikit_learns(monkeypatch):
+    monkeypatch.setattr("bertpre.tasks.search._SCORES_AT_ONCE", 100)
+    rng, ids = np.random.default_rng(0), [f"d{n}" for n in range(30)]
+    queries, documents = rng.normal(size=(8, 5)), rng.normal(size=(30, 5))
+    grades = rng.integers(4, size=(8, 30)) * (rng.random((8, 30)) < 0.5)
+    search = SearchSet(ids, ids, list("abcdefgh"), [dict(zip(ids, x, strict=True)) for x in grades])
+    data = Labelled([search.queries], np.full(8, np.nan), search.queries, shared=search)
+    task = make_task(TaskSpec("embedding", []))
+    monkeypatch.setattr(task, "predict", lambda _, texts: documents if texts == [ids] else queries)
+    expected = ndcg_score(grades, cosine_similarity(queries, documents), k=10)
+    found = task.metrics(task.predict_labelled(None, data), data.targets)
+    assert found == pytest.approx({"ndcg_at_10": expected})
+
+
+def test_bm25_and_its_ndcg_match_arithmetic():
     search = SearchSet(["a", "b", "c"], ["x x", "x y", "z z"], ["x"], [{"a": 1, "b": 2}])
+    scores = np.log(1.6) * np.array([2 / 3.2, 1 / 2.2, 0])
+    assert bm25_scorer(search)(slice(1))[0] == pytest.approx(scores)
+    task, data = make_task(TaskSpec("embedding", [])), Labelled([], np.full(1, np.nan), [], search)
     expected = (1 + 2 / np.log2(3)) / (2 + 1 / np.log2(3))
-    assert ndcg_at_10(search, cosine_scorer(np.array([[3, 2, 1]]), np.eye(3))) == pytest.approx(
-        expected
-    )
-    assert bm25_scorer(search)(slice(1))[0] == pytest.approx(
-        np.log(1.6) * np.array([2 / 3.2, 1 / 2.2, 0])
-    )
+    assert task.baseline(data, np.arange(1))(data) == pytest.approx([expected])

@@ -4,12 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bertpre.config import ReadingConfig
+from bertpre.config import ReadingConfig, TaskConfig
 from bertpre.errors import UserError
 from bertpre.finetuning.self_training import Unlabelled
+from bertpre.read.tables import Table
+from bertpre.tasks import guess_task, task_class
 from bertpre.tasks.answering import read_questions
-from bertpre.tasks.search_files import looks_related, read_related, read_search_set
-from bertpre.tasks.tagged_files import looks_tagged, read_tagged
+from bertpre.tasks.search_files import read_related, read_search_set
+from bertpre.tasks.tagged_files import read_tagged
+from bertpre.tasks.tagging import Tagging
 from tests.helpers import ROOT
 
 CONFIG = ReadingConfig()
@@ -27,6 +30,10 @@ TAGGED = {
 }  # fmt: skip
 
 
+def opened(path):
+    return Table.open(path, CONFIG, "train_file")
+
+
 def write(folder, name, text):
     (folder / name).write_bytes(text.encode())
     return str(folder / name)
@@ -35,8 +42,8 @@ def write(folder, name, text):
 @pytest.mark.parametrize("name", TAGGED)
 def test_every_format_gives_the_same_spans(tmp_path, name):
     path = write(tmp_path, name, TAGGED[name])
-    assert looks_tagged(path)
-    assert [x[:2] for x in read_tagged(path, CONFIG).texts] == [("Ada Lee ran", [(0, 7, "PER")])]
+    assert guess_task(opened(path)) == "token_classification"
+    assert [x[:2] for x in read_tagged(opened(path)).texts] == [("Ada Lee ran", [(0, 7, "PER")])]
 
 
 @given(st.lists(st.tuples(st.sampled_from(["", "A", "B-c"]), st.integers(1, 3))), st.booleans())
@@ -50,33 +57,44 @@ def test_any_entities_survive_writing_and_reading(tmp_path_factory, runs, is_bio
             spans.append((3 * len(tags), 3 * (len(tags) + size) - 1, kind))
         tags += [f"{role}-{kind}" if kind else "O" for role in roles]
     path = write(tmp_path_factory.mktemp("tags"), "a", "".join(f"ab {x}\n" for x in tags))
-    assert read_tagged(path, CONFIG).texts[0].spans == spans
+    assert read_tagged(opened(path)).texts[0].spans == spans
 
 
 @pytest.mark.parametrize("line", ["lost", "word\t0"])
 def test_a_broken_line_is_named(tmp_path, line):
     with pytest.raises(UserError, match="line 3"):
-        read_tagged(write(tmp_path, "a.conll", f"Ada\tB-PER\nran\tO\n{line}\nup\tO\n"), CONFIG)
+        read_tagged(opened(write(tmp_path, "a.conll", f"Ada\tB-PER\nran\tO\n{line}\nup\tO\n")))
 
 
-def test_each_example_is_claimed_by_its_own_task_alone():
-    guesses = [looks_tagged, looks_like_questions, looks_related]
-    owners = {"entities.conll": [0], "questions.jsonl": [1], "pairs.csv": [2], "topics.csv": []}
-    for name, owner in owners.items():
-        assert [i for i, looks in enumerate(guesses) if looks(ROOT / "examples" / name)] == owner
+@pytest.mark.parametrize(
+    ("name", "owner"),
+    [
+        ("entities.conll", "token_classification"),
+        ("questions.jsonl", "question_answering"),
+        ("pairs.csv", "embedding"),
+        ("topics.csv", "classification"),
+    ],
+)
+def test_each_example_is_claimed_by_its_own_task_alone(name, owner):
+    table = opened(ROOT / "examples" / name)
+    assert guess_task(table) == owner
+    for other in {"token_classification", "question_answering", "embedding"} - {owner}:
+        assert not task_class(other).claims(table, "")
 
 
 def test_pairs_are_found_beside_an_empty_column_and_under_two_header_rows(tmp_path):
     rows = "".join(f"Is ferry {n} late?,Ferry {n} is on time.,{{0}}\n" for n in range(5))
-    assert looks_related(write(tmp_path, "a.csv", "anchor,positive,\n" + rows.format("")))
+    plain = write(tmp_path, "a.csv", "anchor,positive,\n" + rows.format(""))
+    assert guess_task(opened(plain)) == "embedding"
     scored = "Details,,Values\nsentence1,sentence2,score\n" + rows.format(0.5)
-    assert read_related(write(tmp_path, "b.csv", scored), CONFIG).scores.tolist() == [0.5] * 5
+    assert read_related(opened(write(tmp_path, "b.csv", scored)))[0].scores.tolist() == [0.5] * 5
 
 
 @pytest.mark.parametrize("odd", ["per", "PER.", "\uff30\uff25\uff32"])
 def test_a_type_in_another_spelling_is_named(tmp_path, caplog, odd):
     rows = (json.dumps({"text": "Ada ran", "label": [[0, 3, x]]}) for x in ("PER", "PER", odd))
-    find_labels(read_tagged(write(tmp_path, "a.jsonl", "\n".join(rows)), CONFIG))
+    table = opened(write(tmp_path, "a.jsonl", "\n".join(rows)))
+    Tagging.from_table(table, "token_classification", TaskConfig(), None)
     assert f"line 3: the label {odd!r} looks like another spelling of 'PER'" in caplog.text
 
 
@@ -85,18 +103,18 @@ def test_an_empty_file_is_refused_under_the_flag_that_named_it(tmp_path):
     with pytest.raises(UserError, match=r"^--unlabeled_file: .*a\.txt holds no text"):
         list(Unlabelled((path,)).passages())
     with pytest.raises(UserError, match=r"^--train_file: .*a\.txt holds no text"):
-        read_related(path, CONFIG)
+        read_related(opened(path))
 
 
 def test_a_misplaced_answer_is_named_and_an_absent_one_refused(tmp_path, caplog):
     asked = {"question": "Who?", "answers": [{"text": "Ada", "answer_start": 7}]}
     paragraph = {"context": "Ada and  Ada", "qas": [asked, {"question": "Why?", "answers": []}]}
     squad = json.dumps({"data": [{"paragraphs": [paragraph]}]})
-    found = read_questions(write(tmp_path, "a.json", squad), CONFIG)
+    found = read_questions(opened(write(tmp_path, "a.json", squad)))
     assert [x.answers for x in found] == [[(9, 12, "Ada")], []]
     assert "paragraph 1, question 1" in caplog.text
     with pytest.raises(UserError, match="not in their context"):
-        read_questions(write(tmp_path, "a.json", squad.replace('"Ada"', '"Bo"')), CONFIG)
+        read_questions(opened(write(tmp_path, "a.json", squad.replace('"Ada"', '"Bo"'))))
 
 
 def test_a_search_folder_trains_on_its_documents_and_not_its_queries(tmp_path):
@@ -105,5 +123,5 @@ def test_a_search_folder_trains_on_its_documents_and_not_its_queries(tmp_path):
     write(tmp_path, "queries.jsonl", '{"_id": 1, "text": "b?"}')
     (tmp_path / "qrels").mkdir()
     write(tmp_path, "qrels/test.tsv", "query-id\tcorpus-id\tscore\n1\tb\t2\n")
-    assert read_related(str(tmp_path), CONFIG)[1:3] == (["On a.", "On b."], ["More.", "More."])
-    assert read_search_set(str(tmp_path), CONFIG)[2:] == (["b?"], [{"b": 2}])
+    assert read_related(opened(tmp_path))[0][:2] == (["On a.", "On b."], ["More.", "More."])
+    assert read_search_set(tmp_path, CONFIG, "eval_file")[2:] == (["b?"], [{"b": 2}])

@@ -6,19 +6,31 @@ import torch
 from sklearn import metrics
 from torch.nn import functional
 
-from bertpre.config import ReadingConfig
-from bertpre.dataset.sequences import Buckets
+from bertpre.config import ReadingConfig, TaskConfig
 from bertpre.errors import UserError
+from bertpre.predict import parts_of
+from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
-from bertpre.tasks import guess_task, task_class
+from bertpre.tasks import guess_task, hold_out, make_task, split, task_class
+from bertpre.tasks.base import Labelled
 
 RNG = np.random.default_rng(0)
 LOGITS, CLASSES = RNG.normal(size=(60, 3)), RNG.choice(3, 60, p=[0.6, 0.3, 0.1])
 MANY_HOT = 1.0 * (RNG.random((60, 3)) < 0.4)
 
 
-def task(name, labels="abc", loss=""):
-    return task_class(name)(TaskSpec(name, list(labels)), loss)
+def task(name, labels="abc", loss=None, weights=None):
+    return task_class(name)(TaskSpec(name, list(labels)), loss, weights)
+
+
+def class_weights(name, labels, given, targets):
+    own, data = task(name, labels, weights=given), Labelled([], targets, [])
+    own.fit(data, data, None)
+    return own.class_weights.tolist()
+
+
+def opened(path):
+    return Table.open(path, ReadingConfig(), "train_file")
 
 
 def test_losses_are_those_of_pytorch():
@@ -38,8 +50,8 @@ def test_losses_are_those_of_pytorch():
         ("regression", "l1", many.numpy(), functional.l1_loss(x, many)),
     ]:
         found = task(name, loss=loss)
-        mean = np.mean(found.loss(x.numpy(), targets, weights))
-        mean /= np.mean(found.example_weights(targets, weights))
+        found.class_weights = weights
+        mean = np.mean(found.loss(x.numpy(), targets)) / np.mean(found.example_weights(targets))
         assert mean == pytest.approx(expected.item(), rel=1e-5)
     with pytest.raises(UserError, match="--loss=mse does not suit classification"):
         task("classification", loss="mse")
@@ -53,12 +65,13 @@ def test_class_metrics_and_weights_are_those_worked_out_by_hand():
     assert found["per_class"]["b"] == {"precision": 0.5, "recall": 1, "f1": 2 / 3, "support": 1}
     assert found["per_class"]["d"] == {"precision": 0, "recall": 0, "f1": 0, "support": 0}
     assert found["confusion_matrix"] == [[2, 1, 0, 0], [0, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0]]
-    assert classification.constant_score(found, "accuracy") == 3 / 5
+    assert classification.constant_score(found) == 3 / 5
     always = metrics.f1_score(true, [0] * 5, average="macro")
-    assert classification.constant_score(found, "macro_f1") == pytest.approx(always)
-    weights = task("classification").class_weights
-    np.testing.assert_allclose(weights("balanced", true), [5 / 9, 5 / 3, 5 / 3], rtol=1e-6)
-    assert weights("c=3, a=0.5", true).tolist() == [0.5, 1, 3]
+    weighted = task("classification", "abcd", weights="balanced")
+    assert weighted.constant_score(found) == pytest.approx(always)
+    balanced = class_weights("classification", "abc", "balanced", true)
+    assert balanced == pytest.approx([5 / 9, 5 / 3, 5 / 3])
+    assert class_weights("classification", "abc", "c=3, a=0.5", true) == [0.5, 1, 3]
 
 
 def test_multi_label_and_regression_metrics_are_those_worked_out_by_hand():
@@ -66,8 +79,8 @@ def test_multi_label_and_regression_metrics_are_those_worked_out_by_hand():
     found = multi_label.metrics(np.array([[1, -1], [1, -1], [1, -1]]), true)
     assert (found["accuracy"], found["macro_f1"]) == pytest.approx((1 / 3, (0.8 + 0) / 2))
     assert found["confusion_matrix"] == [[[0, 1], [0, 2]], [[2, 0], [1, 0]]]
-    assert multi_label.constant_score(found, "macro_f1") == pytest.approx((0.8 + 0.5) / 2)
-    assert multi_label.class_weights("balanced", true).tolist() == [0.5, 2]
+    assert multi_label.constant_score(found) == pytest.approx((0.8 + 0.5) / 2)
+    assert class_weights("multi_label", "ab", "balanced", true) == [0.5, 2]
     assert multi_label.training_targets(true).tolist() == [[1, 0], [1, 1], [0, 0]]
     assert task("multi_label").never_held_out(true[::-1]).tolist() == [1, 1, 0]
 
@@ -75,13 +88,12 @@ def test_multi_label_and_regression_metrics_are_those_worked_out_by_hand():
     pearson = np.corrcoef(values[:, 0], cubes[:, 0])[0, 1]
     expected = {"pearson": pearson, "spearman": 1, "mse": (36 + 576) / 3}
     assert task("regression", "y").metrics(values, cubes) == pytest.approx(expected)
-    assert task("regression", "y").metrics(0 * values, cubes)["pearson"] is None
 
 
 def described(tmp_path, values, name=None):
     (tmp_path / "t.tsv").write_text("text\tlabel\n" + "".join(f"some words\t{x}\n" for x in values))
-    found = table.read_table(str(tmp_path / "t.tsv"), ReadingConfig(), "train_file")
-    chosen = name or guess_task(found, ["label"])
+    found = opened(tmp_path / "t.tsv")
+    chosen = name or guess_task(found)
     return chosen, task_class(chosen).find_labels(found, ["label"], is_guessed=not name)
 
 
@@ -96,32 +108,9 @@ def test_the_task_follows_from_the_labels_or_is_asked_for(tmp_path):
             described(tmp_path, ambiguous)
 
 
-def test_buckets_show_each_example_once_an_epoch_in_few_shapes():
-    lengths = np.clip(RNG.exponential(15, 5001).astype(int), 3, 128)
-    buckets = Buckets(lengths, np.arange(1, 5001), 32, seed=1)
-    first, second = ([buckets(epoch * 157 + step) for step in range(157)] for epoch in (0, 1))
-    for epoch in (first, second):
-        assert sorted(i for batch, _ in epoch for i in batch if i >= 0) == list(range(1, 5001))
-        assert all(lengths[batch[batch >= 0]].max() <= length for batch, length in epoch)
-    assert len({length for _, length in first + second}) <= 4
-    assert np.mean([length for _, length in first]) < 0.3 * lengths.max()
-    assert first[0][0].tolist() != second[0][0].tolist()
-
-
-def test_buckets_have_more_shapes_where_padding_costs_more_than_compiling():
-    lengths = np.repeat(np.arange(10, 90, 10), 3200)
-
-    def shapes(cost):
-        return Buckets(lengths, np.arange(len(lengths)), 8, 1, cost).shapes
-
-    # One more shape saves 10 tokens for each of nearly 3,200 examples.
-    assert shapes(20_000) == list(range(10, 90, 10))
-    assert len(shapes(40_000)) <= 4
-
-
 def targets_of(tmp_path, values):
     name, names = described(tmp_path, values)
-    found = table.read_table(str(tmp_path / "t.tsv"), ReadingConfig(), "train_file")
+    found = opened(tmp_path / "t.tsv")
     return name, names, task(name, names).read_targets(found, ["label"]).tolist()
 
 
@@ -146,42 +135,11 @@ def test_a_missing_value_among_numbered_labels_is_no_class(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "texts"),
-    [
-        ("t.txt", "Paris, France\nRio, Brazil\nLima, Peru\n", None),
-        ("t.csv", 'text\nthe first\n""\nthe third\n""\n', ["the first", "", "the third"]),
-        ("t.csv", "id,text\n1,the first\n,\n3,the third\n,\n", ["the first", "", "the third"]),
-        ("t.tsv", "id\ttext\n1\tthe first\n\t\n3\tthe third\n", ["the first", "", "the third"]),
-        (
-            "t.txt",
-            "id, tweet\n1, the very first one\n2, the very next one\n",
-            ["the very first one", "the very next one"],
-        ),
-        (
-            "t.csv",
-            "By,Kim,on,Monday\nid,text,2020,label\n1,the very first,5,a\n",
-            ["the very first"],
-        ),
-        ("t.json", '{"text":{"0":"the first","1":"the next"}}', ["the first", "the next"]),
-        (
-            "t.csv",
-            "id,tweet,kind\na1,It was dull and long.,x\na2,Loved every minute of it.,review\n",
-            ["It was dull and long.", "Loved every minute of it."],
-        ),
-    ],
-)
-def test_texts_to_label_line_up_with_their_input(tmp_path, name, content, texts):
-    (tmp_path / name).write_text(content)
-    found = table.read_table(str(tmp_path / name), ReadingConfig(), "input_file", True)
-    assert found.texts(table.choose_text_columns(found, [])) == [texts or content.splitlines()]
-
-
-@pytest.mark.parametrize(
     ("row", "label_column", "task"),
     [
-        ({"question": "Is it late?", "answer": "yes"}, "answer", ""),
+        ({"question": "Is it late?", "answer": "yes"}, "answer", "classification"),
         ({"question": "Is it late?", "answer": "The ferry is late."}, "", "embedding"),
-        ({"text": "To Oslo", "label": "book", "entities": [[3, 7, "CITY"]]}, "", ""),
+        ({"text": "To Oslo", "label": "book", "entities": [[3, 7, "CITY"]]}, "", "classification"),
         ({"text": "To Oslo", "label": [[3, 7, "CITY"]]}, "", "token_classification"),
         ({"tokens": ["To", "Oslo"], "label": "O B-CITY"}, "label", "token_classification"),
     ],
@@ -190,7 +148,7 @@ def test_a_table_with_one_label_a_row_is_classified_whatever_else_it_holds(
     tmp_path, row, label_column, task
 ):
     (path := tmp_path / "t.jsonl").write_text(f"{json.dumps(row)}\n" * 3)
-    assert claimed_task(path, ReadingConfig(), label_column) == task
+    assert guess_task(opened(path), label_column) == task
 
 
 @pytest.mark.parametrize(
@@ -214,8 +172,59 @@ def test_rows_to_predict_on_stay_whole_and_are_read_as_in_training(tmp_path, tas
     kind = task_class(task)
     task = kind(TaskSpec(task, ["O"], text_columns=list(kind.input_columns)))
     (path := tmp_path / "t.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
-    for found in (
-        inputs.from_file(str(path), ReadingConfig(), task),
-        inputs.from_memory([row] * 2, task=task),
-    ):
-        assert list(found.parts) == [([row] * 2, [[text] * 2 for text in texts])]
+    for table in (opened(path), Table.of_items([row] * 2, "texts")):
+        parts = parts_of(task.as_inputs(table), task.text_columns, task.texts)
+        assert list(parts) == [([row] * 2, [[text] * 2 for text in texts])]
+
+
+def trained_on(path, label_column=None):
+    """The task as a run stores it, and the training table with its examples."""
+    name = guess_task(table := opened(path), label_column or "")
+    spec, rows = task_class(name).from_table(
+        table, name, TaskConfig(label_column=label_column), None
+    )
+    return make_task(TaskSpec(**json.loads(json.dumps(vars(spec))))), table, rows
+
+
+@pytest.mark.parametrize("label_column", ["", "war,money,sport", "Money,SPORT,war"])
+def test_columns_of_labels_are_matched_by_name(tmp_path, label_column):
+    (tmp_path / "a.csv").write_text("text,sport,money,war\nA late goal,1,0,0\nA new tax,0,1,1\n")
+    (tmp_path / "b.csv").write_text("war,text,money,sport\n0,A fine goal,0,1\n1,A war tax,1,0\n")
+    own, _, _ = trained_on(tmp_path / "a.csv", "sport,money,war")
+    found = own.read(opened(tmp_path / "b.csv"), label_column)
+    assert list(map(own.label_of, found.targets)) == [["sport"], ["money", "war"]]
+
+
+def test_columns_that_are_not_the_models_labels_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text("text,sport,war,art\nA late goal,1,0,0\nA new tax,0,1,1\n")
+    own, _, _ = trained_on(tmp_path / "a.csv", "sport,war")
+    with pytest.raises(UserError, match="labels are sport, war, and these columns are sport, art"):
+        own.read(opened(tmp_path / "a.csv"), "sport,art")
+
+
+def nested_tags(path, outer, inner):
+    rows = zip(["Bank", "of", "Oslo", "fell"], outer.split(), inner.split(), strict=True)
+    sentence = "".join(f"{n}\t{word}\t{a}\t{b}\n" for n, (word, a, b) in enumerate(rows, 1))
+    path.write_text(f"{sentence}\n" * 3 + "1\tIn\tO\tO\n2\tOslo\tB-LOC\tO\n")
+    return path
+
+
+@pytest.mark.parametrize(("label_column", "span"), [(None, (0, 12, "ORG")), ("4", (8, 12, "LOC"))])
+@pytest.mark.parametrize("inner", ["O O B-LOC O", "O O B-PART O", "O O O O"])
+def test_of_nested_tags_one_column_is_read_in_every_file(tmp_path, label_column, span, inner):
+    path = nested_tags(tmp_path / "train.tsv", "B-ORG I-ORG I-ORG O", "O O B-LOC O")
+    own, table, rows = trained_on(path, label_column)
+    other = nested_tags(tmp_path / "dev.tsv", "B-ORG I-ORG I-ORG O", inner)
+    train, heldout = split(own, table, rows, other, None)
+    assert train.targets[0].spans == [span]
+    inside = [(8, 12, tag[2:]) for tag in inner.split() if tag != "O"]
+    assert heldout.targets[0].spans == (inside if label_column else [span])
+
+
+def test_a_tenth_is_held_out_and_copies_and_rare_labels_stay_in_training():
+    texts = [f"text {n // 2}{' ' * (n % 2)}" for n in range(400)]
+    labels = np.where(np.arange(400) < 200, np.arange(400) // 2, 0)[:, None]
+    held = hold_out(task("classification"), Labelled([texts], labels, texts))
+    assert held.sum() == 40
+    assert (held[::2] == held[1::2]).all()
+    assert not held[:200].any()
