@@ -1,4 +1,4 @@
-"""What the benchmarks share: running the command line, and printing figures."""
+"""What the benchmarks share: running the command line, its defaults, and printing figures."""
 
 import os
 import platform
@@ -15,16 +15,27 @@ from typing import Any, TypeVar
 
 import loky
 
+from bertpre.config import Config
+from bertpre.config.hardware import Hardware
+from bertpre.config.resolve import DataSize, Facts, Resolved, resolve_pretraining, with_sizes
 from bertpre.report.history import read_history
 from bertpre.run import Run
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 Pin = list[str]
 
 
 def command(*arguments: object, **flags: object) -> list[str]:
     named = [f"--{name}={value}" for name, value in flags.items() if value is not None]
     return [sys.executable, "-m", "bertpre", *map(str, arguments), *named]
+
+
+def resolved(settings: dict[str, Any], hardware: Hardware | None = None) -> Resolved[Config]:
+    """With the defaults of a run on a large corpus. `settings` name a preset other than auto."""
+    asked, facts = Config(**settings), Facts(hardware=hardware or Hardware())
+    data = DataSize(with_sizes(asked, facts).vocab.vocab_size, tokens=10**10)
+    return resolve_pretraining(asked, data, facts)
 
 
 def timed(argv: Sequence[str], **options: Any) -> float:

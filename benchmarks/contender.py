@@ -3,7 +3,6 @@
 It reads a number of seconds from standard input, trains for that long, and answers in JSON.
 """
 
-import dataclasses
 import json
 import os
 import resource
@@ -51,27 +50,22 @@ def _gpu_peak() -> int:
 def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     if kind != "stock":
         process.keep_freed_memory()
-    from benchmarks import peers
-    from bertpre.config import Config
-    from bertpre.config.resolve import Facts, resolve
+    from benchmarks import common, peers
     from bertpre.dataset.store import open_store
     from bertpre.vocab.files import read_tokenizer
 
-    config, tokenizer = (
-        resolve(Config().replace(**settings), Facts()),
-        read_tokenizer(run / "vocab"),
-    )
-    model_config = dataclasses.replace(config.model, vocab_size=len(tokenizer))
+    tokenizer = read_tokenizer(run / "vocab")
+    resolved = common.resolved(settings | {"vocab_size": len(tokenizer)})
     text, size = open_store(run / "data").train, settings["train_batch_size"]
-    batches = peers.padded_batches(text, tokenizer, config.examples, size)
+    batches = peers.padded_batches(text, tokenizer, resolved.config.examples, size)
     if kind == "stock":
-        model = peers.new_model(model_config, dropout=0.1)
+        model = peers.new_model(resolved.model, dropout=0.1)
         step = peers.stock_step(model, batches, tokenizer, settings["precision"])
     elif kind == "modernbert":
-        model = peers.new_modernbert(model_config, tokenizer)
+        model = peers.new_modernbert(resolved.model, tokenizer)
         step = peers.modernbert_step(model, batches, settings["precision"])
     else:
-        model = peers.new_model(model_config, dropout=0.0)
+        model = peers.new_model(resolved.model, dropout=0.0)
         step = peers.tuned_step(model, batches, kind == "compiled", settings["precision"])
     turns, tokens = Turns(), 0
     while True:

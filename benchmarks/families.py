@@ -14,6 +14,15 @@ import numpy as np
 import bertpre
 from benchmarks import common
 from bertpre.cli.process import load_tensorflow
+from bertpre.models.architecture import Tokens
+from bertpre.models.heads import MaskedLmHead, StatesHead
+from bertpre.models.numpy_ops import NumpyOps
+from bertpre.predict import Model
+from bertpre.pretrained import PretrainedModel, open_model
+from bertpre.run import ExportManifest
+from bertpre.tasks import task_of
+from bertpre.tasks.base import Task
+from bertpre.vocab.files import write_tokenizer
 
 _MODELS = [
     "distilbert/distilbert-base-uncased",
@@ -31,6 +40,8 @@ _LINES = [
     "วันนี้ฝนตกหนัก ตลาดจึงปิดเร็ว 😀",
 ]
 _PAIRS = (_LINES, _LINES[::-1])
+# Ids, then the last states and the logits of the pairs' real tokens.
+Outputs = tuple[list[Any], np.ndarray, np.ndarray]
 
 
 def _ids(tokenizer: Any) -> list[Any]:
@@ -39,8 +50,7 @@ def _ids(tokenizer: Any) -> list[Any]:
     return [*batches, tokenizer(masked)["input_ids"]]
 
 
-def _theirs(name: str, has_task: bool) -> tuple[list[Any], np.ndarray, np.ndarray]:
-    """Ids, then the last states and the logits of the pairs' real tokens."""
+def _theirs(name: str, has_task: bool) -> Outputs:
     import torch
     import transformers as hf
 
@@ -56,31 +66,33 @@ def _theirs(name: str, has_task: bool) -> tuple[list[Any], np.ndarray, np.ndarra
     return _ids(tokenizer), output.hidden_states[-1][real].numpy(), logits.numpy()
 
 
-def _ours(pretrained: Any, task: Any) -> tuple[list[Any], np.ndarray, np.ndarray]:
-    from bertpre.inference import Model
-    from bertpre.model.encoder import Tokens
-    from bertpre.model.loading import load_pretraining_model
+def _ours(pretrained: PretrainedModel, task: Task | None) -> dict[str, Outputs]:
+    """By each back end."""
+    from bertpre.models.tensorflow_ops import Network, TensorFlowOps
 
     api, mask = Model(pretrained), pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask]
     singles, pairs = api.tokenize(_LINES), api.tokenize(*_PAIRS)
     ids = [x["input_ids"].tolist() for x in (singles, pairs)]
-    tokens, real = Tokens.padded(*pairs.values()), pairs["attention_mask"] > 0
-    if task:
-        model = task.load_model(pretrained)
-        logits = model(tokens).numpy()
-    else:
-        model, positions = load_pretraining_model(pretrained), tokens.position_ids
-        logits = model(tokens, positions, positions[:, :1]).mlm.numpy()[real.ravel()]
-    states = model.encoder(tokens).hidden_states[-1].numpy()[real]
-    return [*ids, api.encode(f"The capital is {mask}.")], states, logits
+    ids.append(api.encode(f"The capital is {mask}."))
+    token_ids, real = pairs["input_ids"], pairs["attention_mask"] > 0
+    positions = np.indices(token_ids.shape, np.int32)[1]
+    type_ids = pairs.get("token_type_ids", 0 * token_ids)
+    tokens = Tokens(token_ids, type_ids, positions, pairs["attention_mask"])
+
+    model, head = pretrained.architecture, task.head if task else MaskedLmHead()
+    weights = pretrained.weights_for(shapes := head.shapes(model))
+    in_numpy, found = NumpyOps(weights), {}
+    back_ends = {"NumPy": in_numpy, "TensorFlow": TensorFlowOps(Network.of(shapes, weights))}
+    for name, ops in back_ends.items():
+        states, logits = (np.asarray(x(ops, model, tokens)) for x in (StatesHead(), head))
+        if not task:
+            logits = in_numpy.decode(model.token_table, model.output_bias, logits[real])
+        found[f"bertpre, in {name}"] = ids, states[real], logits
+    return found
 
 
 def _compare(name: str) -> None:
-    from bertpre.export.writing import write_export
-    from bertpre.pretrained.reading import open_model
-    from bertpre.run.manifests import ExportManifest
-
-    from bertpre.tasks import task_of
+    from bertpre.export.huggingface import write_huggingface
 
     try:
         pretrained = open_model(name)
@@ -88,11 +100,12 @@ def _compare(name: str) -> None:
         common.print_row([name, f"not checked: {error}", "", "", "", ""])
         return
     task = task_of(pretrained)
-    expected, found = _theirs(name, bool(task)), {"bertpre": _ours(pretrained, task)}
+    expected, found = _theirs(name, bool(task)), _ours(pretrained, task)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "export")
-        write_export(pretrained, folder, ExportManifest("huggingface"), _LINES, ())
-        found["transformers, on our export"] = _theirs(str(folder), bool(task))
+        has_segments = "token_type_ids" in pretrained.architecture.input_names
+        write_tokenizer(Path(scratch), pretrained.tokenizer, pretrained.max_length, has_segments)
+        write_huggingface(pretrained, Path(scratch), ExportManifest("huggingface"))
+        found["transformers, on our export"] = _theirs(scratch, bool(task))
     for reader, (ids, states, logits) in found.items():
         errors = (np.abs(x - y).max() for x, y in [(states, expected[1]), (logits, expected[2])])
         same = "same" if ids == expected[0] else "DIFFER"
@@ -102,10 +115,9 @@ def _compare(name: str) -> None:
 
 def _memory(name: str) -> None:
     """Needs a new process, since the peak never falls."""
-    import bertpre.inference  # its libraries count as the runtime
-
+    load = bertpre.load  # the libraries that this imports count as the runtime
     runtime = common.memory_field("self", "VmRSS")
-    model = bertpre.load(name)
+    model = load(name)
     model.embed(_LINES)
     peak = common.memory_field("self", "VmHWM") - runtime
     weights = sum(array.nbytes for array in model._pretrained.weights.values())

@@ -72,8 +72,9 @@ def main() -> None:
     for side in options.sides.split(","):
         with tempfile.TemporaryDirectory() as run:
             ours = common.command(
-                "finetune", **{name: getattr(options, name) for name in same}, output_dir=run,
+                "finetune", "--noself_training", **{name: getattr(options, name) for name in same},
                 train_batch_size=_BATCH_SIZE, num_train_epochs=_EPOCHS, max_seq_length=128,
+                output_dir=run,
                 eval_steps=10**9,  # the last step is scored, on both sides
             )  # fmt: skip
             peer = [sys.executable, "-m", "benchmarks.finetuning", *sys.argv[1:], "--peer_dir", run]

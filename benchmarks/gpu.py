@@ -12,24 +12,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from keras import layers
 
 from benchmarks import common, gpu_compiler, throughput
 from bertpre.cli.process import load_tensorflow
-from bertpre.config import PRESETS
-from bertpre.config.resolve import Facts
-from bertpre.dataset.batches import Batches, log_frequencies
-from bertpre.models.kernels import Sampler
-from bertpre.train.devices import Devices
-from bertpre.train.step import TrainStep
 
 load_tensorflow(verbose=False)
 
 import tensorflow as tf  # noqa: E402
 
-from bertpre.config import Config, DeviceConfig  # noqa: E402
+from bertpre.config import PRESETS, Config, DeviceConfig  # noqa: E402
 from bertpre.config.hardware import RUNTIME_BYTES, Hardware  # noqa: E402
+from bertpre.config.resolve import Resolved  # noqa: E402
+from bertpre.dataset.batches import Batches, PretrainingBatch, log_frequencies  # noqa: E402
 from bertpre.dataset.store import open_store  # noqa: E402
+from bertpre.models import bert_init, kernels  # noqa: E402
+from bertpre.models.bert import OUTPUT_BIAS, TOKEN_TABLE  # noqa: E402
+from bertpre.models.tensorflow_ops import Network  # noqa: E402
+from bertpre.pretraining.run import PretrainingObjective  # noqa: E402
+from bertpre.train.devices import Devices  # noqa: E402
+from bertpre.train.step import TrainStep  # noqa: E402
 from bertpre.vocab.files import read_tokenizer  # noqa: E402
 from scripts.demo_corpus import fetch_demo  # noqa: E402
 
@@ -53,42 +54,38 @@ def hardware_of(card: str, precision: str) -> Hardware:
     return Hardware(3e13, gpu_bytes=allocated, activation_bytes=4 if precision == "float32" else 2)
 
 
-def resolved(settings: dict[str, Any], hardware: Hardware) -> Pretraining:
-    """With the defaults of a run on a large corpus."""
-    asked = Config().replace(**settings)
-    data = Data(resolve(asked, Facts()).vocab.vocab_size, tokens=10**10)
-    return resolve(asked, Facts(data=data, hardware=hardware))
-
-
-def make_step(config: Pretraining, run: Path | None = None) -> Step:
+def make_step(resolved: Resolved[Config], run: Path | None = None) -> Step:
     """With new weights and a batch of a prepared `run`; or with zeros, which do for compiling."""
-    devices = Devices(config.settings.devices, tf.distribute.get_strategy())
-    model, examples = PretrainingModel(config.model, devices.policy), config.examples
-    model.encoder.recompute = config.step.recompute
-    task = object.__new__(PretrainingTask)  # the step needs no text to evaluate on
-    task.model, task.loss_weights = model, {"mlm_loss": 1.0, "nsp_loss": examples.nsp_loss_weight}
-    task._sampler, task._seed = None, 1
+    config, model, examples = resolved.config, resolved.model, resolved.config.examples
+    devices = Devices(config.devices, tf.distribute.get_strategy())
+    shapes = model.encoder_shapes() | model.pretraining_shapes()
+    objective = object.__new__(PretrainingObjective)  # the step needs no text to evaluate on
+    objective.network = Network(shapes, devices.precision, resolved.step.recompute)
+    objective.loss_weights = {"mlm_loss": 1.0, "nsp_loss": examples.nsp_loss_weight}
+    objective._model, objective._config, objective._sampler = model, config.training, None
     if samples := examples.softmax_samples:
-        task._sampler = Sampler(-np.log(np.arange(config.model.vocab_size) + 1), samples)
-    step = TrainStep(task, devices, config.optimization, config.training)
+        objective._sampler = kernels.Sampler(-np.log(np.arange(model.vocab_size) + 1), samples)
+    step = TrainStep(objective, devices, resolved)
     if run:
         store, tokenizer = open_store(run / "data"), read_tokenizer(run / "vocab")
-        shapes, frequencies = layers.weight_shapes(model), log_frequencies(store.counts)
-        weights = initialization.local_attention_weights(shapes, config.model, frequencies, seed=1)
-        layers.set_weights(model, weights)
+        frequencies = log_frequencies(store.counts)
+        weights = bert_init.local_attention_weights(shapes, model, frequencies, seed=1)
+        objective.network.set_weights(weights)
         batch = Batches(store.train, tokenizer, examples, seed=1).rows(0, step.micro_batch_size)
     else:
         widths = [examples.max_seq_length] * 4 + [examples.max_predictions_per_seq] * 3
-        batch = Batch._make(
+        batch = PretrainingBatch._make(
             np.zeros((step.micro_batch_size, width), "f4" if name.endswith("weights") else "i4")
-            for name, width in zip(Batch._fields, widths + [_PAIRS_IN_ROW] * 3, strict=True)
+            for name, width in zip(
+                PretrainingBatch._fields, widths + [_PAIRS_IN_ROW] * 3, strict=True
+            )
         )
     updater = step.updaters[0]
     updater.on_host = False
     scale, first = tf.identity(updater.loss_scale), tf.constant(0, tf.int64)
     gradients = {name: tf.zeros(x.shape) for name, x in updater.variables.items()}
     return Step(
-        step.gradients, (batch, task.counts(batch), scale, first, first),
+        step.gradients, (batch, objective.counts(batch), scale, first, first),
         updater.apply, (gradients, tf.constant(1e-4)),
         float(scale),
     )  # fmt: skip
@@ -117,9 +114,9 @@ def compiled_rows(preset: str, card: str, options: argparse.Namespace) -> Iterat
     for length in options.lengths:
         settings = {"preset": preset, "max_seq_length": length, "precision": precision}
         hardware = hardware_of(card, precision)
-        config = resolved(settings | options.settings | {"device": "cpu"}, hardware)
-        step, count = make_step(config), config.training.gradient_accumulation_steps
-        size = math.ceil(config.training.train_batch_size / count)
+        resolved = common.resolved(settings | options.settings | {"device": "cpu"}, hardware)
+        step, count = make_step(resolved), resolved.micro_batches
+        size = math.ceil(resolved.step.batch_size / count)
         gradient = compiled_costs(step.gradient, step.gradient_arguments, card, options.jax_python)
         if update is None:
             update = compiled_costs(step.update, step.update_arguments, card, options.jax_python)
@@ -127,9 +124,9 @@ def compiled_rows(preset: str, card: str, options: argparse.Namespace) -> Iterat
         # three stay on the device beside the temporary memory of either function.
         peak = update["arguments"] + max(gradient["temporary"], update["temporary"])
         if count > 1:
-            peak += 4 * config.model.parameters  # the sum of the micro-batches' gradients
+            peak += 4 * resolved.model.parameters  # the sum of the micro-batches' gradients
         # As `--dry_run` has it. Of the runtime's allowance, the compiler sees only the workspace.
-        estimate = hardware.memory(config.step, size) - RUNTIME_BYTES + gradient["workspace"]
+        estimate = hardware.memory(resolved.step, size) - RUNTIME_BYTES + gradient["workspace"]
         yield [
             f"{card}, {precision}", preset, f"{count} x {size} x {length}",
             f"{gradient['kernels']:,} ({gradient['cublas_kernels']})", _gb(gradient["written"]),
@@ -139,7 +136,7 @@ def compiled_rows(preset: str, card: str, options: argparse.Namespace) -> Iterat
 
 
 def report_compiled(options: argparse.Namespace) -> None:
-    operations.is_on_cpu = lambda: False
+    kernels.is_on_cpu = lambda: False
     print("From XLA's GPU compiler. Nothing is run, so these figures show no speed.\n")
     header = [
         "card", "preset", "micro-batches", "gradient of one: kernels (cuBLAS)", "GB written",
@@ -157,7 +154,7 @@ def gradient_errors(settings: dict[str, Any], precision: str, run: Path) -> dict
     """By weight: the norm of the difference from the float32 gradient, over that one's norm."""
 
     def gradients(precision: str) -> dict[str, np.ndarray]:
-        step = make_step(resolved(settings | {"precision": precision}, Hardware()), run)
+        step = make_step(common.resolved(settings | {"precision": precision}), run)
         found, _ = step.gradient(*step.gradient_arguments)
         return {name: x.numpy() / step.loss_scale for name, x in found.items()}
 
@@ -178,8 +175,8 @@ def check_gradients(run: Path, precision: str, options: argparse.Namespace) -> b
     print(
         f"Gradients in {precision} against float32, tiny at 256 x 128: "
         f"{'right' if is_right else 'WRONG'}. The furthest is {errors[worst]:.2%} off ({worst}); "
-        f"the output bias {errors[initialization.OUTPUT_BIAS]:.2%}, and the token table "
-        f"{errors[initialization.TOKEN_TABLE]:.2%}."
+        f"the output bias {errors[OUTPUT_BIAS]:.2%}, and the token table "
+        f"{errors[TOKEN_TABLE]:.2%}."
     )
     return is_right
 

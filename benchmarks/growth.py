@@ -90,8 +90,9 @@ def task_commands(
     test = write_rows(job, times * job.rows // 10, options.input_file, folder / "test.jsonl")
     run, used = folder / "run", {"model": folder / "run", "input_file": test}
     files = {"model": options.model, "train_file": train, "output_dir": run}
+    loop = {"train_batch_size": 32, "max_minutes": 0.5, **_FEW_STEPS}
     return {
-        "finetune": common.command("finetune", *job.flags, **files, **_FEW_STEPS, max_minutes=0.5),
+        "finetune": common.command("finetune", *job.flags, **files, **loop),
         "evaluate": common.command("evaluate", **used),
         "predict": common.command("predict", **used, output_file=folder / "out.jsonl"),
     }

@@ -1,9 +1,12 @@
 """A labelled table for the peers, read as `bertpre finetune` reads it."""
 
 import argparse
+from pathlib import Path
 from typing import NamedTuple
 
 from bertpre.config import ReadingConfig
+from bertpre.read.columns import choose_label_columns, choose_text_columns
+from bertpre.read.tables import Table
 
 
 class Labelled(NamedTuple):
@@ -11,12 +14,16 @@ class Labelled(NamedTuple):
     labels: list[str]
 
 
+def open_table(path: str | Path) -> Table:
+    return Table.open(path, ReadingConfig(), "train_file")
+
+
 def read_labelled(path: str) -> Labelled:
     """For single texts with one label each."""
-    rows = table.read_table(path, ReadingConfig(), "train_file")
-    label_columns = table.choose_label_columns(rows, "")
-    (texts,) = rows.texts(table.choose_text_columns(rows, label_columns))
-    return Labelled(texts, [str(label) for label in rows.column(label_columns[0])])
+    table = open_table(path)
+    label_columns = choose_label_columns(table, "")
+    (text_column,) = choose_text_columns(table, label_columns)
+    return Labelled(table.texts(text_column), list(map(str, table.column(label_columns[0]))))
 
 
 def task_parser(description: str | None) -> argparse.ArgumentParser:

@@ -1,12 +1,13 @@
 """Trains a peer to the end of its budget, and records its held-out loss as it goes."""
 
-import dataclasses
 import time
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks import peers
+from bertpre.config import Config
+from bertpre.config.resolve import Resolved
 from bertpre.dataset.store import Store
 from bertpre.vocab import Tokenizer
 
@@ -23,18 +24,18 @@ class Trial(NamedTuple):
 
 
 def train_peer(
-    trial: Trial, config: Pretraining, store: Store, tokenizer: Tokenizer, points: int
+    trial: Trial, resolved: Resolved[Config], store: Store, tokenizer: Tokenizer, points: int
 ) -> list[dict[str, Any]]:
     """The learning rate rises, then falls linearly to zero at the end. Judging is not timed."""
     torch.manual_seed(0)
-    model_config = dataclasses.replace(config.model, vocab_size=len(tokenizer))
+    architecture, examples = resolved.model, resolved.config.examples
     # With our 30% masking, which is ModernBERT's own. Stock masks 15% again, in its collator.
-    batches = peers.padded_batches(store.train, tokenizer, config.examples, trial.batch_size)
+    batches = peers.padded_batches(store.train, tokenizer, examples, trial.batch_size)
     if trial.peer == "stock":
-        model = peers.new_model(model_config, dropout=0.1)
+        model = peers.new_model(architecture, dropout=0.1)
         step = peers.stock_step(model, batches, tokenizer, trial.precision)
     else:
-        model = peers.new_modernbert(model_config, tokenizer)
+        model = peers.new_modernbert(architecture, tokenizer)
         step = peers.modernbert_step(model, batches, trial.precision)
     seconds, tokens, curve = 0.0, 0, []
     for point in range(1, points + 1):
@@ -43,6 +44,6 @@ def train_peer(
             fraction = min(done / _WARMUP_FRACTION, (1 - done) / (1 - _WARMUP_FRACTION))
             tokens += step(trial.learning_rate * fraction)
             seconds += time.perf_counter() - started
-        scores = peers.judge(model, store.heldout, tokenizer, model_config.max_position_embeddings)
+        scores = peers.judge(model, store.heldout, tokenizer, architecture.max_position_embeddings)
         curve.append(trial._asdict() | {"seconds": seconds, "tokens": tokens, **scores})
     return curve

@@ -12,30 +12,31 @@ import torch
 import transformers
 from torch.nn import functional
 
-from bertpre.dataset.batches import Batches, evaluation_batches
-from bertpre.dataset.sequences import Examples
+from bertpre.config import ExamplesConfig
+from bertpre.dataset.batches import Batches, PretrainingBatch, evaluation_batches
 from bertpre.dataset.store import Text
+from bertpre.models.architecture import Architecture
 from bertpre.vocab import Tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Step = Callable[[float], int]  # takes a learning rate, trains on a batch, counts its real tokens
 
 
-def new_model(model_config: BertConfig, dropout: float) -> Any:
+def new_model(architecture: Architecture, dropout: float) -> Any:
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-    config = transformers.BertConfig(**dataclasses.asdict(model_config) | rates)
+    config = transformers.BertConfig(**dataclasses.asdict(architecture) | rates)
     return transformers.BertForPreTraining(config).to(DEVICE)
 
 
-def new_modernbert(model_config: BertConfig, tokenizer: Tokenizer) -> Any:
+def new_modernbert(architecture: Architecture, tokenizer: Tokenizer) -> Any:
     """Of our size: its gated feed-forward has three matrices, so it is three quarters as wide."""
     special = tokenizer.special
     config = transformers.ModernBertConfig(
-        vocab_size=model_config.vocab_size,
-        hidden_size=model_config.hidden_size,
-        num_hidden_layers=model_config.num_hidden_layers,
-        num_attention_heads=model_config.num_attention_heads,
-        intermediate_size=model_config.intermediate_size * 3 // 4,
+        vocab_size=architecture.vocab_size,
+        hidden_size=architecture.hidden_size,
+        num_hidden_layers=architecture.num_hidden_layers,
+        num_attention_heads=architecture.num_attention_heads,
+        intermediate_size=architecture.intermediate_size * 3 // 4,
         sparse_prediction=True,
         pad_token_id=special.pad,
         **dict.fromkeys(["bos_token_id", "cls_token_id"], special.cls),
@@ -44,7 +45,9 @@ def new_modernbert(model_config: BertConfig, tokenizer: Tokenizer) -> Any:
     return transformers.ModernBertForMaskedLM(config).to(DEVICE)
 
 
-def modernbert_step(model: Any, batches: Iterator[Batch], precision: str = "float32") -> Step:
+def modernbert_step(
+    model: Any, batches: Iterator[PretrainingBatch], precision: str = "float32"
+) -> Step:
     """With logits at masked positions only, on batches that are already masked."""
     update = updater(model, precision)
 
@@ -61,10 +64,10 @@ def modernbert_step(model: Any, batches: Iterator[Batch], precision: str = "floa
 
 
 def padded_batches(
-    text: Text, tokenizer: Tokenizer, examples: Examples, size: int
-) -> Iterator[Batch]:
+    text: Text, tokenizer: Tokenizer, examples: ExamplesConfig, size: int
+) -> Iterator[PretrainingBatch]:
     """One pair a row. Pairs run to the row's end where they can, as Google's builder makes them."""
-    batches = Batches(text, tokenizer, examples._replace(pack=False), seed=0)
+    batches = Batches(text, tokenizer, dataclasses.replace(examples, pack=False), seed=0)
     batches.epochs.layout = batches.epochs.layout._replace(whole_sentences=False)
     return (batches.rows(first, size) for first in itertools.count(0, size))
 
@@ -98,7 +101,10 @@ def updater(model: Any, precision: str = "float32") -> Callable[[torch.Tensor, f
 
 
 def stock_step(
-    model: Any, batches: Iterator[Batch], tokenizer: Tokenizer, precision: str = "float32"
+    model: Any,
+    batches: Iterator[PretrainingBatch],
+    tokenizer: Tokenizer,
+    precision: str = "float32",
 ) -> Step:
     """BertForPreTraining with transformers' collator, which masks and pads."""
     names = {
@@ -133,7 +139,7 @@ def stock_step(
     return step
 
 
-def _logits(model: Any, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+def _logits(model: Any, batch: PretrainingBatch) -> tuple[torch.Tensor, torch.Tensor]:
     """MLM logits at the masked positions only, and NSP logits."""
     if isinstance(model, transformers.ModernBertForMaskedLM):  # which has no NSP head
         states = model.model(batch.token_ids, batch.sequence_ids).last_hidden_state
@@ -148,13 +154,13 @@ def _mean(values: torch.Tensor, weights: Any) -> torch.Tensor:
     return (values * weights.flatten()).sum() / weights.sum().clamp(min=1)
 
 
-def _tensors(batch: Batch) -> Any:
+def _tensors(batch: PretrainingBatch) -> Any:
     tensors = (torch.from_numpy(np.ascontiguousarray(field)).to(DEVICE) for field in batch)
-    return Batch._make(x if x.is_floating_point() else x.long() for x in tensors)
+    return PretrainingBatch._make(x if x.is_floating_point() else x.long() for x in tensors)
 
 
 def tuned_step(
-    model: Any, batches: Iterator[Batch], compiled: bool, precision: str = "float32"
+    model: Any, batches: Iterator[PretrainingBatch], compiled: bool, precision: str = "float32"
 ) -> Step:
     """Logits at masked positions only, on batches that are already masked."""
 

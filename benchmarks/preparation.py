@@ -34,7 +34,7 @@ def write_corpus(documents: list[str], megabytes: int, path: Path) -> None:
 
 
 def measure_memory(text: Path, run: Path) -> list[float]:
-    data = {"input_file": text, "output_dir": run}
+    data = {"input_file": text, "output_dir": run, "preset": "tiny"}
     stages = [common.command(stage, **data) for stage in ("vocab", "prepare")]
     stages.append(common.command("train", output_dir=run, num_train_steps=40))
     return [common.peak_memory(stage) for stage in stages]
@@ -46,7 +46,7 @@ def measure_speed(text: Path, vocab: Path, scratch: Path, rounds: int) -> None:
     for index in range(rounds):
         run = scratch / f"ours{index}"
         flags = {"input_file": text, "output_dir": run, "vocab_file": vocab / "spiece.model"}
-        commands = {"bertpre prepare": common.command("prepare", **flags)}
+        commands = {"bertpre prepare": common.command("prepare", preset="tiny", **flags)}
         for name, processes in [("threads", 0), (f"num_proc={cores}", cores)]:
             paths = [
                 text,

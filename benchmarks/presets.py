@@ -28,7 +28,7 @@ def scores(pin: common.Pin, run: Path, options: argparse.Namespace) -> list[str]
     evaluating = common.command("evaluate", "--json", model=run, input_file=options.eval_file)
     heldout = json.loads(subprocess.check_output([*pin, *evaluating], stderr=subprocess.DEVNULL))
     characters = sum(len(x.strip()) for x in options.eval_file.read_text("utf-8").splitlines())
-    model = open_model(run).config
+    model = open_model(run).architecture
     row = [
         run.name, f"{model.num_hidden_layers} x {model.hidden_size}", f"{model.vocab_size:,}",
         f"{common.last_evaluation(run)['tokens'] / 1e6:.1f}M",

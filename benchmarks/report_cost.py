@@ -17,7 +17,7 @@ def measure() -> None:
     for library in ("matplotlib.figure", "jinja2"):
         importlib.import_module(library)
     importing, writes = time.perf_counter() - before, []
-    from bertpre.pipeline.reporting import _Reporter
+    from bertpre.report import _Reporter
 
     write = _Reporter.write
 

@@ -17,10 +17,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks import common
-from benchmarks.labelled import task_parser
-from bertpre.config import ReadingConfig
-from bertpre.tasks.answering import read_questions
-from bertpre.tasks.tagged_files import TaggedText, chunks, looks_tagged, parse_tag, read_tagged
+from benchmarks.labelled import open_table, task_parser
+from bertpre.config import TaskConfig
+from bertpre.pretrained import open_model
+from bertpre.tasks import guess_task, make_task, task_class
+from bertpre.tasks.answering import FoundAnswer
+from bertpre.tasks.base import Labelled, Task, objects
+from bertpre.tasks.tagged_files import chunks, parse_tag
+from bertpre.tasks.tagging import TagSet
 
 _BATCH_SIZE, _WARMUP_FRACTION, _STRIDE, _LONGEST_ANSWER = 32, 0.06, 128, 30
 Rows = list[dict[str, Any]]
@@ -50,13 +54,14 @@ def outputs(model: Any, tokenizer: Any, encoded: Any, *names: str) -> Iterator[l
         yield from map(list, zip(*(found[name].numpy() for name in names), strict=True))
 
 
-def tag(options: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+def tag(
+    options: argparse.Namespace, tokenizer: Any, task: Task, taught: Labelled, asked: Labelled
+) -> list[Any]:
     import transformers
 
-    files = [read_tagged(x, ReadingConfig()) for x in (options.train_file, options.eval_file)]
-    labels, is_plain = find_labels(files[0]), files[0].is_plain
+    labels, is_plain = task.labels, TagSet(task.labels).is_plain
 
-    def encode(texts: list[TaggedText]) -> tuple[Any, list[dict[int, int]]]:
+    def encode(texts: np.ndarray) -> tuple[Any, list[dict[int, int]]]:
         """With the position of each word's first token."""
         words = [[x.text[a:b] for a, b in x.words] for x in texts]
         encoded = tokenizer(
@@ -65,8 +70,8 @@ def tag(options: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
         pairs = (reversed(list(enumerate(encoded.word_ids(i)))) for i in range(len(texts)))
         return encoded, [{word: at for at, word in x if word is not None} for x in pairs]
 
-    (encoded, firsts), rows = encode(files[0].texts), []
-    for text, ids, first in zip(files[0].texts, encoded["input_ids"], firsts, strict=True):
+    (encoded, firsts), rows = encode(taught.targets), []
+    for text, ids, first in zip(taught.targets, encoded["input_ids"], firsts, strict=True):
         targets = [-100] * len(ids)
         for word, at in first.items():
             start = text.words[word][0]
@@ -78,26 +83,26 @@ def tag(options: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     model = kind.from_pretrained(options.model, num_labels=len(labels))
     train(model, rows, transformers.DataCollatorForTokenClassification(tokenizer), options)
 
-    (encoded, firsts), found = encode(files[1].texts), []
-    every = zip(files[1].texts, firsts, outputs(model, tokenizer, encoded, "logits"), strict=True)
+    (encoded, firsts), found = encode(asked.targets), []
+    every = zip(asked.targets, firsts, outputs(model, tokenizer, encoded, "logits"), strict=True)
     for text, first, (logits,) in every:
         tags = [labels[logits[first.get(word, 0)].argmax()] for word in range(len(text.words))]
         spans = chunks([("S", x) if is_plain else parse_tag(x) or ("O", "") for x in tags])
-        found.append([(text.words[a][0], text.words[b - 1][1], name) for a, b, name in spans])
-    return tag_scores(files[1], found)
+        places = [(text.words[a][0], text.words[b - 1][1], name) for a, b, name in spans]
+        found.append(text._replace(spans=places))
+    return found
 
 
-def answer(options: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+def answer(
+    options: argparse.Namespace, tokenizer: Any, task: Task, taught: Labelled, asked: Labelled
+) -> list[Any]:
     import transformers
 
-    taught, asked = (
-        read_questions(x, ReadingConfig()) for x in (options.train_file, options.eval_file)
-    )
     windows = {"truncation": "only_second", "max_length": options.length, "stride": _STRIDE}
     windows |= {"return_overflowing_tokens": True, "return_offsets_mapping": True}
-    encoded, rows = tokenizer([(x.question, x.context) for x in taught], **windows), []
+    encoded, rows = tokenizer([(x.question, x.context) for x in taught.targets], **windows), []
     for index, owner in enumerate(encoded["overflow_to_sample_mapping"]):
-        start, end, _ = taught[owner].answers[0]
+        start, end, _ = taught.targets[owner].answers[0]
         ends = [encoded.char_to_token(index, x, sequence_index=1) for x in (start, end - 1)]
         row = {name: encoded[name][index] for name in tokenizer.model_input_names}
         first, last = (0, 0) if None in ends else ends
@@ -105,7 +110,7 @@ def answer(options: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
     model = transformers.AutoModelForQuestionAnswering.from_pretrained(options.model)
     train(model, rows, transformers.DataCollatorWithPadding(tokenizer), options)
 
-    encoded = tokenizer([(x.question, x.context) for x in asked], **windows)
+    encoded = tokenizer([(x.question, x.context) for x in asked.targets], **windows)
     best = [(-math.inf, "")] * len(asked)
     for index, logits in enumerate(
         outputs(model, tokenizer, encoded, "start_logits", "end_logits")
@@ -119,9 +124,9 @@ def answer(options: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
         is_legal = (lengths >= 0) & (lengths < _LONGEST_ANSWER)
         scores = np.where(is_legal, logits[0][at, None] + logits[1][at], -np.inf)
         first, last = at[list(np.unravel_index(scores.argmax(), scores.shape))]
-        text = asked[owner].context[offsets[first][0] : offsets[last][1]]
+        text = asked.targets[owner].context[offsets[first][0] : offsets[last][1]]
         best[owner] = max(best[owner], (scores.max(), text))
-    return answer_scores(asked, [text for _, text in best])
+    return [FoundAnswer(0, 0, text, 0) for _, text in best]
 
 
 def run_peer(options: argparse.Namespace) -> None:
@@ -129,7 +134,12 @@ def run_peer(options: argparse.Namespace) -> None:
 
     transformers.set_seed(options.random_seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    scores = (tag if looks_tagged(options.train_file) else answer)(options, tokenizer)
+    name = guess_task(table := open_table(options.train_file))
+    spec, taught = task_class(name).from_table(table, name, TaskConfig(), open_model(options.model))
+    task = make_task(spec)
+    asked = task.read(open_table(options.eval_file))
+    peer = {"token_classification": tag, "question_answering": answer}[name]
+    scores = task.metrics(objects(peer(options, tokenizer, task, taught, asked)), asked.targets)
     (options.peer_dir / "results.json").write_text(json.dumps(scores))
 
 

@@ -12,36 +12,36 @@ def default_allocator() -> None:
 def no_xla() -> None:
     process.load_tensorflow(verbose=False)
     import tensorflow as tf
-    from bertpre.model import vocabulary_loss
+
+    from bertpre.models import kernels
 
     function = tf.function
     tf.function = lambda *args, **options: function(*args, **options | {"jit_compile": False})
-    vocabulary_loss.transposed_product = lambda a, b: tf.matmul(a, b, transpose_a=True)
+    kernels.transposed_product = lambda a, b: tf.matmul(a, b, transpose_a=True)
 
 
 def whole_last_layer() -> None:
     process.load_tensorflow(verbose=False)
     import tensorflow as tf
-    from bertpre.model.encoder import Encoder
 
-    call = Encoder.call
+    from bertpre.models.bert import Bert
+
+    encode = Bert.encode
 
     def then_gather(
-        self: Encoder, tokens: Any, output_positions: Any = None, key: Any = None
+        self: Bert, ops: Any, tokens: Any, positions: Any = None, depth: int | None = None
     ) -> Any:
-        encoded = call(self, tokens, None, key)
-        encoded.hidden_states[-1] = tf.gather(
-            encoded.hidden_states[-1], output_positions, batch_dims=1
-        )
-        return encoded
+        states = encode(self, ops, tokens, None, depth)
+        return states if positions is None else tf.gather(states, positions, batch_dims=1)
 
-    Encoder.call = then_gather
+    Bert.encode = then_gather
 
 
 def plain_vocabulary_loss() -> None:
     process.load_tensorflow(verbose=False)
     import tensorflow as tf
-    from bertpre.model import pretraining
+
+    from bertpre.models import tensorflow_ops
 
     def plain(states: Any, table: Any, bias: Any, targets: Any) -> Any:
         logits = tf.matmul(states, table, transpose_b=True) + bias
@@ -49,4 +49,4 @@ def plain_vocabulary_loss() -> None:
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
         return losses, tf.cast(is_best, tf.float32)
 
-    pretraining.vocabulary_loss = plain
+    tensorflow_ops.vocabulary_loss = plain

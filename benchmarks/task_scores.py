@@ -16,9 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import common
-from bertpre.config import FinetuneConfig, ReadingConfig
-from bertpre.config.resolve import Facts
+from benchmarks.labelled import open_table
+from bertpre.config import FinetuneConfig
+from bertpre.config.resolve import with_length
 from bertpre.pretrained import open_model
+from bertpre.tasks import guess_task, make_task, task_class
+from bertpre.tasks.whole_text import WholeTextTask
 
 
 class Start(NamedTuple):
@@ -113,15 +116,17 @@ def baselines(
     model: str, train: Path, test: Path, task_name: str | None
 ) -> tuple[str, dict[str, float]]:
     """The metric, and the scores of the baseline and the teacher's linear models, on all rows."""
-    start = open_model(model)
-    asked = resolve(FinetuneConfig(task=task_name), Facts(start)).task
-    task, data = read_training_file(train, ReadingConfig(), asked, start)
-    heldout, metric = task.read(test, ReadingConfig(), "input_file"), task.headline(False)
-    if isinstance(task, TableTask) and (others := task.teaching_models()):
-        scores = task.tfidf(data).fit_with(others, np.arange(len(data)))(heldout.texts)
+    start, table = open_model(model), open_table(train)
+    asked = with_length(FinetuneConfig(), start, resumes=False).finetuning
+    task_name = task_name or guess_task(table)
+    spec, data = task_class(task_name).from_table(table, task_name, asked, start)
+    task, rows = make_task(spec), np.arange(len(data))
+    heldout, metric = task.read(open_table(test)), task.headline
+    if isinstance(task, WholeTextTask) and (others := task.teaching_models()):
+        scores = task.tfidf(data).fit(rows, others)(heldout.texts)
         found = dict(zip((task.baseline_name, "weighted", "naive Bayes"), scores, strict=True))
     else:
-        found = {task.baseline_name: task.baseline(data)(heldout)}
+        found = {task.baseline_name: task.baseline(data, rows)(heldout)}
     return metric, {name: task.metrics(x, heldout.targets)[metric] for name, x in found.items()}
 
 

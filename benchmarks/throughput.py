@@ -14,8 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common
-from bertpre.config import Config
-from bertpre.config.resolve import Facts
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
@@ -116,7 +114,7 @@ def take_turns(sides: dict[str, Side], rounds: int, seconds: float) -> None:
 def prepared(scratch: Path, text: str, vocab_size: int) -> Path:
     run = scratch / str(vocab_size)
     flags = {"input_file": text, "output_dir": run, "vocab_size": vocab_size, "vocab_type": "bpe"}
-    common.timed(common.command("prepare", **flags))
+    common.timed(common.command("prepare", preset="tiny", **flags))
     return run
 
 
@@ -145,7 +143,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
     take_turns(sides, options.rounds, options.seconds)
 
     vocab_size = len(read_tokenizer(run / "vocab"))
-    model_config = resolve(Config().replace(**settings, vocab_size=vocab_size), Facts()).model
+    model = common.resolved(settings | {"vocab_size": vocab_size}).model
     print(
         f"\n{preset}, a vocabulary of {vocab_size:,}, batch {settings['train_batch_size']} x 128\n"
     )
@@ -160,7 +158,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
         for kind, side in sides.items()
     ]
     common.print_table(["", "tokens/s", "bertpre's speed-up", "peak memory", "first step"], rows)
-    flops = statistics.median(sides["bertpre"].rates) * model_config.training_flops(128, 0.15)
+    flops = statistics.median(sides["bertpre"].rates) * model.training_flops(128, 0.15)
     print(
         f"\nbertpre does {flops / 1e9:.0f} GFLOP/s, {flops / product_rate:.0%} of the product rate."
     )
@@ -169,7 +167,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
 def measure_batches(run: Path) -> None:
     text, tokenizer = open_store(run / "data").train, read_tokenizer(run / "vocab")
     for length in (128, 512):
-        examples = resolve(Config().replace(max_seq_length=length), Facts()).examples
+        examples = common.resolved({"preset": "tiny", "max_seq_length": length}).config.examples
         started = time.process_time()
         batches = Batches(text, tokenizer, examples, seed=1)
         tokens = sum((batches.rows(32 * step, 32).sequence_ids > 0).sum() for step in range(1000))

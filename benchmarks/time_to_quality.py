@@ -21,8 +21,6 @@ from matplotlib.figure import Figure
 from benchmarks import common, peers
 from benchmarks.peer_runs import Trial, train_peer
 from bertpre.cli.process import keep_freed_memory
-from bertpre.config import Config
-from bertpre.config.resolve import Facts
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
@@ -44,8 +42,10 @@ class Arena:
         common.timed(common.command("prepare", **flags))
         self._text["vocab_file"] = run / "vocab" / "spiece.model"
         self.store, self.tokenizer = open_store(run / "data"), read_tokenizer(run / "vocab")
-        self.config = resolve(Config().replace(preset=options.preset), Facts())
-        batches = Batches(self.store.train, self.tokenizer, self.config.examples, seed=0)
+        self.resolved = common.resolved(
+            {"preset": options.preset, "vocab_size": len(self.tokenizer)}
+        )
+        batches = Batches(self.store.train, self.tokenizer, self.resolved.config.examples, seed=0)
         self._tokens_in_epoch = 128 * batches.epochs.rows_in_epoch
 
     def ours(self, tokens: float, *flags: str, pin: Sequence[str] = ()) -> dict[str, float]:
@@ -135,7 +135,7 @@ def main() -> None:
         for run in [*options.tokens, *trials]:
             if str(run) not in results:
                 results[str(run)] = (
-                    train_peer(run, arena.config, arena.store, arena.tokenizer, points=5)
+                    train_peer(run, arena.resolved, arena.store, arena.tokenizer, points=5)
                     if isinstance(run, Trial)
                     else [arena.ours(run)]
                 )
