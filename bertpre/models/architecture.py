@@ -17,11 +17,9 @@ Array = Any  # of NumPy, TensorFlow or Keras, as the back end has it
 Weights = dict[str, np.ndarray]
 
 # The ends of the names of transformers' classes, as in `BertForPreTraining`.
-ENCODER, PRETRAINING, SEQUENCE_CLASSIFICATION = (
-    "Model",
-    "ForPreTraining",
-    "ForSequenceClassification",
-)
+ENCODER = "Model"
+PRETRAINING = "ForPreTraining"
+SEQUENCE_CLASSIFICATION = "ForSequenceClassification"
 
 NSP_HEAD = "cls.seq_relationship"
 _FINE_TUNING_DROPOUT = 0.1

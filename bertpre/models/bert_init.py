@@ -23,8 +23,6 @@ from bertpre.models.bert import (
 )
 
 _OUTPUT_GAIN = f"{MLM_NORM}.weight"
-
-
 _TOKEN_RMS = 0.03  # as in published BERTs, so that one learning rate suits all in fine-tuning
 _POSITION_FRACTION = 0.6  # of an embedding's variance
 _EMBEDDING_RMS = _TOKEN_RMS / math.sqrt(1 - _POSITION_FRACTION)  # what the first norm divides by

@@ -27,17 +27,14 @@ class NumpyOps(ScoringOps):
     def embed(self, table: str, ids: Array) -> Array:
         return self._weights[table][ids]
 
-    def _affine(self, matrix: str, bias: str, x: Array) -> Array:
+    def decode(self, matrix: str, bias: str, x: Array) -> Array:
+        """`x @ matrix.T + bias`. With the token table, those are the vocabulary's logits."""
         rows = x.reshape(-1, x.shape[-1]) @ self._weights[matrix].T  # one large product
         rows += self._weights[bias]
         return rows.reshape(*x.shape[:-1], -1)
 
     def dense(self, name: str, x: Array) -> Array:
-        return self._affine(f"{name}.weight", f"{name}.bias", x)
-
-    def decode(self, table: str, bias: str, states: Array) -> Array:
-        """[..., vocabulary] logits."""
-        return self._affine(table, bias, states)
+        return self.decode(f"{name}.weight", f"{name}.bias", x)
 
     def convolution(self, name: str, x: Array) -> Array:
         kernel = self._weights[f"{name}.weight"]  # [filters, hidden, width]

@@ -25,7 +25,6 @@ from bertpre.models.kernels import (
 # A key [batch, 2] has a row for each sequence, so a mask does not depend on the micro-batches.
 Key: TypeAlias = tf.Tensor | None  # None turns dropout off
 
-
 _ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     # Spelled with erf, because Keras's own exact GELU does not convert to ONNX.
     "gelu": lambda x: 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5))),
@@ -33,8 +32,6 @@ _ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "relu": tf.nn.relu,
     "tanh": tf.tanh,
 }
-
-
 _GOLDEN_RATIO = np.uint32(0x9E3779B1)  # times 2**32
 
 
@@ -216,9 +213,7 @@ class TensorFlowOps(ScoringOps):
             return x
         places = _count_to(tf.size(x) // tf.shape(self.key)[0])  # within a sequence
         places = tf.reshape(places, [-1, 1, x.shape[1]]) if len(x.shape) == 2 else places[None]
-        draws = _hash(
-            places, self.key[:, :1], self.key[:, 1:]
-        )  # the batch is their last axis but one
+        draws = _hash(places, self.key[:, :1], self.key[:, 1:])  # [..., batch, places]
         kept = tf.reshape(draws >= np.uint32(probability * 2**32), tf.shape(x))
         return x * tf.cast(kept, x.dtype) * (1 / (1 - probability))
 

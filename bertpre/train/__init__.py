@@ -26,7 +26,6 @@ from bertpre.train.step import Objective, Totals, TrainStep
 
 log = logging.getLogger(__name__)
 
-
 _STEPS_BETWEEN_AGREEMENTS = 4
 _MOST_SKIPPED_IN_A_ROW = 10
 _EVALUATIONS, _FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50

@@ -28,7 +28,6 @@ from bertpre.train.discovery import cluster_resolver, count_workers, why_no_gpu
 
 log = logging.getLogger(__name__)
 
-
 # Rough sustained rates. They only plan a run: its steps, and how many GPUs it can keep busy.
 _CORE_FLOPS, _GPU_FLOPS = 6e10, 3e13
 _SUSTAINED_FRACTION = 0.5  # of a large product's rate, over a whole step

@@ -17,7 +17,6 @@ from bertpre.errors import UserError, suggest
 
 log = logging.getLogger(__name__)
 
-
 Curve = Callable[[float], float]  # from the fraction of the span done, to a multiplier of the peak
 _EVENTS = ("on_train_begin", "on_log", "on_evaluate", "on_checkpoint", "on_train_end")
 
@@ -107,11 +106,8 @@ class _Plateau:
         _within("factor", self.factor, 0, 1)
         _within("patience", self.patience, 1, 1e9)
 
-    def __call__(self, done: float) -> float:
-        return 1.0
 
-
-_CURVES: dict[str, Callable[..., Curve]] = {
+_CURVES: dict[str, Callable[..., Curve | _Plateau]] = {
     "wsd": _warmup_stable_decay,
     "linear": _linear,
     "cosine": _cosine,
@@ -143,7 +139,7 @@ class Schedule:
         self._warmup = config.num_warmup_steps
         self._by_step = config.schedule == "manual"
         if self._by_step:
-            self._curve = _manual(self._peak, config.schedule_args)
+            self._curve: Curve | _Plateau = _manual(self._peak, config.schedule_args)
         else:
             self._curve = make_plugin(
                 _CURVES[config.schedule], config.schedule_args, "schedule_args"
@@ -155,11 +151,8 @@ class Schedule:
             return self._peak * (step + 1) / self._warmup
         warm = done * self._warmup / max(1, step)  # the fraction that warm-up took
         position = step if self._by_step else min(1.0, (done - warm) / max(1e-12, 1 - warm))
-        return (
-            self._peak
-            * self._curve(position)
-            * (reduction if isinstance(self._curve, _Plateau) else 1.0)
-        )
+        multiplier = reduction if isinstance(self._curve, _Plateau) else self._curve(position)
+        return self._peak * multiplier
 
     def reduction_after(self, evaluations_without_best: int) -> float:
         """The factor by which this evaluation changes the learning rate."""
