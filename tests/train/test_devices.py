@@ -4,69 +4,78 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from bertpre.config.hardware import Hardware
-from bertpre.train.step import TrainStep
-from tests.helpers import assert_same_weights, last_weights, resolved, succeeds
+from bertpre.config import DeviceConfig
+from bertpre.config.hardware import RUNTIME_BYTES, Hardware
+from bertpre.errors import UserError
+from bertpre.export import tensorflow_formats
+from bertpre.train import devices
+from tests.helpers import resolved, succeeds
 
 T4, H100 = (Hardware(3e13, gpu_bytes=size, activation_bytes=2) for size in (14.2e9, 78e9))
 
 
-@pytest.mark.parametrize(("card", "length"), [(T4, 128), (T4, 512), (H100, 512)])
-def test_base_is_split_into_micro_batches_that_fit_the_card(card, length):
-    config = resolved(10**10, card, preset="base", max_seq_length=length)
-    count = config.training.gradient_accumulation_steps
-    assert card.memory(config.step, 256 // count) < card.gpu_bytes
-    assert count > 1 or card is H100
-    assert config.settings.devices.gradient_accumulation_steps is None  # it may resume elsewhere
-    given = resolved(10**10, card, preset="base", gradient_accumulation_steps=1)
-    assert given.training.gradient_accumulation_steps == 1
+@pytest.mark.parametrize(
+    ("card", "preset", "batch_size", "length", "micro_batches", "peak"),
+    [
+        (H100, "tiny", 32, 128, 1, 0.129e9),
+        (H100, "mini", 32, 128, 1, 0.383e9),
+        (H100, "small", 64, 512, 1, 5.42e9),
+        (H100, "base", 256, 128, 1, 14.6e9),
+        (H100, "base", 256, 512, 2, 41.7e9),
+        (H100, "large", 256, 128, 1, 37.5e9),
+        (T4, "base", 256, 128, 2, 8.54e9),
+    ],
+)
+def test_the_memory_estimate_is_within_3_percent_of_the_compilers_plan(
+    card, preset, batch_size, length, micro_batches, peak
+):
+    """The peaks are XLA's own for these cards, from `make bench-gpu ARGS=--mode=compile`."""
+    sizes = {"preset": preset, "max_seq_length": length, "train_batch_size": batch_size}
+    plan = resolved(10**10, card, softmax_samples=0, **sizes)
+    assert plan.micro_batches == micro_batches
+    estimate = card.memory(plan.step, batch_size // micro_batches)
+    workspace = 2**25 if card is H100 else 2**22  # cuBLAS's: all that XLA sees of the runtime
+    assert estimate - RUNTIME_BYTES + workspace == pytest.approx(peak, rel=0.03)
+
+
+def test_micro_batches_are_stored_only_if_they_were_given():
+    plan = resolved(10**10, T4, preset="base", max_seq_length=512)
+    assert plan.micro_batches == 16  # 128 sequences take 41.7 GB, so 32 leave a T4 no margin
+    assert plan.config.devices.gradient_accumulation_steps is None  # it may resume elsewhere
+    assert resolved(10**10, T4, preset="base", gradient_accumulation_steps=1).micro_batches == 1
 
 
 def test_a_small_model_takes_few_gpus_and_minutes_do_not_mean_endless_epochs():
     eight = H100._replace(devices=8)
     tiny = resolved(3 * 10**6, eight, max_minutes=2.5)
-    assert (tiny.training.replicas, tiny.training.budget.epochs) == (1, 40)
-    assert resolved(3 * 10**6, eight._replace(takes_all=True)).training.replicas == 8
-    assert resolved(10**10, eight, preset="base").training.replicas == 8
-    assert resolved(max_minutes=2.5).training.budget.epochs == np.inf  # on a CPU
+    assert (tiny.replicas, tiny.budget.epochs) == (1, 40)
+    assert resolved(3 * 10**6, eight._replace(takes_all=True)).replicas == 8
+    assert resolved(10**10, eight, preset="base").replicas == 8
+    assert resolved(max_minutes=2.5).budget.epochs == np.inf  # on a CPU
 
 
-def test_a_step_that_runs_out_of_memory_is_halved_and_gives_the_same_weights(
-    trained, run, monkeypatch
-):
-    call = TrainStep.__call__
-
-    def small_memory(self, *arguments):
-        if self.micro_batch_size > 2:
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
-        call(self, *arguments)
-
-    monkeypatch.setattr(TrainStep, "__call__", small_memory)
-    (run / "checkpoints" / "step-00000040").rename(run / "gone")
-    assert "with micro-batches of 2 " in succeeds("train", output_dir=run).err
-    assert_same_weights(last_weights(run), last_weights(trained), 1e-3)
-
-
-def test_idle_devices_are_named_and_replicas_that_drift_are_noticed_and_joined(run, monkeypatch):
+def test_idle_devices_are_named(run, monkeypatch):
     monkeypatch.setattr(devices, "_local_strategy", lambda _: devices.mirrored(("CPU:0", "CPU:1")))
-    call = TrainStep.__call__
-
-    def drifting(self, batch, learning_rate, step):
-        call(self, batch, learning_rate, step)
-        if step == 41:
-            self.updaters[1].variables["nsp.bias"].assign_add([1e-6, 0])
-
-    monkeypatch.setattr(TrainStep, "__call__", drifting)
-    notices = succeeds("train", output_dir=run, num_train_steps=60).err
-    assert notices.count("The replicas' weights differ") == 1
-
-    monkeypatch.setattr(TrainStep, "__call__", call)
     monkeypatch.setattr(Hardware, "replicas", lambda self, step: 1)
-    assert "Using 1 of the 2" in succeeds("train", output_dir=run, num_train_steps=61).err
+    assert "Using 1 of the 2" in succeeds("train", output_dir=run, num_train_steps=41).err
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "precision"), [([(9, 0), (8, 0)], "bfloat16"), ([(9, 0), (7, 5)], "float16")]
+)
+def test_the_oldest_gpu_chooses_the_precision(monkeypatch, capabilities, precision):
+    monkeypatch.setattr(devices, "_choose_gpus", lambda _: capabilities)
+    monkeypatch.setattr(devices, "_details", lambda gpu: {"compute_capability": gpu})
+    assert devices.Devices(DeviceConfig(), tf.distribute.get_strategy()).precision == precision
+
+
+def test_asking_for_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(UserError, match=r"sees no GPU\. CUDA_VISIBLE_DEVICES hides"):
+        devices.Devices(DeviceConfig(device="gpu"))
 
 
 def test_an_export_is_checked_without_tf32_and_the_setting_is_put_back(run, monkeypatch):
     is_on, seen = tf.config.experimental.tensor_float_32_execution_enabled, []
-    monkeypatch.setattr(checks, "check_close", lambda *_: seen.append(is_on()))
+    monkeypatch.setattr(tensorflow_formats, "check_close", lambda *_: seen.append(is_on()))
     succeeds("export", output_dir=run)
-    assert (seen, is_on()) == ([False], True)
+    assert (set(seen), is_on()) == ({False}, True)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
+from bertpre.train import discovery
 from bertpre.train.discovery import missing_gpu_warning
 from tests.helpers import SAMPLE, succeeds
 
@@ -35,7 +36,7 @@ def machine(monkeypatch):
             monkeypatch.setenv(name, value)
         for name, value in zip(["system", "machine", "release"], system.split(), strict=True):
             monkeypatch.setattr(platform, name, lambda value=value: value)
-        monkeypatch.setattr(missing_gpu, "_DRIVER_FILES", [])
+        monkeypatch.setattr(discovery, "_DRIVER_FILES", [])
         monkeypatch.setattr(shutil, "which", lambda name: name if driver else None)
         monkeypatch.setattr(tf.test, "is_built_with_cuda", lambda: cuda)
         if log is not None:

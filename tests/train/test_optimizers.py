@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import re
 
@@ -8,8 +9,7 @@ import torch
 
 from bertpre.errors import UserError
 from bertpre.models.tensorflow_ops import Parameter
-from bertpre.train.optimizers import Updater, freezing, make_optimizer
-from bertpre.train.plugins import Schedule
+from bertpre.train.optimizers import Updater, freezing, make_optimizer, training_first
 from tests.helpers import assert_same_weights, resolved
 
 MATRIX, BIAS = "weight", "bias"
@@ -20,8 +20,9 @@ GRADIENTS = [{name: RNG.normal(size=x.shape) for name, x in START.items()} for _
 
 def optimization(optimizer="adamw", num_warmup_steps=0, **settings):
     """With no arguments from a recipe."""
-    config = resolved(optimizer=optimizer, num_warmup_steps=num_warmup_steps, **settings)
-    return config.optimization._replace(optimizer_args=settings.get("optimizer_args", {}))
+    config = resolved(optimizer=optimizer, num_warmup_steps=num_warmup_steps, **settings).config
+    arguments = settings.get("optimizer_args", {})
+    return dataclasses.replace(config.optimization, optimizer_args=arguments)
 
 
 def parameters(arrays):
@@ -144,44 +145,6 @@ def test_a_wrong_name_gets_the_nearest(settings, message):
         make_optimizer(optimization(**settings), "matrices", lambda: 1.0)
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments", "formula"),
-    [
-        ("linear", {}, lambda t: 1 - t),
-        ("linear", {"final_fraction": 0.1}, lambda t: 1 - 0.9 * t),
-        ("wsd", {"decay_share": 0.25}, lambda t: min(1, 4 * (1 - t))),
-        ("cosine", {}, lambda t: (1 + math.cos(math.pi * t)) / 2),
-        ("cosine_restarts", {"cycles": 2}, lambda t: (1 + math.cos(math.pi * (2 * t % 1))) / 2),
-        ("exponential", {}, lambda t: 0.01**t),
-        ("step", {}, lambda t: 0.1 ** int(3 * t)),
-        ("constant", {}, lambda t: 1),
-        ("plateau", {}, lambda t: 1),
-        (
-            "manual",
-            {"50": 1.0, "80": 0.2},
-            lambda t: 1 if t * 97 < 39.5 else 0.5 if t * 97 < 69.5 else 0.1,
-        ),
-    ],
-)
-def test_each_schedule_warms_up_and_then_follows_its_formula(name, arguments, formula):
-    config = optimization(
-        schedule=name, schedule_args=arguments, learning_rate=2, num_warmup_steps=10
-    )
-    schedule = Schedule(config)
-    expected = [0.2 * (step + 1) for step in range(10)] + [2 * formula(x / 97) for x in range(97)]
-    assert [schedule.learning_rate(step, step / 107) for step in range(107)] == pytest.approx(
-        expected, abs=1e-5
-    )
-
-
-def test_the_plateau_schedule_reduces_the_rate_after_each_patient_wait():
-    schedule = Schedule(
-        optimization(schedule="plateau", schedule_args={"factor": 0.1}, learning_rate=2)
-    )
-    assert [schedule.reduction_after(waited) for waited in range(5)] == [1, 1, 0.1, 1, 0.1]
-    assert schedule.learning_rate(5, 0.5, reduction=0.01) == pytest.approx(0.02)
-
-
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_frozen_units_stay_as_they_are_while_the_rest_move(name):
     config = optimization(optimizer=name, weight_decay=0)
@@ -194,3 +157,13 @@ def test_frozen_units_stay_as_they_are_while_the_rest_move(name):
     }
     assert moved[MATRIX].any(axis=0).tolist() == [True, False, True, True]
     assert moved[BIAS].tolist() == [True, True, True, False]
+
+
+def test_weights_that_train_first_move_alone_until_their_steps_are_over():
+    config = optimization(weight_decay=0)
+    updater = Updater(parameters(START), config, "float32", training_first([BIAS], 2))
+    moved = []
+    for gradient in GRADIENTS:
+        updater.apply({k: np.float32(x) for k, x in gradient.items()}, tf.constant(0.1))
+        moved.append({k for k, x in updater.variables.items() if not np.allclose(x, START[k])})
+    assert moved == [{BIAS}, {BIAS}, {BIAS, MATRIX}]

@@ -1,126 +1,129 @@
 """Real processes: signals, the lock, and two workers on loopback."""
 
+import contextlib
+import itertools
 import json
 import os
+import re
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 
-from bertpre.run import Run
 from tests.helpers import (
+    ROOT,
     SAMPLE,
     SMALL,
     assert_same_weights,
     last_weights,
     records,
     refusal,
-    start,
     succeeds,
     wait_until,
 )
 
-pytestmark = pytest.mark.compiled
+
+def pretrain(run, *pauses):
+    """The command that made `trained`. It is suspended after the steps in `pauses`."""
+    callback = f"tests.train.child:Pause(steps={list(pauses)})" if pauses else ""
+    return [
+        "pretrain",
+        *SMALL,
+        f"--input_file={SAMPLE}",
+        f"--output_dir={run}",
+        f"--callbacks={callback}",
+    ]
 
 
-class Pause:
-    """A callback that makes steps slow enough for a signal to land among them."""
+@pytest.fixture
+def start():
+    """Runs commands in turn in one process, since starting TensorFlow takes longer than any."""
+    with contextlib.ExitStack() as stack:
 
-    def on_log(self, event):
-        import time
+        def in_turn(commands, output, variables=None):
+            process = subprocess.Popen(
+                [sys.executable, "-m", "tests.train.child", json.dumps(commands)],
+                cwd=ROOT,
+                env=os.environ | (variables or {}),
+                stdout=subprocess.DEVNULL,
+                stderr=output,
+                encoding="utf-8",
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
 
-        time.sleep(0.15)
+        yield in_turn
 
 
-SLOW = "--callbacks=tests.training.test_processes:Pause"
-
-
-def steps(run):
-    return Run(run).checkpoints.steps()
-
-
-def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(tmp_path):
-    run = tmp_path / "My Drive" / "실행,1"
-    command = ["pretrain", *SMALL, SLOW, f"--input_file={SAMPLE}", f"--output_dir={run}"]
-    process = start(*command)
-    wait_until(lambda: steps(run), process)
-    process.send_signal(signal.SIGSTOP)
-    assert "Another process is working" in refusal(*command)
-    process.send_signal(signal.SIGINT)
+@contextlib.contextmanager
+def while_paused(process):
+    wait_until(lambda: os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG), process)
+    yield
     process.send_signal(signal.SIGCONT)
-    errors = process.communicate()[1]
-    assert process.returncode == 130
-    assert f"Stopped by SIGINT, and saved step {steps(run)[-1]}." in errors
-    assert "budget spent" in (run / "report.html").read_text("utf-8")
-    assert not any(word in errors for word in ["Traceback", "I0000", "W0000", "oneDNN", "WARNING"])
 
-    process = start(*command)
-    process.stderr.close()  # as after `2>&1 | head`, which must not end the run
-    process.stderr = None
-    wait_until(lambda: '"step": 35' in (run / "metrics.jsonl").read_text(), process)
-    process.kill()
-    process.communicate()
-    assert "Resuming from step 30" in succeeds(*command).err
-    succeeds("pretrain", *SMALL, input_file=SAMPLE, output_dir=tmp_path / "whole")
-    assert_same_weights(last_weights(run), last_weights(tmp_path / "whole"))
+
+def test_ctrl_c_then_kill_then_the_same_command_gives_the_same_weights(trained, tmp_path, start):
+    run = tmp_path / "My Drive" / "실행,1"
+    process = start([pretrain(run, 15), pretrain(run, 25, 40)], subprocess.PIPE)
+    with while_paused(process):
+        assert "Another process is working" in refusal(*pretrain(run))
+        process.send_signal(signal.SIGINT)
+    errors = "".join(itertools.takewhile(lambda x: "Resuming" not in x, process.stderr))
+    assert re.search(r"Stopped by SIGINT, and saved step 1\d\..*\n\[exit 130\]", errors)
+    assert not any(word in errors for word in ["Traceback", "I0000", "W0000", "oneDNN", "WARNING"])
+    assert "budget spent" in (run / "report.html").read_text("utf-8")
+
+    with while_paused(process):
+        process.stderr.close()  # as after `2>&1 | head`, which must not end the run
+    with while_paused(process):
+        process.kill()
+    process.wait()
+    assert records(run, "train")[-1]["step"] == 35
+    assert "Resuming from step 30" in succeeds(*pretrain(run)).err
+    assert_same_weights(last_weights(run), last_weights(trained))
     logged = [record["step"] for record in records(run, "train")]
     assert logged == sorted(set(logged))
 
 
-def two_slurm_tasks(command):
-    """As `srun --ntasks=2` starts them on one node. The job's number chooses the ports."""
-    job = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2"}
-    job |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_JOB_ID": str(os.getpid())}
-    return [start(*command, env=os.environ | job | {"SLURM_PROCID": rank}) for rank in "01"]
+def cluster_variables():
+    """Of one cluster, as `srun --ntasks=2` tells the first worker, and TF_CONFIG the second."""
+    for job in range(os.getpid(), os.getpid() + 400):  # the job's number chooses the ports
+        ports = [20000 + job % 400 * 16 + rank for rank in (0, 1)]
+        with contextlib.suppress(OSError):
+            for port in ports:
+                socket.create_server(("127.0.0.1", port)).close()
+            break
+    slurm = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_PROCID": "0"}
+    slurm |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_JOB_ID": str(job)}
+    cluster = {"worker": [f"localhost:{port}" for port in ports]}
+    config = {"cluster": cluster, "task": {"type": "worker", "index": 1}}
+    return slurm, {"TF_CONFIG": json.dumps(config)}
 
 
-def two_workers(command):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as two,
-    ):
-        cluster = {"worker": [f"127.0.0.1:{x.getsockname()[1]}" for x in (one, two)]}
-    configs = [
-        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in (0, 1)
-    ]
-    return [start(*command, env=os.environ | {"TF_CONFIG": config}) for config in configs]
+def test_two_workers_match_one_process_through_a_sigterm_and_notice_a_kill(
+    trained, tmp_path, start
+):
+    run, logs = tmp_path / "run", [tmp_path / "chief.log", tmp_path / "other.log"]
+    first = pretrain(run, 5, 45)
+    commands = [first, first, [*first, "--num_train_steps=80"]]
+    with logs[0].open("w") as one, logs[1].open("w") as two:
+        chief, other = map(start, [commands] * 2, (one, two), cluster_variables())
+    with while_paused(chief):
+        other.terminate()
+    with while_paused(chief):
+        other.kill()
+    code = chief.wait(timeout=120)
+    said = [log.read_text("utf-8") for log in logs]
+    assert [re.findall(r"\[exit (\d+)\]", x) for x in said] == [["143", "0", "1"], ["143", "0"]]
+    assert (code, "Another worker has stopped" in said[0]) == (1, True)
+    (stopped_at,) = {re.search(r"Stopped by SIGTERM, and saved step (\d+)\.", x)[1] for x in said}
+    assert all(f"Resuming from step {stopped_at}," in x for x in said)
 
-
-def test_two_workers_match_one_process_through_a_sigterm_and_a_kill(tmp_path):
-    run, alone = tmp_path / "run", tmp_path / "alone"
-    command = [
-        "pretrain",
-        *SMALL,
-        "--hidden_dropout_prob=0",
-        "--optimizer=sgd",
-        "--learning_rate=0.1",
-    ]
-    command += [f"--input_file={SAMPLE}", SLOW]
-    succeeds(*command, output_dir=alone)
-    command.append(f"--output_dir={run}")
-    workers = []
-    try:
-        workers = two_workers(command)
-        wait_until(lambda: steps(run), workers[0])
-        workers[1].terminate()
-        for worker in workers:
-            errors = worker.communicate(timeout=60)[1]
-            assert worker.returncode == 143, errors
-            assert f"saved step {steps(run)[-1]}." in errors
-
-        workers = two_workers(command)
-        wait_until(lambda: 30 in steps(run), workers[0])
-        workers[1].kill()
-        errors = workers[0].communicate(timeout=60)[1]
-        assert workers[0].returncode == 1
-        assert "Another worker has stopped" in errors
-
-        workers = two_slurm_tasks(command)
-        outputs = [worker.communicate(timeout=120) for worker in workers]
-        assert [worker.returncode for worker in workers] == [0, 0], outputs
-    finally:
-        for worker in workers:
-            worker.kill()
     assert (run / "export" / "model.safetensors").exists()
-    assert_same_weights(last_weights(run), last_weights(alone), 1e-5)
-    assert records(run, "train")[-1]["tokens"] == records(alone, "train")[-1]["tokens"]
+    assert_same_weights(last_weights(run), last_weights(trained), 1e-3)
+    found, expected = ({x["step"]: x for x in records(y, "train")}[40] for y in (run, trained))
+    for name in ("tokens", "mlm_loss", "gradient_norm"):  # Muon would hide a gradient's scale
+        assert found[name] == pytest.approx(expected[name], rel=1e-4)

@@ -1,189 +1,247 @@
+"""The loop and its faults, on an objective of two variables."""
+
+import contextlib
 import errno
 import itertools
-import json
-import shutil
+import logging
+import signal
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import tensorflow as tf
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import bertpre.train
+from bertpre import report, stage
+from bertpre.errors import Stopped, TrainingError, UserError
 from bertpre.run import Run
+from bertpre.run.checkpoints import PretrainingManifest
+from bertpre.train.devices import device_errors_explained
 from bertpre.train.step import TrainStep
-from tests.helpers import (
-    SAMPLE,
-    SMALL,
-    assert_same_weights,
-    bertpre,
-    last_weights,
-    records,
-    refusal,
-    succeeds,
-)
+from tests.helpers import assert_same_weights, last_weights, records
+from tests.train.line import Line, by_hand, cpus, line_settings
 
 
-def test_a_run_learns_and_logs_its_loss_beside_the_unigram_baseline(trained):
-    train, evaluations = records(trained, "train"), records(trained, "eval")
-    assert [record["step"] for record in train] == list(range(5, 41, 5))
-    assert [record["step"] for record in evaluations] == [0, 20, 40]
-    keys = {"tokens", "seconds", "mlm_loss", "nsp_loss", "mlm_accuracy", "nsp_accuracy"}
-    assert all(keys <= record.keys() for record in train + evaluations)
-    assert 0.95 * 40 * 8 * 48 < train[-1]["tokens"] <= 40 * 8 * 48
-    # The first batches are the harder ones by 0.07, which a model that learns nothing shows too.
-    assert np.mean([x["mlm_loss"] for x in train[4:]]) < train[0]["mlm_loss"] - 0.13
-    assert evaluations[0]["mlm_loss"] == pytest.approx(evaluations[0]["frequency_loss"], abs=0.2)
-    printed = trained.with_name("stdout").read_text()
-    assert f"{evaluations[-1]['mlm_loss']:.2f}" in printed
-    assert f"baseline is {evaluations[-1]['frequency_loss']:.2f}" in printed
+@pytest.fixture
+def folder(tmp_path):
+    return Run(tmp_path)
 
 
-def test_a_damaged_checkpoint_falls_back_and_ends_in_the_same_weights(trained, run):
-    newest = run / "checkpoints" / "step-00000040" / "model.safetensors"
-    newest.write_bytes(newest.read_bytes()[:-1] + b"x")
-    done = succeeds("train", output_dir=run)
-    assert f"{newest} is missing, truncated or altered. Falling back to step 30" in done.err
-    assert_same_weights(last_weights(run), last_weights(trained))
-    assert [x["mlm_loss"] for x in records(run, "train")] == [
-        x["mlm_loss"] for x in records(trained, "train")
-    ]
-    events = EventAccumulator(str(run / "tensorboard" / "train")).Reload().Scalars("mlm_loss")
-    assert [event.step for event in events] == list(range(5, 41, 5))
+@pytest.fixture
+def fit(folder, monkeypatch, caplog):
+    """Trains or resumes, and gives the last state. Notices go to `caplog`."""
+    monkeypatch.setattr(report, "kept_up_to_date", lambda *_: contextlib.nullcontext(lambda: None))
+    monkeypatch.setattr(logging.getLogger("bertpre"), "propagate", True)
+    caplog.set_level(logging.INFO, "bertpre")
+
+    def train(replicas=1, bad_steps=(), scores=None, **settings):
+        resolved, devices = line_settings(**settings), cpus(replicas)
+        manifest = PretrainingManifest(
+            settings={}, model=resolved.model, max_length=8, vocabulary="", text={}, store={}
+        )
+        start = folder.checkpoints.latest(set_damaged_aside=True) or (lambda: by_hand([]))
+        with device_errors_explained():
+            objective = Line(devices, bad_steps, scores)
+            stage.train(objective, resolved, devices, folder, manifest, start)
+        return folder.checkpoints.latest().state
+
+    return train
 
 
-def test_a_run_with_no_whole_checkpoint_is_not_started_over(run):
-    for path in run.glob("checkpoints/*/state.json"):
-        path.write_text(path.read_text().replace('"skipped_steps": 0', '"skipped_steps": 1'))
-    assert "Every checkpoint is damaged" in refusal("train", output_dir=run)
+@pytest.fixture
+def before_step(monkeypatch):
+    """Has a function see the `TrainStep` and the step's number before each step."""
+
+    def install(function, call=TrainStep.__call__):
+        def watched(self, batch, learning_rate, step):
+            function(self, step)
+            call(self, batch, learning_rate, step)
+
+        monkeypatch.setattr(TrainStep, "__call__", watched)
+
+    return install
 
 
-def test_a_finished_run_says_so_and_resumes_with_more_steps(trained, run):
-    flags = {"input_file": SAMPLE, "output_dir": run}
-    assert "This run is finished" in succeeds("pretrain", *SMALL, **flags).err
-    assert records(run, "train") == records(trained, "train")
-    (run / "export" / "notes.txt").write_text("mine")
-    done = succeeds("pretrain", *SMALL, **flags, num_train_steps=80)
-    assert "Resuming from step 40, after" in done.err
-    best = min(records(run, "eval")[1:], key=lambda record: record["mlm_loss"])["step"]
-    assert Run(run).checkpoints.steps() == sorted({best, 60, 70, 80})
-    assert json.loads((run / "export" / "bertpre.json").read_text())["step"] == 80
-    assert (run / "export.old1" / "notes.txt").read_text() == "mine"
+def assert_trained_on(folder, steps):
+    assert_same_weights(last_weights(folder.path), by_hand(steps), 1e-5)
 
 
-def test_one_bad_step_is_skipped_and_a_run_of_them_stops_at_the_last_good_checkpoint(
-    run, monkeypatch
+def logged(folder, name, split="train"):
+    return [record[name] for record in records(folder.path, split)]
+
+
+def test_a_run_is_sgd_as_done_by_hand_and_logs_evaluates_and_saves_on_time(fit, folder):
+    state = fit(num_train_steps=42)
+    assert_trained_on(folder, range(42))
+    assert logged(folder, "step") == [*range(5, 41, 5), 42]
+    assert logged(folder, "step", "eval") == [0, 20, 40, 42]
+    assert folder.checkpoints.steps() == sorted({state.best_step, 30, 40, 42})
+    assert (state.tokens, logged(folder, "epoch")[-1]) == (42 * 8 * 8, 4.2)
+
+
+def test_by_default_each_tenth_is_evaluated_and_saved_but_50_steps_apart(fit, folder):
+    fit(num_train_steps=None, num_train_epochs=16, eval_steps=None, save_checkpoints_steps=None)
+    assert logged(folder, "step", "eval") == [0, 64, 128, 160]
+    assert folder.checkpoints.steps() == [64, 128, 160]
+
+
+def test_the_best_checkpoint_is_kept_beside_the_last_and_is_never_step_0_or_nan(fit, folder):
+    state = fit(scores=iter([0.0, np.nan, 1.0, 2.0, 1.0, 3.0, 3.0, 3.0, 3.0]), eval_steps=5)
+    assert (state.best_step, state.best_score, state.evaluations_without_best) == (10, 1.0, 6)
+    assert folder.checkpoints.steps() == [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_its_step_and_resuming_ends_in_the_same_weights(
+    fit, folder, before_step, number
 ):
-    batch = PretrainingTask.batch
-
-    def poisoned(self, step, first, count):
-        rows = batch(self, step, first, count)
-        rows.mlm_weights[0, 0] *= np.inf if step == 42 or step >= 52 else 1
-        return rows
-
-    monkeypatch.setattr(PretrainingTask, "batch", poisoned)
-    done = bertpre("train", output_dir=run, num_train_steps=200, eval_steps=100)
-    assert done.code == 1
-    assert "The last good checkpoint, of step 50, is kept" in done.err
-    assert "<h1>Diverged</h1>" in (run / "report.html").read_text("utf-8")
-    assert Run(run).checkpoints.latest().state.skipped_steps == 1
-    assert all(np.isfinite(array).all() for array in last_weights(run).values())
+    handler = signal.getsignal(number)
+    before_step(lambda _, step: step == 12 and signal.raise_signal(number))
+    with pytest.raises(Stopped, match=f"Stopped by {number.name}, and saved step 13"):
+        fit()
+    assert signal.getsignal(number) == handler
+    assert fit().tokens == 40 * 8 * 8
+    assert_trained_on(folder, range(40))
 
 
-def test_ten_bad_steps_in_a_row_stop_the_run_even_within_one_log_interval(run, monkeypatch):
-    batch = PretrainingTask.batch
-
-    def poisoned(self, step, first, count):
-        rows = batch(self, step, first, count)
-        rows.mlm_weights[0, 0] *= np.inf if 42 <= step < 57 else 1
-        return rows
-
-    monkeypatch.setattr(PretrainingTask, "batch", poisoned)
-    flags = {"num_train_steps": 80, "log_steps": 20, "save_checkpoints_steps": 20}
-    done = bertpre("train", output_dir=run, **flags)
-    assert (done.code, "15 gradients in a row" in done.err) == (1, True)
+def test_a_second_ctrl_c_stops_at_once(fit, folder, before_step):
+    before_step(lambda _, step: step == 12 and [signal.raise_signal(signal.SIGINT) for _ in "12"])
+    with pytest.raises(KeyboardInterrupt):
+        fit()
+    assert folder.checkpoints.steps() == [10]
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoints_whole(trained, run, monkeypatch):
+def test_one_bad_step_is_skipped(fit, folder, caplog):
+    assert fit(bad_steps=[12]).skipped_steps == 1
+    assert "before step 15: their gradients were not finite" in caplog.text
+    assert_trained_on(folder, [step for step in range(40) if step != 12])
+
+
+def test_a_run_of_bad_steps_stops_at_the_last_good_checkpoint(fit, folder):
+    with pytest.raises(TrainingError, match="The last good checkpoint, of step 20, is kept"):
+        fit(bad_steps=range(22, 200), num_train_steps=200, eval_steps=100)
+    assert folder.checkpoints.steps() == [10, 20]
+    assert_trained_on(folder, range(20))
+
+
+@pytest.mark.parametrize(("bad_steps", "count"), [(range(22, 37), 15), (range(37, 40), 3)])
+def test_bad_steps_in_a_row_are_noticed_within_a_log_interval_and_at_the_end(fit, bad_steps, count):
+    with pytest.raises(TrainingError, match=f"^{count} gradients in a row"):
+        fit(bad_steps=bad_steps, log_steps=20, save_checkpoints_steps=20)
+
+
+def test_weights_that_are_not_finite_are_never_saved(fit, folder, before_step):
+    before_step(
+        lambda self, step: step == 19 and self.updaters[0].variables["slope"].assign([[np.inf]])
+    )
+    with pytest.raises(TrainingError, match="The weights are no longer finite"):
+        fit()
+    assert folder.checkpoints.steps() == [10]
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints_whole(fit, folder, monkeypatch):
     def fill_disk(arrays, path):
         path.write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    fit()
     monkeypatch.setattr(safetensors.numpy, "save_file", fill_disk)
-    done = bertpre("train", output_dir=run, num_train_steps=50)
-    assert done.code == 1
-    assert "No space left on device). The earlier ones are whole" in done.err
-    assert_same_weights(last_weights(run), last_weights(trained))
-    assert not list(run.glob("checkpoints/.*"))
+    with pytest.raises(TrainingError, match=r"No space left on device\)\. The earlier ones are"):
+        fit(num_train_steps=50)
+    assert_trained_on(folder, range(40))
+    assert not list(folder.path.glob("checkpoints/.*"))
 
 
-def test_running_out_of_memory_names_the_flags(run, monkeypatch):
-    def exhausted(*arguments):
-        raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+def exhausted_above(size, message="OOM"):
+    def check(step, _):
+        if step.micro_batch_size > size:
+            raise tf.errors.ResourceExhaustedError(None, None, message)
 
-    monkeypatch.setattr(TrainStep, "__call__", exhausted)
-    assert "--gradient_accumulation_steps" in refusal("train", output_dir=run, num_train_steps=50)
-
-
-def test_a_full_disk_is_not_called_a_lack_of_memory(run, monkeypatch):
-    def exhausted(*arguments):
-        raise tf.errors.ResourceExhaustedError(None, None, "events; No space left on device")
-
-    monkeypatch.setattr(TrainStep, "__call__", exhausted)
-    done = bertpre("train", output_dir=run, num_train_steps=50)
-    assert (done.code, "memory" in done.err) == (1, False)
+    return check
 
 
-def test_two_tokens_at_batch_one_give_a_finite_loss(tmp_path):
-    (tmp_path / "f").write_text("a a")
-    flags = {"train_batch_size": 1, "num_train_steps": 2, "vocab_type": "bpe"}
-    done = succeeds(
-        "pretrain", *SMALL, input_file=tmp_path / "f", output_dir=tmp_path / "run", **flags
-    )
-    assert "2 tokens to train on" in done.err
-    assert np.isfinite(records(tmp_path / "run", "train")[-1]["mlm_loss"])
-
-
-def test_another_length_rate_and_objective_need_no_new_store_and_minutes_fit_the_schedule(
-    run, monkeypatch
+def test_a_step_that_runs_out_of_memory_is_halved_and_gives_the_same_weights(
+    fit, folder, before_step, caplog
 ):
-    ticks = itertools.count(step=1 / 64)  # so that a busy machine takes as many steps
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=ticks.__next__))
-    shutil.rmtree(run / "checkpoints")
-    flags = {"max_seq_length": 20, "masked_lm_prob": 0.4, "objective": "mlm", "num_warmup_steps": 2}
-    succeeds(
-        "train",
-        output_dir=run,
-        max_minutes=0.02,
-        eval_steps=10**6,
-        save_checkpoints_steps=10**6,
-        **flags,
-    )
-    train = records(run, "train")
-    assert train[-2]["seconds"] < 1.2 <= train[-1]["seconds"]
-    assert train[-1]["tokens"] <= train[-1]["step"] * 8 * 20
-    assert train[-1]["nsp_loss"] is None
-    assert train[-1]["learning_rate"] < 0.2 * max(x["learning_rate"] for x in train)
+    before_step(exhausted_above(2))
+    fit()
+    assert "with micro-batches of 2 (--gradient_accumulation_steps=4)" in caplog.text
+    assert_trained_on(folder, range(40))
 
 
-def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(run, monkeypatch):
-    evaluate = PretrainingTask.evaluate
-    monkeypatch.setattr(
-        PretrainingTask, "evaluate", lambda self: evaluate(self) | {"mlm_loss": 99.0}
+def test_running_out_of_memory_with_one_sequence_names_the_flags(fit, before_step):
+    before_step(exhausted_above(0))
+    with pytest.raises(UserError, match="--gradient_accumulation_steps"):
+        fit()
+
+
+def test_a_full_disk_is_not_called_a_lack_of_memory(fit, before_step, caplog):
+    before_step(exhausted_above(0, "events; No space left on device"))
+    with pytest.raises(OSError, match="No space left on device"):
+        fit()
+    assert "memory" not in caplog.text
+
+
+def test_replicas_that_drift_are_noticed_and_joined(fit, folder, before_step, caplog):
+    before_step(
+        lambda self, step: step == 19 and self.updaters[1].variables["intercept"].assign_add([1e-6])
     )
-    flags = {"output_dir": run, "num_train_steps": 500, "eval_steps": 5, "learning_rate": 0.001}
-    flags |= {
-        "schedule": "plateau",
-        "schedule_args": "patience=1",
-        "callbacks": "early_stopping(patience=4)",
-    }
-    assert "Stopping early" in succeeds("train", **flags).err
-    state = Run(run).checkpoints.latest().state
-    evaluations = (state.step - 40) // 5
-    assert state.evaluations_without_best == 4
-    assert state.rate_reduction == 0.5**evaluations
-    assert records(run, "train")[-1]["learning_rate"] == pytest.approx(
-        0.001 * 0.5 ** (evaluations - 1)
-    )
-    assert "This run is finished" in succeeds("train", **flags).err
-    assert Run(run).checkpoint().state.step == state.best_step < state.step
+    fit(replicas=2)
+    assert "The replicas' weights differ at step 20" in caplog.text
+    assert "differ at step 30" not in caplog.text
+    assert_trained_on(folder, range(40))
+
+
+def test_minutes_count_steps_alone_and_the_schedule_is_fitted_to_them(
+    fit, folder, before_step, monkeypatch
+):
+    time = SimpleNamespace(now=0.0, perf_counter=lambda: time.now)
+
+    def spend(seconds):
+        time.now += seconds
+        return 1.0
+
+    monkeypatch.setattr(bertpre.train, "time", time)
+    before_step(lambda _, step: spend(1 if step else 500))  # the first step compiles
+    evaluations = map(spend, itertools.repeat(100))
+    state = fit(scores=evaluations, num_train_steps=None, max_minutes=1, schedule="linear")
+    assert (state.step, state.seconds) == (60, 60)
+    expected = [0.02 * (1 - (step - 1) / 60) for step in range(5, 61, 5)]
+    assert logged(folder, "learning_rate") == pytest.approx(expected)
+    assert set(logged(folder, "tokens_per_second")) == {8 * 8}
+
+
+def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(fit, folder, caplog):
+    settings = {"num_train_steps": 500, "eval_steps": 5, "schedule": "plateau"}
+    settings |= {"schedule_args": {"patience": 1}, "callbacks": "early_stopping(patience=4)"}
+    state = fit(scores=itertools.chain([3.0, 2.0], itertools.repeat(1.0)), **settings)
+    assert "Stopping early" in caplog.text
+    assert (state.step, state.best_step, state.rate_reduction) == (30, 10, 0.5**4)
+    assert logged(folder, "learning_rate") == [0.02, 0.02, 0.02, 0.01, 0.005, 0.0025]
+    assert folder.checkpoint().state.step == 10
+
+    def is_finished(**changes):
+        return stage.is_finished(folder.checkpoint("last"), line_settings(**settings | changes), 10)
+
+    assert is_finished()
+    assert not is_finished(num_train_steps=600)
+    assert not is_finished(callbacks="early_stopping(patience=9)")
+
+
+class Watcher:
+    def on_log(self, event):
+        event.metrics["slope"] = event.model.get_weights()["slope"].item()
+        event.stop = event.step >= 10
+
+
+def test_a_callback_sees_the_weights_adds_to_the_log_and_ends_the_run(fit, folder):
+    state = fit(callbacks=f"{__name__}:Watcher")
+    assert (state.step, state.stopped_early, state.evaluation["step"]) == (11, True, 11)
+    expected = [by_hand(range(steps))["slope"].item() for steps in (5, 10, 11)]
+    assert logged(folder, "slope") == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_warm_up_longer_than_the_run_is_warned_of(fit, caplog):
+    fit(num_train_steps=2, num_warmup_steps=3)
+    assert "--num_warmup_steps=3 is longer than the run" in caplog.text

@@ -1,0 +1,49 @@
+"""One model in transformers and in bertpre, and inputs for both."""
+
+import numpy as np
+import torch
+import transformers
+
+from bertpre.models import ARCHITECTURES
+from bertpre.models.architecture import Tokens
+
+SIZES = {"vocab_size": 50, "hidden_size": 20, "num_hidden_layers": 2, "num_attention_heads": 5}
+SIZES |= {"intermediate_size": 24, "max_position_embeddings": 48}
+_OF_A_FAMILY = {
+    "distilbert": {"hidden_dim": 24},
+    "electra": {"embedding_size": 12},
+    "roberta": {"type_vocab_size": 1},
+}
+
+
+def twins(kind="", family="bert", **settings):
+    """Our architecture, its weights, and transformers' `AutoModel<kind>`.
+
+    The weights are large enough for every part to matter.
+    """
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, **SIZES | _OF_A_FAMILY.get(family, {}) | settings
+    )
+    auto = getattr(transformers, f"AutoModel{kind}")
+    theirs = auto.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in theirs.parameters():
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    ours, stated = ARCHITECTURES[family], config.to_dict()
+    model = ours.of(ours.read_config(stated))
+    stored = {name: x.numpy() for name, x in theirs.state_dict().items()}
+    return model, model.read_weights(stored, stated), theirs
+
+
+def two_pairs():
+    """Of 12 tokens, and of 7 with padding."""
+    ids = np.random.default_rng(0).integers(9, 50, (2, 12))
+    places = np.tile(np.arange(12), (2, 1))
+    return Tokens(*np.int32([ids, places > 4, places, places < [[12], [7]]]))
+
+
+def their_outputs(theirs, model, tokens, **options):
+    inputs = tokens.for_transformers(model.input_names)
+    with torch.no_grad():
+        return theirs(**{name: torch.tensor(x).long() for name, x in inputs.items()}, **options)
