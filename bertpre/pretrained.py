@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_LAST_LAYER = re.compile(r"(cnn\.)?classifier\.(weight|bias)")  # of a head that scores labels
 # Where sentence-transformers states a model's pooling, normalization and length.
 _SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
 _MODULES, _LENGTH, _POOLING = _SENTENCE_FILES
@@ -145,7 +146,7 @@ def _in_the_labels_units(checkpoint: Checkpoint, temperature: float) -> Weights:
     if isinstance(checkpoint.manifest, FinetuningManifest):
         mean, deviation = checkpoint.manifest.target_scale
         deviation /= temperature
-        for name in [name for name in weights if "classifier" in name]:
+        for name in filter(_LAST_LAYER.fullmatch, list(weights)):
             weights[name] = weights[name] * deviation + (mean if name.endswith("bias") else 0.0)
     return weights
 
@@ -187,20 +188,36 @@ def _has_altered_weights(folder: Path) -> bool:
 
 
 def _download(name: str) -> Path:
+    """Only the Hub's list of a model's files says that it lacks one. A failed request does not."""
     import huggingface_hub as hub  # slow to import
 
-    wanted = [CONFIG, WEIGHTS, _INDEX, "model-*.safetensors", EXPORT_MANIFEST, *TOKENIZER_FILES]
+    def fetch(*files: str) -> None:
+        for file in files:
+            if file in listed:  # one that is cached takes no request, and shows no bar
+                hub.hf_hub_download(name, file, revision=folder.name)
+
     try:
-        _read_architecture(Path(hub.hf_hub_download(name, CONFIG)), name)  # before the large files
-        return Path(hub.snapshot_download(name, allow_patterns=[*wanted, *_SENTENCE_FILES]))
+        # This caches the list too. Without the Hub, it returns whatever the cache has.
+        no_bar = functools.partial(hub.utils.tqdm, disable=True)
+        folder = Path(hub.snapshot_download(name, allow_patterns=CONFIG, tqdm_class=no_bar))
+        listed = {file.path for file in hub.get_cached_repo_tree(name, revision=folder.name)}
+        if CONFIG in listed:
+            _read_architecture(folder / CONFIG, name)  # before the large files
+            fetch(WEIGHTS if WEIGHTS in listed else _INDEX)
+            fetch(*_weight_files(folder), *TOKENIZER_FILES, *_SENTENCE_FILES, EXPORT_MANIFEST)
+        return folder
     except UserError:
         raise
+    except hub.errors.CachedRepoTreeNotFoundError:
+        raise UserError(
+            f"The Hugging Face Hub did not list the files of {name}, so the downloaded copy may "
+            f"lack some. Check the connection or, to use that copy as it is, name {folder}."
+        ) from None
     except Exception as error:  # a download that is cut off raises the HTTP library's own
         cause = str(error).strip().partition("\n")[0][:120]
         raise UserError(
             f"{name} is no folder here, and could not be fetched from the Hugging Face Hub "
-            f"({cause}). Check the name and the connection, or set HF_HUB_OFFLINE=1 to use "
-            "what has been downloaded."
+            f"({cause}). Check the name and the connection."
         ) from None
 
 
@@ -221,7 +238,10 @@ def _read_architecture(path: Path, name: str) -> Architecture:
         ) from None
 
 
-def _shard_names(index: Path) -> list[str]:
+def _weight_files(folder: Path) -> list[str]:
+    """The one file, or else the shards that the index names."""
+    if (folder / WEIGHTS).exists() or not (index := folder / _INDEX).exists():
+        return [WEIGHTS]
     names = storage.read_json(index, "Restore it.").get("weight_map", {}).values()
     if not names:
         raise UserError(f"{index} lists no weights. Restore it.")
@@ -232,11 +252,10 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
     if not (folder / CONFIG).exists():
         raise UserError(f"{name} has no {CONFIG}. Name a run, an exported folder or a Hub model.")
     model = _read_architecture(folder / CONFIG, name)
-    is_sharded = (folder / _INDEX).exists() and not (folder / WEIGHTS).exists()
-    files = _shard_names(folder / _INDEX) if is_sharded else [WEIGHTS]
-    if is_sharded and (lost := next((x for x in files if not (folder / x).exists()), None)):
-        raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")
-    if not (folder / files[0]).exists():
+    paths = [folder / file for file in _weight_files(folder)]
+    if lost := next((path.name for path in paths if not path.exists()), None):
+        if lost != WEIGHTS:
+            raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")
         raise UserError(
             f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they "
             "are not read: load the model in transformers, and convert it with save_pretrained()."
@@ -250,7 +269,6 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
     stated = read_tokenizer_config(folder).get("model_max_length") or 1e9
     manifest = ExportManifest.read(folder) or ExportManifest("huggingface")
     config_json = storage.read_json(folder / CONFIG, "Restore it.")
-    paths = [folder / file for file in files]
     return PretrainedModel(
         name,
         model,

@@ -93,6 +93,24 @@ def _heldout_sentences(run: Run, tokenizer: Tokenizer) -> list[str]:
     return [tokenizer.decode(ids.tolist()) for ids in text.spread_sentences(_CHECKED_SENTENCES)]
 
 
+def write_model(
+    pretrained: PretrainedModel,
+    folder: Path,
+    manifest: ExportManifest,
+    texts: list[str],
+    trial: Int8Trial | None = None,
+) -> None:
+    """Checks the tokenizer on `texts`, and the model's outputs. With `trial`, it is quantized."""
+    has_segments = "token_type_ids" in pretrained.architecture.input_names
+    write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length, has_segments)
+    check_same_ids(pretrained.tokenizer, (folder / TOKENIZER_JSON).read_text("utf-8"), texts)
+    with full_precision():
+        if trial:
+            write_onnx(pretrained, folder, manifest, trial)
+        else:
+            _WRITERS[manifest.format](pretrained, folder, manifest)
+
+
 def _export(
     run: Run,
     checkpoint: Checkpoint,
@@ -125,14 +143,8 @@ def _export(
     texts = _heldout_sentences(run, pretrained.tokenizer)
     kept_weights = {x.weights_sha256 for y in (run, run.student) for x in y.checkpoints.records()}
     with _export_folder(path, dataclasses.asdict(manifest), kept_weights) as folder:
-        has_segments = "token_type_ids" in pretrained.architecture.input_names
-        write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length, has_segments)
-        check_same_ids(pretrained.tokenizer, (folder / TOKENIZER_JSON).read_text("utf-8"), texts)
-        with full_precision():
-            if quantize:
-                write_onnx(pretrained, folder, manifest, Int8Trial(run, texts))
-            else:
-                _WRITERS[format_name](pretrained, folder, manifest)
+        trial = Int8Trial(run, texts) if quantize else None
+        write_model(pretrained, folder, manifest, texts, trial)
     checked = "ids, and its outputs before quantization," if quantize else "ids and outputs"
     log.info("Exported step %s; its %s match the trained model's.", f"{state.step:,}", checked)
     return path

@@ -106,9 +106,8 @@ def teacher_of(start: PretrainedModel, tokenizer: Tokenizer, store: Store) -> Te
 class PairedBatch(NamedTuple):
     """Each text in the student's tokens, and again in the teacher's."""
 
-    token_ids: (
-        np.ndarray
-    )  # [rows, length] these four as in `PretrainingBatch`, but with nothing masked
+    # These four are as in `PretrainingBatch`, but with nothing masked.
+    token_ids: np.ndarray  # [rows, length]
     type_ids: np.ndarray
     position_ids: np.ndarray
     sequence_ids: np.ndarray
