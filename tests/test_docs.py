@@ -18,12 +18,10 @@ def test_the_python_example_runs(tmp_path, monkeypatch):
     (tmp_path / "data_in").symlink_to(ROOT / "data_in")
     monkeypatch.chdir(tmp_path)
     names = {}
-    exec(python_example("python.md"), names)
-    assert (names["result"].step, len(names["guesses"]), names["vectors"].shape) == (
-        20,
-        5,
-        (2, 100),
-    )
+    small = "num_hidden_layers=1, train_batch_size=2, max_eval_sequences=2, num_train_steps="
+    exec(python_example("python.md").replace("num_train_steps=", small), names)
+    assert (names["result"].step, len(names["guesses"])) == (20, 5)
+    assert names["vectors"].shape == (2, 100)
     assert math.isfinite(names["history"].history["loss"][0])
 
 

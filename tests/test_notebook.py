@@ -8,9 +8,15 @@ import nbformat
 
 from tests.helpers import ROOT
 
-# A callback stands in for the button that interrupts the kernel.
+# A callback stands in for the button that interrupts the kernel. It is imported once bertpre has
+# started TensorFlow, so it can also turn off compiling, as conftest.py does.
 INTERRUPTING = """
 import os, signal
+import tensorflow as tf
+
+compiling = tf.function
+tf.function = lambda *args, **options: compiling(*args, **options | {"jit_compile": False})
+tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
 
 class Interrupt:
     def on_log(self, event):
@@ -19,6 +25,7 @@ class Interrupt:
             os.kill(os.getpid(), signal.SIGINT)
 """
 SMALL = "hidden_size=16, num_hidden_layers=1, max_seq_length=32, num_train_steps=20, log_steps=5"
+ONE_STAGE = "num_train_steps=5, self_training=False"
 
 
 def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monkeypatch):
@@ -37,7 +44,7 @@ def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monk
     stopped = nbformat.v4.new_code_cell(pretraining.source, metadata={"tags": ["raises-exception"]})
     notebook.cells.insert(index, stopped)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("max_minutes=MINUTES", "num_train_steps=5")
+        cell.source = cell.source.replace("max_minutes=MINUTES", ONE_STAGE)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
 
     assert "Run the cell again" in stopped.outputs[-1].traceback[0]

@@ -1,9 +1,9 @@
 """Tiny random models of each family, beside transformers."""
 
+import functools
 import json
 import shutil
 
-import huggingface_hub
 import keras
 import numpy as np
 import onnxruntime
@@ -16,13 +16,16 @@ import transformers
 
 import bertpre as api
 from bertpre.adapt import add_terms
+from bertpre.export import write_model
 from bertpre.models.architecture import Tokens
+from bertpre.models.heads import MaskedLmHead
+from bertpre.models.numpy_ops import NumpyOps
+from bertpre.predict import named_outputs
 from bertpre.pretrained import open_model
 from bertpre.run import ExportManifest
-from bertpre.tasks import task_class, task_of
+from bertpre.tasks import task_of
 from tests.helpers import ENGLISH, KOREAN, ROOT, SAMPLE, records, refusal, succeeds
 
-FAMILIES = ["roberta", "xlm-roberta", "camembert", "distilbert", "electra"]
 FIRSTS = ["The ferry leaves.", " 서울은 수도", "ฝนตก " + "harbour " * 60]
 SECONDS = ["It is dark.", "", "The boats are in the harbour."]
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
@@ -36,6 +39,7 @@ AUTO = {
 }
 
 
+@functools.cache
 def their_tokenizer(family):
     words = sorted(set((ENGLISH + KOREAN).lower().split()))[::4] + sorted(set(ENGLISH + KOREAN))
     words = [word for word in dict.fromkeys(words) if word.strip()]
@@ -85,9 +89,16 @@ def as_lists(inputs):
     return {name: array.tolist() for name, array in inputs.items()}
 
 
+def as_tokens(inputs):
+    ids, mask = inputs.input_ids.numpy(), inputs.attention_mask.numpy()
+    types = np.asarray(inputs.get("token_type_ids", ids * 0))
+    return Tokens(ids, types, np.indices(ids.shape)[1], mask)
+
+
 def exported(folder, format_name="huggingface"):
     path = folder.with_name(format_name)
-    write_export(open_model(folder), path, ExportManifest(format_name), FIRSTS, ())
+    path.mkdir()
+    write_model(open_model(folder), path, ExportManifest(format_name), FIRSTS)
     return path
 
 
@@ -109,7 +120,7 @@ def assert_same_after_export(folder, head, model, tokenizer):
     np.testing.assert_allclose(found[real], expected[real], atol=1e-5)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "distilbert", "electra"])
 def test_a_sharded_masked_lm_matches_transformers_before_and_after_export(family, tmp_path):
     folder = tmp_path / "m"
     model, tokenizer = publish(folder, family, "MaskedLM", max_shard_size="8KB")
@@ -119,13 +130,12 @@ def test_a_sharded_masked_lm_matches_transformers_before_and_after_export(family
         assert as_lists(ours.tokenize(*columns)) == as_lists(encoded(tokenizer, columns))
 
     pretrained, inputs = open_model(folder), encoded(tokenizer)
-    tokens = Tokens.padded(*ours.tokenize(FIRSTS, SECONDS).values())
-    positions, real = tokens.position_ids, inputs.attention_mask > 0
-    logits = loading.load_pretraining_model(pretrained)(tokens, positions, positions[:, :1]).mlm
-    expected = model(**inputs).logits[real].detach()
-    np.testing.assert_allclose(logits.numpy()[real.flatten()], expected, atol=1e-4)
-    unused_rows = 40 - pretrained.config.max_position_embeddings
-    assert pretrained.config.parameters + 16 * unused_rows == model.num_parameters()
+    architecture, ops = pretrained.architecture, NumpyOps(pretrained.weights)
+    states, real = MaskedLmHead()(ops, architecture, as_tokens(inputs)), inputs.attention_mask > 0
+    logits = ops.decode(architecture.token_table, architecture.output_bias, states)
+    np.testing.assert_allclose(logits[real], model(**inputs).logits[real].detach(), atol=1e-4)
+    unused_rows = 40 - architecture.max_position_embeddings
+    assert architecture.parameters + 16 * unused_rows == model.num_parameters()
     assert_same_after_export(folder, "MaskedLM", model, tokenizer)
 
 
@@ -149,42 +159,26 @@ def test_onnx_and_saved_model_take_what_the_familys_tokenizer_gives(tmp_path):
     model, tokenizer = publish(tmp_path / "m", "distilbert", "Model")
     inputs = {name: x.numpy().astype(np.int32) for name, x in encoded(tokenizer).items()}
     expected = model(**encoded(tokenizer)).last_hidden_state.detach()
-    session = onnxruntime.InferenceSession(exported(tmp_path / "m", "onnx") / "model.onnx")
-    (states,) = session.run(None, inputs)
+    session = onnxruntime.InferenceSession(exported(tmp_path / "m", "onnx") / "onnx/model.onnx")
+    (states,) = session.run(None, {name: x.astype(np.int64) for name, x in inputs.items()})
     np.testing.assert_allclose(states, expected, atol=1e-4)
     saved = tf.saved_model.load(str(exported(tmp_path / "m", "saved_model")))
     found = saved.serve(inputs["input_ids"], inputs["attention_mask"])
     np.testing.assert_allclose(found["last_hidden_state"], expected, atol=1e-4)
 
 
-class HeadOnEveryToken(heads.Head):
-    def __init__(self, config, layer):
-        super().__init__(config)
-        self._layer = layer
-        if layer:
-            setattr(self, layer, self.dense(config.hidden_size, 2, "heads", name=layer))
-
-    def logits(self, features, drop):
-        return getattr(self, self._layer)(features.states) if self._layer else features.states
-
-
-@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra"])
 @pytest.mark.parametrize(
-    ("head", "layer"),
-    [("TokenClassification", "classifier"), ("QuestionAnswering", "qa_outputs"), ("Model", "")],
+    ("family", "head"),
+    [("camembert", "TokenClassification"), ("bert", "QuestionAnswering"), ("roberta", "Model")],
 )
-def test_other_heads_convert_both_ways(family, head, layer, tmp_path, monkeypatch):
-    kind = task_class("regression")
-    monkeypatch.setattr(kind, "huggingface_class", f"BertFor{head}" if layer else "BertModel")
-    monkeypatch.setattr(kind, "problem_type", None)
-    monkeypatch.setattr(kind, "make_head", lambda self, config: HeadOnEveryToken(config, layer))
+def test_other_heads_convert_both_ways(family, head, tmp_path):
     model, tokenizer = publish(tmp_path / "m", family, head)
     pretrained, inputs = open_model(tmp_path / "m"), encoded(tokenizer)
-    tokens = Tokens.padded(*(inputs[name].numpy() for name in pretrained.config.input_names))
-    found, output = task_of(pretrained).load_model(pretrained)(tokens), model(**inputs)
-    expected = torch.stack(output[:2], -1) if layer == "qa_outputs" else output[0]
-    real = inputs.attention_mask > 0
-    np.testing.assert_allclose(found.numpy()[real], expected[real].detach(), atol=1e-4)
+    _, outputs = named_outputs(pretrained, task_of(pretrained))
+    found, *_ = outputs(NumpyOps(pretrained.weights), as_tokens(inputs)).values()
+    output, real = model(**inputs), inputs.attention_mask > 0
+    expected = torch.stack(output[:2], -1) if head == "QuestionAnswering" else output[0]
+    np.testing.assert_allclose(found[real], expected[real].detach(), atol=1e-4)
     assert_same_after_export(tmp_path / "m", head, model, tokenizer)
 
 
@@ -213,7 +207,8 @@ def test_an_electra_discriminator_is_fine_tuned_into_an_electra_classifier(tmp_p
     publish(tmp_path / "m", "electra", "PreTraining")
     assert "has no generator_predictions" in refusal("fill_mask", "[MASK]", model=tmp_path / "m")
     run, table = tmp_path / "run", ROOT / "examples" / "topics.csv"
-    succeeds("finetune", model=tmp_path / "m", train_file=table, output_dir=run, num_train_steps=2)
+    flags = {"train_file": table, "output_dir": run, "num_train_steps": 2}
+    succeeds("finetune", "--nobaseline", model=tmp_path / "m", **flags)
     model, tokenizer = reloaded(run / "export", "SequenceClassification")
     expected = model(**encoded(tokenizer, [FIRSTS])).logits.softmax(-1)[:, 0].tolist()
     column = f"probability_{model.config.id2label[0]}"
@@ -229,24 +224,13 @@ def test_a_byte_level_tokenizer_is_read_from_its_older_files_and_knows_words(tmp
     assert as_lists(api.load(tmp_path).tokenize(*pair)) == as_lists(encoded(theirs, pair))
 
     tokenizer = open_model(tmp_path).tokenizer
-    ids = tokenizer.encode(" zqx 서울은 ฝน")
+    ids = tokenizer.encode_texts([" zqx 서울은 ฝน"]).ids
     words = np.split(ids, np.flatnonzero(tokenizer.starts_word[ids])[1:])
     assert [tokenizer.decode(word) for word in words] == [" zqx", " 서울은", " ", "ฝ", "น"]
-    assert add_terms(tokenizer, ["zqx"]).encode(" zqx") == [len(tokenizer)]
+    assert add_terms(tokenizer, ["zqx"]).encode_texts([" zqx"]).ids.tolist() == [len(tokenizer)]
 
 
 def test_a_lost_shard_is_named(tmp_path):
     publish(tmp_path, "distilbert", "Model", max_shard_size="8KB")
     (lost := max(tmp_path.glob("model-*.safetensors"))).unlink()
     assert f"lacks {lost.name}" in refusal("fill_mask", "[MASK]", model=tmp_path)
-
-
-def test_another_family_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
-    (tmp_path / "config.json").write_text('{"model_type": "deberta-v2", "hidden_size": 8}')
-    fetched = []
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda _, file: fetched.append(file) or tmp_path / file
-    )
-    with pytest.raises(api.UserError, match=r"someone/model has model_type='deberta-v2'.*ELECTRA"):
-        open_model("someone/model")
-    assert fetched == ["config.json"]

@@ -8,8 +8,10 @@ import torch
 import transformers
 
 import bertpre as api
-from bertpre.export import huggingface
-from bertpre.models.architecture import Tokens
+from bertpre.dataset.store import open_store
+from bertpre.models.architecture import NSP_HEAD, Tokens
+from bertpre.models.bert import Bert
+from bertpre.models.numpy_ops import NumpyOps
 from bertpre.pretrained import open_model
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, bertpre, last_weights, records, refusal, succeeds
 
@@ -35,16 +37,15 @@ def assert_same_as_transformers(name, reference):
     assert {k: v.tolist() for k, v in inputs.items()} == {
         k: v.tolist() for k, v in expected.items()
     }
-    tokens = Tokens.padded(*inputs.values())
-    logits = load_pretraining_model(open_model(name))(
-        tokens, tokens.position_ids, tokens.position_ids[:, :1]
-    )
+    pretrained, (ids, mask, types) = open_model(name), inputs.values()
+    bert, ops = pretrained.architecture, NumpyOps(pretrained.weights)
+    states = bert.encode(ops, Tokens(ids, types, np.indices(ids.shape)[1], mask))
+    mlm = ops.decode(bert.token_table, bert.output_bias, bert.transform(ops, states))
+    nsp = ops.dense(NSP_HEAD, bert.pool(ops, states[:, 0]))
     with torch.no_grad():
         output = model(**expected)
-    np.testing.assert_allclose(
-        logits.mlm, output.prediction_logits.flatten(0, 1), atol=1e-4, rtol=1e-5
-    )
-    np.testing.assert_allclose(logits.nsp, output.seq_relationship_logits, atol=1e-4)
+    np.testing.assert_allclose(mlm, output.prediction_logits, atol=1e-4, rtol=1e-5)
+    np.testing.assert_allclose(nsp, output.seq_relationship_logits, atol=1e-4)
 
 
 def test_transformers_loads_the_export_with_no_odd_key_and_the_same_logits(trained):
@@ -97,8 +98,6 @@ def test_it_can_be_fine_tuned_for_classification(trained, theirs):
 
 
 def test_evaluate_repeats_the_runs_own_heldout_figures(trained, tokenizer, tmp_path):
-    from bertpre.dataset.store import open_store
-
     text = open_store(trained / "data").heldout
     documents = np.split(text.tokens, text.documents[1:-1])
     (tmp_path / "f").write_text("\n\n".join(map(tokenizer.decode, documents)))
@@ -110,10 +109,8 @@ def test_evaluate_repeats_the_runs_own_heldout_figures(trained, tokenizer, tmp_p
 
 
 def test_a_wrong_export_is_caught_and_the_old_one_stays(run, monkeypatch):
-    before, config = (run / "export" / "config.json").read_text(), huggingface.bert_config
-    monkeypatch.setattr(
-        huggingface, "bert_config", lambda pretrained: config(pretrained) | {"layer_norm_eps": 0.1}
-    )
+    before, write = (run / "export" / "config.json").read_text(), Bert.write_config
+    monkeypatch.setattr(Bert, "write_config", lambda *x: write(*x) | {"layer_norm_eps": 0.1})
     done = bertpre("export", output_dir=run)
     assert (done.code, "differs from the trained model" in done.err) == (1, True)
     assert (run / "export" / "config.json").read_text() == before
@@ -137,19 +134,10 @@ def test_a_model_of_an_unknown_family_or_that_is_pickled_is_refused(trained, tmp
 
 def test_a_published_bert_matches_transformers_before_and_after_a_round_trip(bert_tiny, tmp_path):
     assert_same_as_transformers(bert_tiny, bert_tiny)
-    flags = {
-        "num_train_steps": 1,
-        "learning_rate": 1e-30,
-        "train_batch_size": 2,
-        "max_seq_length": 16,
-    }
-    succeeds(
-        "pretrain",
-        input_file=SAMPLE / "english.txt",
-        output_dir=tmp_path,
-        init_checkpoint=bert_tiny,
-        **flags,
-    )
+    flags = {"input_file": SAMPLE / "english.txt", "init_checkpoint": bert_tiny}
+    flags |= {"num_train_steps": 1, "optimizer": "sgd", "learning_rate": 1e-30}
+    flags |= {"train_batch_size": 2, "max_seq_length": 16, "max_eval_sequences": 2}
+    succeeds("pretrain", output_dir=tmp_path, **flags)
     assert_same_as_transformers(tmp_path, bert_tiny)
     assert_same_as_transformers(bert_tiny, tmp_path / "export")
 

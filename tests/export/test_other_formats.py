@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import keras
 import numpy as np
@@ -10,7 +11,19 @@ import transformers
 
 import bertpre as api
 from bertpre.dataset.store import open_store
-from tests.helpers import succeeds
+from tests.helpers import serve, succeeds
+
+ODD_TEXTS = [
+    "\ufeffgoal\x1b tax",
+    "\x1b[1mThe\x1b[0m  ferry\t\r\nleaves\xa0at\u3000seven. ",
+    " \u1112\u1161\u11ab cafe\u0301 \x00😀",
+    "The ferry [SEP] leaves[MASK] <s>at</s> [CLS]",
+    "\ufeff[SEP]\x1b  <pad>",
+    "▁a ▁ b",
+    " \n",
+    "",
+    "The harbour is dark. " * 30,
+]
 
 
 @pytest.fixture(scope="module")
@@ -57,11 +70,44 @@ def test_the_saved_model_serves_and_trains(run, inputs, expected):
     )
 
 
-def test_the_onnx_export_serves(run, inputs, expected):
-    succeeds("export", output_dir=run, format="onnx")
-    session = onnxruntime.InferenceSession(run / "export_onnx" / "model.onnx")
+@pytest.fixture(scope="module")
+def served(trained, tmp_path_factory):
+    """The ONNX folder, and the `predict` of its README."""
+    run = shutil.copytree(trained, tmp_path_factory.mktemp("served") / "run")
+    return run / "export_onnx", serve(run)
+
+
+def test_the_onnx_export_serves(served, inputs, expected):
+    session = onnxruntime.InferenceSession(served[0] / "onnx" / "model.onnx")
     names = ["last_hidden_state", "pooler_output"]
-    assert_same(dict(zip(names, session.run(names, inputs), strict=True)), expected)
+    found = session.run(names, {name: x.astype(np.int64) for name, x in inputs.items()})
+    assert_same(dict(zip(names, found, strict=True)), expected)
+
+
+@torch.no_grad()
+def test_odd_text_has_the_same_ids_and_vectors_by_every_route(trained, served, tmp_path):
+    ours, theirs = api.load(trained), transformers.AutoTokenizer.from_pretrained(trained / "export")
+    assert [ours.encode(text) for text in ODD_TEXTS] == theirs(ODD_TEXTS).input_ids
+    assert ours.encode(ODD_TEXTS[0]) == ours.encode("goal tax")
+    assert ours.encode("a [SEP] b").count(theirs.sep_token_id) == 2
+    inputs = theirs(ODD_TEXTS, padding=True, truncation=True, return_tensors="pt")
+    for name, found in ours.tokenize(ODD_TEXTS).items():
+        assert found.tolist() == inputs[name].tolist()
+
+    states = transformers.AutoModel.from_pretrained(trained / "export")(**inputs).last_hidden_state
+    mask = inputs.attention_mask[:, :, None]
+    expected = (states * mask).sum(1) / mask.sum(1)
+    table, vectors = tmp_path / "texts.jsonl", tmp_path / "vectors.npy"
+    table.write_text("".join(json.dumps({"text": text}) + "\n" for text in ODD_TEXTS))
+    succeeds("embed", model=trained, input_file=table, output_file=vectors)
+    routes = {
+        "together": ours.embed(ODD_TEXTS),
+        "one by one": np.concatenate([ours.embed(text) for text in ODD_TEXTS]),
+        "a table": np.load(vectors),
+        "ONNX": served[1](ODD_TEXTS),
+    }
+    for route, found in routes.items():
+        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=route)
 
 
 def test_tfrecords_have_the_features_of_googles_run_pretraining(run):

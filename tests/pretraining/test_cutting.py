@@ -1,5 +1,6 @@
 """Fewer layers and a new vocabulary for a trained model, beside transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -9,18 +10,18 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import bertpre as api
+from bertpre.adapt import continued_weights
 from bertpre.models.bert import TOKEN_TABLE
-from bertpre.pretrained import open_model
+from bertpre.pretrained import open_model, write_sentence_files
 from tests.helpers import (
     ENGLISH,
-    ROOT,
     SAMPLE,
     assert_same_weights,
     last_weights,
     records,
     refusal,
     succeeds,
-)  # fmt: skip
+)
 
 TEXTS = ENGLISH.split(". ")[:30:3]
 LOOP = {"input_file": SAMPLE, "train_batch_size": 8, "max_seq_length": 32, "learning_rate": 0.003}
@@ -29,94 +30,108 @@ LOOP |= {"max_eval_sequences": 16}
 
 @pytest.fixture(scope="module")
 def published(trained, tmp_path_factory):
-    """An embedding model of four layers, with weights large enough for each to matter."""
+    """An embedding model of three layers, with weights large enough for each to matter."""
     folder = tmp_path_factory.mktemp("published")
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(trained / "export")
-    config.update({"num_hidden_layers": 4, "initializer_range": 0.15})
+    config.update({"num_hidden_layers": 3, "initializer_range": 0.15})
     transformers.BertModel(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(trained / "export").save_pretrained(folder)
-    sentence.write_files(folder, {"pooling": "mean", "normalize": True}, 32, 48)
+    write_sentence_files(folder, {"pooling": "mean", "normalize": True}, 32, 48)
     return folder
 
 
 def test_distillation_restores_the_vectors_and_resumes_without_its_teacher(published, tmp_path):
     start, run = shutil.copytree(published, tmp_path / "start"), tmp_path / "run"
-    flags = LOOP | {"init_checkpoint": start, "num_hidden_layers": 2, "num_train_steps": 60}
-    done = succeeds("pretrain", **flags, output_dir=run, save_checkpoints_steps=30, eval_steps=30)
-    assert "Keeping layers 0, 3 of the 4" in done.err and "damages" not in done.err
+    flags = LOOP | {"init_checkpoint": start, "num_hidden_layers": 2, "num_train_steps": 40}
+    done = succeeds("pretrain", **flags, output_dir=run, save_checkpoints_steps=36, eval_steps=36)
+    assert "Keeping layers 0, 2 of the 3" in done.err and "damages" not in done.err
     first, *_, last = records(run, "eval")
     assert last["distillation_loss"] < 0.6 * first["distillation_loss"]
     full, cut = (SentenceTransformer(str(x)).encode(TEXTS) for x in (start, run / "export"))
     assert (full * cut).sum(axis=1).mean() > max(0.9, first["teacher_cosine"])
-    np.testing.assert_allclose(api.load(run).embed(TEXTS, "model"), cut, atol=1e-5)
+    np.testing.assert_allclose(api.load(run).embed(TEXTS), cut, atol=1e-5)
     assert "Cosine to the full model" in (run / "report.html").read_text("utf-8")
 
     whole = last_weights(run)
     for gone in (start, run / "export", max((run / "checkpoints").iterdir())):
         shutil.rmtree(gone)
-    assert "Resuming from step 30" in succeeds("pretrain", output_dir=run).err
+    assert "Resuming from step 36" in succeeds("pretrain", output_dir=run).err
     assert_same_weights(last_weights(run), whole)
     (run / "teacher" / "model.safetensors").write_bytes(b"")
-    assert "truncated or altered" in refusal("pretrain", output_dir=run, num_train_steps=61)
+    assert "truncated or altered" in refusal("pretrain", output_dir=run, num_train_steps=41)
 
 
 @pytest.mark.parametrize("distils", [True, False])
 def test_new_tokens_start_from_their_old_spelling_and_train_first(
-    published, trained, tmp_path, monkeypatch, distils
+    run, trained, tmp_path, monkeypatch, request, distils
 ):
-    start, initial = published if distils else trained, {}
+    start, initial, folder = run / "export", {}, tmp_path / "new"
+    if distils:  # as an embedding model does by default
+        write_sentence_files(start, {"pooling": "cls", "normalize": False}, 32, 48)
+        request.getfixturevalue("compiled")
 
     def keep(*arguments):
-        initial.update(loading.continued_weights(*arguments))
+        initial.update(continued_weights(*arguments))
         return dict(initial)
 
-    monkeypatch.setattr("bertpre.pipeline.pretraining.continued_weights", keep)
+    monkeypatch.setattr("bertpre.pretraining.run.continued_weights", keep)
     flags = LOOP | {"num_train_steps": 2, "num_warmup_steps": 2, "weight_decay": 0}
-    done = succeeds(
-        "pretrain", **flags, init_checkpoint=start, vocab_size=1000, output_dir=tmp_path
-    )
+    done = succeeds("pretrain", **flags, init_checkpoint=start, vocab_size=1000, output_dir=folder)
     assert "900 to 1,000 tokens in the vocabulary" in done.err
-    assert ("distillation_loss" in records(tmp_path, "eval")[0]) == distils
-    old, new = (
-        transformers.AutoTokenizer.from_pretrained(x / "export") for x in (trained, tmp_path)
-    )
+    assert ("distillation_loss" in records(folder, "eval")[0]) == distils
+    old, new = (transformers.AutoTokenizer.from_pretrained(x / "export") for x in (trained, folder))
     word = next(
         x for x in new.get_vocab() if x[0] == "▁" and x[1:].isalpha() and x not in old.vocab
     )
     spelled = open_model(start).weights[TOKEN_TABLE][old(word[1:])["input_ids"][1:-1]]
     np.testing.assert_allclose(initial[TOKEN_TABLE][new.vocab[word]], spelled.mean(0), atol=1e-6)
-    after = open_model(tmp_path).weights
+    after = open_model(folder).weights
     moved = {
         name
         for name in initial
-        if name.startswith("encoder") and (after[name] != initial[name]).any()
+        if name.startswith(("bert.embeddings", "bert.encoder"))
+        and (after[name] != initial[name]).any()
     }
     assert moved == {TOKEN_TABLE}
 
 
-def test_fine_tuning_keeps_the_first_layers(published, tmp_path):
-    flags = {"model": published, "train_file": ROOT / "examples" / "topics.csv"}
-    flags |= {"num_train_steps": 1, "learning_rate": 1e-9}
-    assert "than the 4 layers" in refusal(
-        "finetune", **flags, output_dir=tmp_path / "a", num_hidden_layers=5
-    )
-    succeeds("finetune", **flags, output_dir=tmp_path / "b", num_hidden_layers=2)
-    full, cut = (
-        transformers.AutoModel.from_pretrained(x) for x in (published, tmp_path / "b/export")
-    )
+@pytest.fixture(scope="module")
+def tuned(published, tmp_path_factory):
+    """The export and the notices of a run on Thai text, with no time to learn anything."""
+    folder = tmp_path_factory.mktemp("tuned")
+    rows = "".join(f"ฝนตกหนักที่ท่าเรือ {i},{'ab'[i % 2]}\n" for i in range(40))
+    (folder / "thai.csv").write_text(f"text,label\n{rows}", "utf-8")
+    flags = {"model": published, "train_file": folder / "thai.csv", "output_dir": folder / "run"}
+    assert "than the 3 layers" in refusal("finetune", **flags, num_hidden_layers=5)
+    flags |= {"num_hidden_layers": 2, "max_minutes": 1e-6, "learning_rate": 1e-9}
+    return folder / "run" / "export", succeeds("finetune", "--nobaseline", **flags).err
+
+
+def test_fine_tuning_keeps_the_first_layers(published, tuned):
+    full, cut = (transformers.AutoModel.from_pretrained(x) for x in (published, tuned[0]))
     ids = torch.tensor([[5, 300, 400, 6]])
     expected = full(ids, output_hidden_states=True).hidden_states[2]
     torch.testing.assert_close(cut(ids).last_hidden_state, expected, atol=1e-4, rtol=0)
 
 
-def test_a_start_that_suits_neither_the_budget_nor_the_text_is_named(published, tmp_path):
-    table = tmp_path / "thai.csv"
-    table.write_text(
-        "text,label\n" + "".join(f"ฝนตกหนักที่ท่าเรือ {i},{'ab'[i % 2]}\n" for i in range(40)), "utf-8"
-    )
-    done = succeeds(
-        "finetune", model=published, train_file=table, output_dir=tmp_path / "run", max_minutes=1e-6
-    )
-    assert "splits this text badly" in done.err and "--vocab_size=" in done.err
-    assert "is large for --max_minutes" in done.err
+def test_a_start_that_suits_neither_the_budget_nor_the_text_is_named(tuned):
+    _, notices = tuned
+    assert "splits this text badly" in notices and "--vocab_size=" in notices
+    assert "is large for --max_minutes" in notices
+
+
+@pytest.mark.parametrize("pooling", ["mean", "cls", "max"])
+def test_an_embedding_model_gives_its_own_vectors_by_default(published, tmp_path, pooling):
+    folder, texts = tmp_path / "model", [*TEXTS, ENGLISH[:2000]]
+    theirs = SentenceTransformer(str(published))
+    theirs[1], theirs.max_seq_length = type(theirs[1])(32, pooling_mode=pooling), 20
+    theirs.save(str(folder), create_model_card=False)
+    expected = theirs.encode(texts)
+    np.testing.assert_allclose(api.load(folder).embed(texts), expected, atol=1e-5)
+
+    table, vectors = tmp_path / "texts.jsonl", tmp_path / "vectors.npy"
+    table.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    done = succeeds("embed", model=folder, input_file=table, output_file=vectors)
+    assert "--pooling" not in done.err
+    np.testing.assert_allclose(np.load(vectors), expected, atol=1e-5)

@@ -138,27 +138,37 @@ def test_inspecting_a_run_shows_its_examples(trained):
     assert "characters_per_token" in succeeds("inspect", output_dir=trained).out
 
 
-def test_continuing_extends_positions_adds_terms_and_names_fresh_weights(
-    trained, tokenizer, tmp_path
+def test_continuing_extends_positions_adds_terms_and_names_what_is_new(
+    trained, tokenizer, tmp_path, monkeypatch
 ):
     start = shutil.copytree(trained / "export", tmp_path / "start")
     before = last_weights(trained)
     safetensors.numpy.save_file(
         {k: v for k, v in before.items() if "pooler" not in k}, start / "model.safetensors"
     )
+    record = start / "bertpre.json"
+    record.write_text(record.read_text().replace('"mlm_nsp"', '"mlm"'))
+    safe_open, read = safetensors.safe_open, []
+    monkeypatch.setattr(safetensors, "safe_open", lambda *x: read.append(x[0]) or safe_open(*x))
     (tmp_path / "terms").write_text("stethoscopes\n")
     flags = {"input_file": SAMPLE, "output_dir": tmp_path / "run", "init_checkpoint": start}
     assert "cannot be used with --init_checkpoint" in refusal("pretrain", **flags, hidden_size=64)
+    read.clear()
     flags |= {"add_tokens": tmp_path / "terms", "max_seq_length": 96, "num_train_steps": 1}
-    done = succeeds("pretrain", **flags, learning_rate=1e-30, train_batch_size=2)
+    done = succeeds(
+        "pretrain", **flags, learning_rate=1e-30, train_batch_size=2, num_warmup_steps=5
+    )
     assert "freshly initialised: bert.pooler.dense\n" in done.err
+    assert "was trained with --objective=mlm," in done.err
+    assert "the learning rate never peaks" in done.err
+    assert read.count(start / "model.safetensors") == 1
 
     after = last_weights(tmp_path / "run")
     tokens, positions = (
         f"bert.embeddings.{kind}_embeddings.weight" for kind in ("word", "position")
     )
     np.testing.assert_allclose(after[positions], np.tile(before[positions], (2, 1)), atol=1e-9)
-    mean = before[tokens][tokenizer.encode("stethoscopes")].mean(axis=0)
+    mean = before[tokens][tokenizer.encode_texts(["stethoscopes"]).ids].mean(axis=0)
     np.testing.assert_allclose(after[tokens], np.vstack([before[tokens], mean]), atol=1e-7)
     config = json.loads((tmp_path / "run" / "export" / "tokenizer_config.json").read_text())
     assert config["model_max_length"] == 96
