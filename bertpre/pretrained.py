@@ -190,6 +190,8 @@ def _has_altered_weights(folder: Path) -> bool:
 def _download(name: str) -> Path:
     """Only the Hub's list of a model's files says that it lacks one. A failed request does not."""
     import huggingface_hub as hub  # slow to import
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub.utils import tqdm
 
     def fetch(*files: str) -> None:
         for file in files:
@@ -198,7 +200,7 @@ def _download(name: str) -> Path:
 
     try:
         # This caches the list too. Without the Hub, it returns whatever the cache has.
-        no_bar = functools.partial(hub.utils.tqdm, disable=True)
+        no_bar = functools.partial(tqdm, disable=True)
         folder = Path(hub.snapshot_download(name, allow_patterns=CONFIG, tqdm_class=no_bar))
         listed = {file.path for file in hub.get_cached_repo_tree(name, revision=folder.name)}
         if CONFIG in listed:
@@ -208,7 +210,7 @@ def _download(name: str) -> Path:
         return folder
     except UserError:
         raise
-    except hub.errors.CachedRepoTreeNotFoundError:
+    except CachedRepoTreeNotFoundError:
         raise UserError(
             f"The Hugging Face Hub did not list the files of {name}, so the downloaded copy may "
             f"lack some. Check the connection or, to use that copy as it is, name {folder}."

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import time
 
 import httpx2
@@ -12,7 +13,7 @@ from huggingface_hub.utils import _http
 
 import bertpre as api
 from bertpre.pretrained import open_model
-from tests.helpers import assert_same_weights
+from tests.helpers import assert_same_weights, start
 
 NAME, COMMIT = "someone/model", "c" * 40
 
@@ -94,6 +95,13 @@ def test_what_another_program_cached_is_not_taken_for_the_whole_model(hub, monke
     with pytest.raises(api.UserError, match="may lack some") as refused:
         open_model(NAME)
     assert open_model(str(refused.value).rpartition(" name ")[2][:-1]).has_mlm_head
+
+
+def test_a_new_process_that_is_offline_says_that_the_model_is_not_cached(tmp_path):
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    process = start("fill_mask", "[MASK]", model=NAME, env=env)
+    assert "Hub (Cannot find an appropriate cached snapshot" in process.communicate()[1]
+    assert process.returncode == 2
 
 
 def test_shards_are_fetched_by_the_names_in_their_index(hub):
