@@ -31,7 +31,9 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """The slowest modules go first, so that no worker is left with one while the other waits."""
-    items.sort(key=lambda item: not item.get_closest_marker("compiled"))
+    items.sort(
+        key=lambda item: not (item.get_closest_marker("compiled") or "processes" in item.nodeid)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ def classic_weights(shapes: Shapes, deviation: float, seed: int) -> Weights:
     weights = {}
     for name, (shape, _) in shapes.items():
         if len(shape) == 1:
-            weights[name] = np.full(shape, name.lower().endswith("norm.weight"), np.float32)
+            weights[name] = np.full(shape, name.endswith(".weight"), np.float32)
             continue
         rng = _rng(seed, name)
         values = rng.standard_normal(math.prod(shape), np.float32)
