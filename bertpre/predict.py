@@ -141,13 +141,8 @@ class Model:
         trained_on = self._pretrained.task.text_columns if self._pretrained.task else []
 
         def choose(first: Table) -> list[str]:
-            return choose_text_columns(
-                first,
-                [],
-                trained_on
-                if has_columns(first, trained_on) and not first.config.text_column
-                else (),
-            )
+            reads_those = has_columns(first, trained_on) and not first.config.text_column
+            return choose_text_columns(first, [], trained_on if reads_those else ())
 
         return parts_of(table, choose, Table.texts)
 
@@ -170,9 +165,8 @@ class Model:
                     f"{pretrained.name} states no pooling that bertpre has. "
                     "Use --pooling=mean or cls."
                 )
-        runner = self._runner(
-            PoolingHead(**options, depth=None if depth == layers else depth), length
-        )
+        head = PoolingHead(**options, depth=None if depth == layers else depth)
+        runner = self._runner(head, length)
         for part in _with_progress(parts, rows, runner, "Embedding"):
             yield runner(runner.encoding.cut([list(map(" ".join, zip(*part.texts, strict=True)))]))
 
@@ -211,9 +205,8 @@ class Model:
         or a pretrained model's on texts."""
         data = [data] if isinstance(data, str) else data
         if self._is_scored_on_labels:
-            return self._score_table(
-                Table.of_items(items_of(data, "data"), "data", text_column), label_column
-            )
+            table = Table.of_items(items_of(data, "data"), "data", text_column)
+            return self._score_table(table, label_column)
         with tempfile.TemporaryDirectory() as folder:  # a corpus is read more than once
             with (path := Path(folder, "data")).open("wb") as file:
                 write_json_lines(data, "data", file)
@@ -242,19 +235,15 @@ class Model:
         length = self._checked_length(length) or self._pretrained.embedding_length
         data = task.read(table, label_column or "")
         found = task.predict_labelled(self._runner(task.head, length), data)
-        return evaluation(task, found, data) | _overlap_with_training(
-            self._pretrained.name, task, found, data
-        )
+        scores = evaluation(task, found, data)
+        return scores | _overlap_with_training(self._pretrained.name, task, found, data)
 
     def _score_corpus(
         self, corpus: CorpusConfig, batch_size: int, length: int | None = None
     ) -> tuple[Metrics, dict[str, Any]]:
         """MLM and NSP over all of a corpus, with 15% masked by a fixed seed; and its facts."""
-        pretrained, model, tokenizer = (
-            self._pretrained,
-            self._pretrained.architecture,
-            self._pretrained.tokenizer,
-        )
+        pretrained = self._pretrained
+        model, tokenizer = pretrained.architecture, pretrained.tokenizer
         length = self._checked_length(length) or pretrained.max_length
         pretrained.weights_for(MaskedLmHead().shapes(model))
         # Many a published BERT was saved without its NSP head.

@@ -3,15 +3,16 @@
 Run it once, as `python -m scripts.store_version N`. A released version's folder never changes.
 """
 
+import contextlib
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import transformers
 
 from bertpre import load
+from bertpre.cli import main as command_line
 from bertpre.run.metrics import read_records
 
 STORED = Path("tests/stored")
@@ -36,7 +37,9 @@ _VIEWS = shutil.ignore_patterns("english.txt", "tensorboard", "report.html")
 
 
 def bertpre(command: str, work: Path) -> None:
-    subprocess.run([sys.executable, "-m", "bertpre", *command.split()], cwd=work, check=True)
+    with contextlib.chdir(work):
+        if code := command_line.main(command.split()):
+            sys.exit(code)
 
 
 def store_tasks(work: Path, folder: Path) -> None:

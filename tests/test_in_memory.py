@@ -9,16 +9,17 @@ import sys
 
 import datasets
 import numpy as np
-import onnxruntime
+import onnx
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import logit
 
 import bertpre as api
-from bertpre.config import ReadingConfig
+from bertpre.cli.main import main
 from tests.helpers import ENGLISH, ROOT, assert_same_weights, last_weights, serve, succeeds
 
 TOPICS = ROOT / "examples" / "topics.csv"
@@ -88,20 +89,22 @@ def test_each_text_gets_its_own_result_in_order(model, texts):
     )
 
 
-def test_pretraining_takes_texts(tmp_path):
+def test_pretraining_takes_texts_and_leaves_no_graph_behind_to_hold_its_weights(tmp_path):
+    def graphs():
+        return [x for x in gc.get_objects() if type(x).__name__ == "FuncGraph"]
+
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "vocab_size": 500, "max_seq_length": 32}
-    asked = api.Config(**sizes, num_train_steps=2)
+    asked = api.Config(**sizes, num_train_steps=2, optimizer="sgd")
     assert api.pretrain(asked, tmp_path / "a", texts=iter(ENGLISH.split("\n\n"))).step == 2
-    moved = (tmp_path / "a").rename(tmp_path / "b")
+    moved, before = (tmp_path / "a").rename(tmp_path / "b"), graphs()
     assert api.pretrain(asked.replace(num_train_steps=3), moved).step == 3
+    assert [x.name for x in graphs() if x not in before] == []
     with pytest.raises(api.UserError, match=r"hiden_size.*hidden_size"):
         api.Config(hiden_size=8)
 
 
 def test_standard_input_is_streamed_to_standard_output_in_order(tuned, model, monkeypatch, capfd):
-    from bertpre.cli.main import main
-
-    monkeypatch.setattr("bertpre.dataset.table._ROWS_IN_A_PART", 7)
+    monkeypatch.setattr("bertpre.read.tables._ROWS_IN_A_PART", 7)
     texts, found = list(FRAME["text"]), {}
     for command in ("predict", "embed"):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TOPICS.read_bytes())))
@@ -115,26 +118,34 @@ def test_standard_input_is_streamed_to_standard_output_in_order(tuned, model, mo
     np.testing.assert_allclose(found["embed"], model.embed(texts), atol=1e-5)
 
 
-@pytest.mark.parametrize(("flags", "tolerance"), [([], 1e-4), (["--quantize"], 0.1)])
-def test_the_onnx_folders_example_predicts_as_we_do(tuned, model, tmp_path, flags, tolerance):
+def test_the_onnx_example_reads_windows_as_we_do_and_int8_moves_the_odds_little(
+    tuned, model, tmp_path
+):
     run = shutil.copytree(tuned.output_dir, tmp_path / "run")
-    texts = [FRAME["text"][0], "", " ".join(FRAME["text"][FRAME["label"] == "defense"])]
-    for (label, sure), ours in zip(serve(run, *flags)(texts), model.predict(texts), strict=True):
-        assert sure == pytest.approx(ours[f"probability_{label}"], abs=tolerance)
-    folder = run / "export_onnx"
-    for path, kind in [("model.onnx", "tensor(int32)"), ("onnx/model.onnx", "tensor(int64)")]:
-        assert {x.type for x in onnxruntime.InferenceSession(folder / path).get_inputs()} == {kind}
-    assert ("Held-out accuracy" in (folder / "README.md").read_text("utf-8")) == bool(flags)
+    texts = [*FRAME["text"], "", " ".join(FRAME["text"][FRAME["label"] == "defense"])]
+    ours = [(x["prediction"], x[f"probability_{x['prediction']}"]) for x in model.predict(texts)]
+    assert serve(run)(texts) == [(label, pytest.approx(sure, abs=1e-5)) for label, sure in ours]
+    assert "Held-out accuracy" not in (run / "export_onnx" / "README.md").read_text("utf-8")
+
+    labels, sure = zip(*serve(run, "--quantize")(texts), strict=True)
+    assert list(labels) == [label for label, _ in ours]
+    moved = np.abs(logit(sure) - logit([x for _, x in ours]))
+    assert 1e-4 < moved.mean() < 0.02
+    assert "Held-out accuracy" in (run / "export_onnx" / "README.md").read_text("utf-8")
+    graph = onnx.load(run / "export_onnx" / "onnx" / "model.onnx").graph
+    assert {x.type.tensor_type.elem_type for x in graph.input} == {onnx.TensorProto.INT64}
+    largest = max(graph.initializer, key=lambda x: np.prod(x.dims))
+    assert largest.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 
 
 def test_vectors_in_a_file_are_those_of_the_api(tuned, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("bertpre.dataset.table._ROWS_IN_A_PART", 7)
+    monkeypatch.setattr("bertpre.read.tables._ROWS_IN_A_PART", 7)
     succeeds("embed", model=tuned.output_dir, input_file=TOPICS, output_file=tmp_path / "v.npy")
     np.testing.assert_allclose(np.load(tmp_path / "v.npy"), model.embed(FRAME), atol=1e-5)
 
 
 def test_cut_texts_are_counted_over_all_parts_in_each_call(model, monkeypatch, caplog):
-    monkeypatch.setattr("bertpre.tasks.inputs._ROWS_IN_A_PART", 2)
+    monkeypatch.setattr("bertpre.predict._TEXTS_IN_A_PART", 2)
     monkeypatch.setattr(logging.getLogger("bertpre"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("bertpre"), "propagate", False)
     for _ in range(2):
@@ -142,17 +153,8 @@ def test_cut_texts_are_counted_over_all_parts_in_each_call(model, monkeypatch, c
     assert caplog.text.count("3 of 5 texts are cut") == 2
 
 
-def test_a_table_of_one_row_on_standard_input_is_a_table(monkeypatch):
+def test_a_table_of_one_row_on_standard_input_is_a_table(tuned, model, monkeypatch, capfd):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"id,text\n1,It is late\n")))
-    with streams.input_file("-") as name:
-        (part,) = inputs.from_file(name, ReadingConfig(), None).parts
-    assert part.texts == [["It is late"]]
-
-
-def test_a_run_leaves_no_graph_behind_to_hold_its_weights(run):
-    def graphs():
-        return [x for x in gc.get_objects() if type(x).__name__ == "FuncGraph"]
-
-    before = graphs()
-    assert api.pretrain(api.Config(num_train_steps=41), run).step == 41
-    assert [x.name for x in graphs() if x not in before] == []
+    assert main(["embed", f"--model={tuned.output_dir}", "--input_file=-", "--output_file=-"]) == 0
+    found = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+    np.testing.assert_allclose(found, model.embed("It is late"), atol=1e-5)

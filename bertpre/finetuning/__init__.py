@@ -206,19 +206,14 @@ class _Job:
 
     def is_teaching(self) -> bool:
         """More minutes go to a student that has begun. More steps or epochs start it afresh."""
-        outcome, given = self._run.outcome, self.resolved.config.given()
-        has_length = given.keys() & {"num_train_steps", "num_train_epochs"}
-        return bool(
-            self._devices.from_chief(bool(outcome and outcome.self_trains and not has_length))
-        )
+        has_length = self.resolved.config.given().keys() & self_training.LENGTHS
+        has_student = (outcome := self._run.outcome) and outcome.self_trains
+        return bool(self._devices.from_chief(bool(has_student and not has_length)))
 
     def train_first_model(self, share_of_minutes: float, label: str) -> None:
         def initial_weights(shapes: Shapes) -> Weights:
-            task, model, seed = (
-                self._data.task,
-                resolved.model,
-                resolved.config.training.random_seed,
-            )
+            task, model = self._data.task, resolved.model
+            seed = resolved.config.training.random_seed
             # A new head learns to read the first layers.
             start = cut(self._start, model.num_hidden_layers, spreads=not task.has_new_head)
             unread = shapes.keys() - task.head.shapes(model).keys()
@@ -306,10 +301,8 @@ class _Job:
         best, rows, is_student = run.own_checkpoint(), data.first_rows, False
         scored, more = judge.scored(best), dict[str, Any](warnings=warnings)
         if self_trains:
-            last, lesson = (
-                run.student.own_checkpoint("last"),
-                self_training.read_lesson(run.student.labels),
-            )
+            last = run.student.own_checkpoint("last")
+            lesson = self_training.read_lesson(run.student.labels)
             student = judge.scored(last)
             is_student = self_training.prefers_student(scored, student, data.heldout)
             more["self_training"] = {

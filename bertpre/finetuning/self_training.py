@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 FIRST_STAGE_FRACTION = 0.4  # of --max_minutes
+LENGTHS = ("num_train_steps", "num_train_epochs")  # the budgets that limit each stage on its own
 _CLOSE = 0.03  # the lead in the score, past which the baseline has little to teach
 _MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
@@ -162,10 +163,8 @@ def _texts_and_batch_size(
     minutes = _MINUTES_WITHOUT_BUDGET if math.isinf(minutes) else minutes
     characters, rows = np.mean([len(text) for text in data.train.texts[0]]), len(data.train)
     step = resolved.step._replace(length=math.ceil(length * min(1, LONGEST_PIECE / characters)))
-    examples = (
-        min(hardware.steps_per_minute(step) * minutes, config.training.budget.steps)
-        * step.batch_size
-    )
+    steps = min(hardware.steps_per_minute(step) * minutes, config.training.budget.steps)
+    examples = steps * step.batch_size
     most = min(_MOST_TEXTS, _TEXTS_PER_ROW * rows, _MOST_LOGITS // len(data.task.labels))
     count = int(min(most, max(rows, examples / _EPOCHS - rows)))
     if "train_batch_size" in config.given():
@@ -186,10 +185,8 @@ def write_lesson(
     if student.labels.exists() and _record(student.labels)["first_sha256"] == last.weights_sha256:
         return
     if student.checkpoints.steps():
-        log.warning(
-            "The first model has changed. Its student is kept as %s.",
-            storage.set_aside(student.path),
-        )
+        kept = storage.set_aside(student.path)
+        log.warning("The first model has changed. Its student is kept as %s.", kept)
     started, config, asked = time.perf_counter(), resolved.config, resolved.config.finetuning
     count, batch_size = _texts_and_batch_size(resolved, data, length)
     seed = config.training.random_seed
@@ -216,11 +213,13 @@ def write_lesson(
     with storage.new_folder(student.labels) as folder:
         np.save(folder / "logits.npy", found)
         (folder / "texts.json").write_text(json.dumps([x[: len(found)] for x in texts]))
-        fields = {"first_sha256": last.weights_sha256, "teacher": record, "texts": len(found)}
-        fields |= {"seconds": last.state.seconds + time.perf_counter() - started}
-        fields |= {"batch_size": batch_size}
-        fields |= {
-            name: config.given().get(name) for name in ("num_train_steps", "num_train_epochs")
+        fields = {
+            "first_sha256": last.weights_sha256,
+            "teacher": record,
+            "texts": len(found),
+            "seconds": last.state.seconds + time.perf_counter() - started,
+            "batch_size": batch_size,
+            **{name: config.given().get(name) for name in LENGTHS},
         }
         storage.seal(folder, FORMAT_VERSION, fields)
 

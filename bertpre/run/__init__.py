@@ -149,11 +149,8 @@ class Run:
     def outcome(self) -> Outcome | None:
         """None unless it holds for the first stage as that is now."""
         outcome, newest = Outcome.read(self.outcome_file), next(self.checkpoints.records(), None)
-        return (
-            outcome
-            if outcome and newest and outcome.first_sha256 == newest.weights_sha256
-            else None
-        )
+        holds = outcome and newest and outcome.first_sha256 == newest.weights_sha256
+        return outcome if holds else None
 
     @property
     def chosen(self) -> "Run":
@@ -242,11 +239,8 @@ class Run:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         ours = [self.config, self.vocab, self.data, self.checkpoints.folder, self.metrics]
-        in_the_way = [
-            x.name
-            for x in [*ours, self.export, self.results, self.student.path, self.start]
-            if x.exists()
-        ]
+        ours += [self.export, self.results, self.student.path, self.start]
+        in_the_way = [x.name for x in ours if x.exists()]
         if in_the_way and not self.exists:
             raise UserError(
                 f"--output_dir={self} is not a run, but holds {', '.join(in_the_way)}, which a run "

@@ -93,18 +93,17 @@ class MetricsLog:
 
     def write(self, record: Mapping[str, Any]) -> None:
         """JSON has no NaN, so a metric that is not finite is null."""
-        record = {
+        finite = {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in record.items()
         }
-        line = (
-            json.dumps({**record, "format_version": FORMAT_VERSION}, default=float) + "\n"
-        ).encode()
+        versioned = finite | {"format_version": FORMAT_VERSION}
+        line = (json.dumps(versioned, default=float) + "\n").encode()
         self._file.write(line)
         self.size += len(line)
         values = [
             {"tag": name, "simple_value": value}
-            for name, value in record.items()
+            for name, value in finite.items()
             if isinstance(value, int | float) and name != "step"
         ]
         self._add_event(record["split"], record["step"], summary={"value": values})

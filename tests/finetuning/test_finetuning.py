@@ -1,23 +1,30 @@
 import csv
 import json
-import re
 import shutil
+import sys
+import types
 
 import keras
 import numpy as np
 import pytest
-import torch
 import transformers
 
 import bertpre as api
+from bertpre.config import TASKS, TaskConfig
+from bertpre.config.schema import settings_of
+from bertpre.dataset import sequences
 from bertpre.pretrained import open_model
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks import task_class
+from bertpre.tasks.regression import Regression
+from bertpre.train import devices
 from tests.helpers import (
     ENGLISH,
     KOREAN,
-    SAMPLE,
-    SMALL,
+    ROOT,
     assert_same_weights,
     last_weights,
+    records,
     refusal,
     succeeds,
 )
@@ -69,7 +76,7 @@ def test_a_resumed_run_ends_in_the_same_weights_and_unused_embeddings_stay(
         last_weights(x)["bert.embeddings.word_embeddings.weight"] for x in (trained, tuned)
     )
     moved = set(np.flatnonzero((before != after).any(axis=1)))
-    used = {i for text, _ in ROWS for i in tokenizer.encode(text)} | set(tokenizer.special)
+    used = {*tokenizer.encode_texts([text for text, _ in ROWS]).ids, *tokenizer.special}
     assert moved < used and len(moved) > 0.8 * len(used)  # a tenth of the rows is held out
 
 
@@ -79,20 +86,46 @@ def test_a_run_with_no_export_yet_is_used_at_its_best_step(tuned, tmp_path):
     assert_same_weights(open_model(run).weights, open_model(tuned / "export").weights)
 
 
+def on_two_replicas(monkeypatch):
+    monkeypatch.setattr(devices, "_local_strategy", lambda _: devices.mirrored(("CPU:0", "CPU:1")))
+
+
 def test_replicas_accumulation_and_several_lengths_give_the_same_weights(
     trained, tuned, tmp_path, monkeypatch
 ):
     flags = {"model": trained, "train_file": tuned.with_name("train.csv"), "train_batch_size": 8}
     flags |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_train_steps": 12}
-    flags |= {"optimizer": "sgd", "learning_rate": 0.1}
-    monkeypatch.setattr(examples, "_few_lengths", lambda needed, _: [needed.max()])
+    flags |= {"optimizer": "sgd", "learning_rate": 0.1, "baseline": False}
+    monkeypatch.setattr(sequences, "_few_lengths", lambda needed, _: [needed.max()])
     succeeds("finetune", **flags, output_dir=tmp_path / "plain")
-    monkeypatch.setattr(examples, "_few_lengths", lambda x, _: [int(np.median(x)), x.max()])
-    monkeypatch.setattr(devices, "_local_strategy", lambda _: devices.mirrored(("CPU:0", "CPU:1")))
-    pretraining = {"input_file": SAMPLE, "output_dir": tmp_path / "first", "num_train_steps": 1}
-    succeeds("pretrain", *SMALL, **pretraining)  # a process may train on its replicas twice
+    monkeypatch.setattr(sequences, "_few_lengths", lambda x, _: [int(np.median(x)), x.max()])
+    on_two_replicas(monkeypatch)
     succeeds("finetune", **flags, gradient_accumulation_steps=2, output_dir=tmp_path / "split")
     assert_same_weights(last_weights(tmp_path / "split"), last_weights(tmp_path / "plain"), 1e-5)
+    results = json.loads((tmp_path / "plain" / "results.json").read_text())
+    assert not results.keys() & {"baseline", "self_training"}
+
+
+def test_negatives_span_the_whole_batch_however_it_is_split(trained, tmp_path, monkeypatch):
+    flags = {"model": trained, "train_file": ROOT / "examples" / "pairs.csv", "optimizer": "sgd"}
+    flags |= {"num_train_steps": 3, "train_batch_size": 10, "learning_rate": 0.1}
+    succeeds("finetune", **flags, output_dir=tmp_path / "whole", gradient_accumulation_steps=1)
+    on_two_replicas(monkeypatch)
+    succeeds("finetune", **flags, output_dir=tmp_path / "split", gradient_accumulation_steps=2)
+    assert_same_weights(last_weights(tmp_path / "split"), last_weights(tmp_path / "whole"), 1e-5)
+
+
+def test_the_embedding_losses_are_those_worked_out_in_numpy():
+    task = task_class("embedding")(TaskSpec("embedding", []))
+    vectors = np.random.default_rng(0).standard_normal((3, 3, 4), np.float32) / 4
+    # The first two examples share their positive, so neither's is a negative of the other.
+    targets = np.float32([[np.nan, 1, 2, 3], [np.nan, 4, 2, 5], [np.nan, 6, 7, 8]])
+    logits = 20 * np.r_[vectors[[0, 2], 1], vectors[:, 2]] @ vectors[0, 0]
+    expected = np.logaddexp.reduce(logits) - logits[0]
+    assert float(task.loss(vectors, targets)[0]) == pytest.approx(expected, rel=1e-4)
+    targets[:, 0], cosines = [2, 1, 5], 20 * (vectors[:, 0] * vectors[:, 1]).sum(axis=1)
+    expected = np.logaddexp(0, cosines[1] - cosines[0])
+    assert float(task.loss(vectors[:, :2], targets[:, :3])[0]) == pytest.approx(expected, rel=1e-4)
 
 
 def test_predictions_keep_the_table_and_equal_those_of_transformers(tuned, tmp_path):
@@ -120,32 +153,63 @@ def test_predictions_keep_the_table_and_equal_those_of_transformers(tuned, tmp_p
         )
 
 
-def test_regression_on_pairs_exports_in_the_labels_own_units(trained, tmp_path):
-    rows = [(text, "The ferry", 1000.5 + 200 * text.isascii()) for text, _ in ROWS]
-    table = write_csv(tmp_path / "t.csv", [("sentence1", "sentence2", "score"), *rows])
-    config = (
-        api.FinetuneConfig()
-        .replace(model=trained, train_file=table, eval_file=table, loss="l1", **QUICK)
-        .replace(num_train_steps=150)
+class Duration(Regression):
+    """A task that bertpre lacks: labels such as 2:30, with a score of its own."""
+
+    losses = ("l1",)
+    score_name = "seconds_off"
+
+    @classmethod
+    def suits(cls, table, columns):
+        return all(":" in value for value in table.column(columns[0]))
+
+    def read_targets(self, table, columns):
+        return np.float64([x.split(":") for x in table.column(columns[0])]) @ [[60], [1]]
+
+    def statistics(self, predictions, targets):
+        errors = np.abs(self._values(predictions) - targets[:, 0])
+        return np.c_[errors, super().statistics(predictions, targets)]
+
+    def summarize(self, sums, count):
+        return {"seconds_off": sums[:, 0] / count} | super().summarize(sums[:, 1:], count)
+
+    def decode(self, logits):
+        return [
+            {"prediction": "{}:{:02}".format(*divmod(round(x), 60))} for x in self._values(logits)
+        ]
+
+
+@pytest.fixture
+def with_duration(monkeypatch):
+    """As if tasks/duration.py held the class, and `TASKS` began with its row."""
+    module = types.SimpleNamespace(Duration=Duration)
+    monkeypatch.setitem(sys.modules, "bertpre.tasks.duration", module)
+    table = {"duration": "duration.Duration"} | TASKS
+    monkeypatch.setattr("bertpre.tasks.TASKS", table)
+    # The flag's choices were read from the table on import.
+    monkeypatch.setitem(vars(settings_of(TaskConfig)["task"]), "choices", tuple(table))
+
+
+def test_a_new_task_takes_one_module_and_one_row(trained, tmp_path, with_duration):
+    rows = [(text, "2:30" if text.isascii() else "7:30") for text, _ in ROWS]
+    table, run = write_csv(tmp_path / "t.csv", [("text", "label"), *rows]), tmp_path / "run"
+    printed = succeeds("finetune", model=trained, train_file=table, output_dir=run, **QUICK).out
+    results = json.loads((run / "results.json").read_text())
+    assert (results["task"], results["seconds_off"] < 60) == ("duration", True)
+    assert results["seconds_off"] == pytest.approx(
+        min(x["seconds_off"] for x in records(run, "eval")), rel=1e-3
     )
-    result = api.fine_tune(config, tmp_path / "run")
-    assert result.metrics["pearson"] > 0.9
-    assert "Pearson correlation" in (tmp_path / "run" / "report.html").read_text("utf-8")
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(result.export_dir)
-    card, names = (result.export_dir / "README.md").read_text(), {}
-    usage = re.search(r"```python\n(.*)\n(.*?)\n```", card, re.S)
-    exec(usage[1].replace("path/to/this/folder", str(result.export_dir)), names)
-    (ours,) = api.load(result.export_dir).predict(["The first text"], ["The second"])
-    assert eval(usage[2], names)["score"] == pytest.approx(ours["prediction"], rel=1e-4)
-    firsts, seconds, scores = map(list, zip(*rows, strict=True))
-    encode = transformers.AutoTokenizer.from_pretrained(result.export_dir)
-    with torch.no_grad():
-        found = model(
-            **encode(firsts, seconds, padding=True, truncation=True, return_tensors="pt")
-        ).logits
-    assert np.mean((found.numpy()[:, 0] - scores) ** 2) == pytest.approx(
-        result.metrics["mse"], rel=1e-2
-    )
+    assert "seconds_off" in printed
+    assert "fine-tuned for duration" in (run / "export" / "README.md").read_text()
+    assert "TF-IDF" in (run / "report.html").read_text("utf-8")
+
+    model, text = api.load(run), "바다가 잔잔하다"
+    seconds = transformers.pipeline("text-classification", str(run / "export"))(text)[0]["score"]
+    minutes, rest = map(int, model.predict(text)[0]["prediction"].split(":"))
+    assert 60 * minutes + rest == round(seconds)
+    scores = model.evaluate([{"text": text, "label": "0:10"}])
+    assert scores["seconds_off"] == pytest.approx(seconds - 10, rel=1e-4)
+    assert "is finished" in succeeds("finetune", output_dir=run).err
 
 
 def test_a_cnn_head_learns_several_labels_and_its_export_says_it_is_not_stock(trained, tmp_path):
@@ -208,7 +272,7 @@ def test_embed_gives_one_vector_a_line_as_transformers_does(trained, tmp_path, p
 
 def test_a_run_resumes_predicts_and_exports_after_its_base_model_and_table_are_gone(run, tmp_path):
     table = write_csv(tmp_path / "t.csv", [("text", "label"), *ROWS])
-    flags = {"train_file": table, "output_dir": tmp_path / "tuned"}
+    flags = {"train_file": table, "output_dir": tmp_path / "tuned", "optimizer": "sgd"}
     succeeds("finetune", model=run, **flags, num_train_steps=100_000, num_train_epochs=0.3)
     config = api.FinetuneConfig.load(tmp_path / "tuned" / "config.toml")
     assert config.optimization.num_warmup_steps == 1  # of the budget that ends first

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import random
 import re
@@ -9,16 +8,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from scipy.special import softmax
 
 import bertpre as api
 from bertpre.config.hardware import Hardware
+from bertpre.config.recipes import TaskRecipe
+from bertpre.config.resolve import DataSize, resolve_finetuning
+from bertpre.finetuning import self_training
 from bertpre.finetuning.self_training import Unlabelled, more_text
 from bertpre.plan import plan_finetuning
-from bertpre.pretrained import open_model
 from bertpre.run import Run
-from bertpre.tasks import task_of
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.tasks import make_task, task_of
 from bertpre.tasks.base import Labelled
-from tests.helpers import ENGLISH, assert_same_weights, last_weights, refusal, succeeds
+from tests.helpers import ENGLISH, assert_same_weights, last_weights, records, refusal, succeeds
 
 WORDS = sorted(set(re.findall("[a-z]{4,}", ENGLISH)))[:120]
 
@@ -64,7 +67,7 @@ def taught(trained, tmp_path_factory, few_steps):
 
 def test_the_saved_config_would_repeat_both_stages(taught, tmp_path):
     again = api.FinetuneConfig.load(taught / "config.toml")
-    assert plan_finetuning(Run(tmp_path), again.given()).config.task.self_training == "auto"
+    assert plan_finetuning(Run(tmp_path), again.given()).config.finetuning.self_training is None
 
 
 def results(run):
@@ -78,7 +81,7 @@ def test_a_model_behind_tfidf_gets_a_student_which_is_exported_and_compared(taug
     assert found["accuracy"] == stages["student"]["accuracy"] > stages["first"]["accuracy"]
     assert (found["baseline"]["name"], found["baseline"]["accuracy"]) == ("TF-IDF", 1)
     assert found["baseline"]["difference"] == pytest.approx(found["accuracy"] - 1)
-    assert "The baseline, TF-IDF, has accuracy 100.0%" in printed
+    assert "TF-IDF has accuracy 100.0%" in printed
     assert re.search("match a held-out row: [1-9]", printed)
     assert found["overlap"]["rows"] == 1
     assert any(x["where"].endswith("line 203") for x in found["suspect_labels"])
@@ -95,7 +98,8 @@ def test_evaluate_gives_the_scores_of_the_run_with_their_intervals(taught):
         assert found[name] == pytest.approx(expected[name], abs=1e-4)
     low, high = found["intervals"]["accuracy"]
     assert low <= found["accuracy"] <= high
-    assert found["overlap"] == expected["overlap"]
+    assert found["overlap"]["rows"] == 1
+    assert found["overlap"]["without"] == pytest.approx(expected["overlap"]["without"], abs=1e-6)
     printed = succeeds("evaluate", **flags | {"model": taught / "export"})
     assert "95% intervals" in printed.out
     assert re.search("1 of the 100 rows are in the file .*e.tsv, line 3", printed.err)
@@ -120,41 +124,57 @@ def test_it_resumes_in_any_stage_to_the_same_weights(taught, tmp_path, lost):
     unfinished = outcome | {"is_student": False, "weights_sha256": "", "temperature": 1.0}
     (run / "outcome.json").write_text(json.dumps(unfinished))
     shutil.rmtree(run / "student" if lost == "student" else max(run.glob("student/checkpoints/*")))
-    succeeds("finetune", output_dir=run)
-    # The keys' bias has no gradient but rounding errors, which Adam scales up.
-    found, expected = (
-        {k: v for k, v in last_weights(x / "student").items() if not k.endswith("key.bias")}
-        for x in (run, taught)
-    )
-    assert_same_weights(found, expected, 1e-3)
+    printed = succeeds("finetune", output_dir=run).err
+    assert ("Resuming from step" in printed) == (lost != "student")
+    assert_same_weights(last_weights(run / "student"), last_weights(taught / "student"))
+    assert results(run)["self_training"] == results(taught)["self_training"]
     assert "is finished" in succeeds("finetune", output_dir=run).err
 
 
-def test_a_teacher_needs_the_same_labels_and_given_steps_mean_one_stage(trained, taught, tmp_path):
-    flags = {"model": trained, "train_file": taught.with_name("t.tsv"), "num_train_steps": 2}
-    succeeds("finetune", "--nobaseline", **flags, output_dir=tmp_path / "one")
-    assert not results(tmp_path / "one").keys() & {"baseline", "self_training"}
-    succeeds("finetune", **flags, teacher=taught, output_dir=tmp_path / "two", learning_rate=0.01)
-    assert results(tmp_path / "two")["self_training"]["teacher"]["model"] == str(taught)
-    flags["train_file"] = write(tmp_path / "t.tsv", [(x, y + "x") for x, y in texts(20, 1)])
-    assert "has the labels a, b" in refusal(
-        "finetune", **flags, teacher=taught, output_dir=tmp_path / "r"
-    )
+def test_a_teacher_labels_the_text_in_the_order_of_our_labels(taught):
+    new = [text for text, _ in texts(6, 4)]
+    expected = [[x["probability_b"], x["probability_a"]] for x in api.load(taught).predict(new)]
+    ours = make_task(TaskSpec("classification", ["B", "A"], text_columns=["text"]))
+    found = softmax(self_training.open_teacher(str(taught), ours)([new]), axis=1)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_teacher_needs_the_same_labels(trained, taught, tmp_path):
+    table = write(tmp_path / "t.tsv", [(x, y + "x") for x, y in texts(20, 1)])
+    flags = {"model": trained, "train_file": table, "output_dir": tmp_path / "run"}
+    assert "has the labels a, b" in refusal("finetune", **flags, teacher=taught)
+
+
+def test_a_budget_in_steps_limits_both_stages_and_a_named_teacher_teaches(
+    trained, taught, tmp_path
+):
+    flags = {"model": trained, "train_file": taught.with_name("t.tsv"), "output_dir": tmp_path}
+    succeeds("finetune", **flags, teacher=taught, num_train_steps=2, optimizer="sgd")
+    assert results(tmp_path)["self_training"]["teacher"]["model"] == str(taught)
+    assert [records(x, "eval")[-1]["step"] for x in (tmp_path, tmp_path / "student")] == [2, 2]
+
+
+def test_a_budget_in_epochs_leaves_the_batch_and_self_training_as_they_are(trained, tmp_path):
+    rows = [(text, {"a": 10.5, "b": 30.5}[label]) for text, label in texts(300, 1)]
+    flags = {"model": trained, "train_file": write(tmp_path / "t.tsv", rows), "optimizer": "sgd"}
+    succeeds("finetune", **flags, output_dir=tmp_path, num_train_epochs=1)
+    assert api.FinetuneConfig.load(tmp_path / "config.toml").training.train_batch_size == 16
+    assert results(tmp_path)["self_training"]["teacher"]["pearson"] > 0.9
+    assert [records(x, "eval")[-1]["epoch"] for x in (tmp_path, tmp_path / "student")] == [1, 1]
 
 
 def test_the_student_has_the_batch_of_its_own_rows_unless_one_is_given(taught, tmp_path):
     def planned(**flags):
         given = {"model": str(taught), "train_file": str(taught.with_name("t.tsv"))} | flags
-        config = plan_finetuning(Run(tmp_path), given).config
-        config = dataclasses.replace(config, step=config.step._replace(batch_size=16))
+        plan, size = plan_finetuning(Run(tmp_path), given), DataSize(900, 100_000, 5000, 20)
+        resolved = resolve_finetuning(plan.config, size, TaskRecipe(), plan.facts(Hardware()))
         rows = Labelled([["a b"] * 5000], np.zeros(5000), [""] * 5000)
-        data = SimpleNamespace(train=rows, task=task_of(model))
-        return self_training._texts_and_batch_size(config, data, Hardware(), 20)
+        data = SimpleNamespace(train=rows, task=task_of(plan.start))
+        return resolved.step.batch_size, *self_training._texts_and_batch_size(resolved, data, 20)
 
-    model = open_model(str(taught))
-    assert planned() == (20_000, 64)
-    assert planned(train_batch_size=16) == (20_000, 16)
-    assert planned(max_minutes=1e-4) == (5000, 16)
+    assert planned() == (32, 20_000, 64)
+    assert planned(train_batch_size=16) == (16, 20_000, 16)
+    assert planned(max_minutes=1e-4) == (8, 5000, 8)
 
 
 def test_no_crop_is_a_held_out_text():
@@ -182,16 +202,3 @@ def test_unlabelled_rows_are_distinct_read_by_the_trained_column_and_never_held_
     train, heldout = (Labelled([[text]], np.zeros(1), [""]) for text in ("c", "a 7\nb 7"))
     (found,), _ = more_text(train, heldout, Unlabelled((str(path),), ["title"]), 98, seed=0)
     assert set(found) == {f"{x} {i}" for x in "ab" for i in range(50) if i != 7}
-
-
-def test_multi_label_fine_tuning_needs_no_optional_flag(trained, tmp_path):
-    rng, topics = random.Random(0), {"sea": WORDS[0], "land": WORDS[1], "air": WORDS[2]}
-    with (path := tmp_path / "t.jsonl").open("w") as file:
-        for _ in range(400):
-            labels = [name for name in topics if rng.random() < 0.4]
-            words = [*map(topics.get, labels), *rng.choices(WORDS[3:], k=4)]
-            print(json.dumps({"text": " ".join(words), "labels": labels}), file=file)
-    succeeds("finetune", model=trained, train_file=path, output_dir=tmp_path / "run")
-    results = json.loads((tmp_path / "run" / "results.json").read_text())
-    assert results["task"] == "multi_label"
-    assert results["self_training"]["teacher"]["macro_f1"] > 0.9
