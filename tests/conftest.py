@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from bertpre.cli.process import load_tensorflow
+from bertpre.report.charts import Drawn
 from tests.helpers import SAMPLE, SMALL, bertpre
 
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
@@ -77,8 +78,11 @@ def compiled(monkeypatch):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def compiled_if_marked(request):
+def compiled_if_marked_and_without_pictures(request):
+    """Drawing the charts takes a fifth of a tiny run. The report keeps their titles."""
     with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "report":
+            patch.setattr("bertpre.report.draw", lambda chart: Drawn(chart, ""))
         if request.node.get_closest_marker("compiled"):
             patch.setattr(tf, "function", COMPILING)
         yield

@@ -157,7 +157,7 @@ def _words(run: History, facts: _Facts) -> _Words:
     exported = f"it has {shown(run.final)} at its best step, {run.final['step']:,}"
     scores = [f"the student has {shown(run.final)}" if facts.is_student else exported]
     if facts.is_student:
-        scores.append(f"the first model, uncalibrated, has {shown(run.best)}")
+        scores.append(f"the first model has {shown(run.results['self_training']['first'])}")
     if (start := run.results.get("starting_model", {})).get(run.score_name) is not None:
         scores.append(f"the starting model has {shown(start)}")
     if run.constant_score:
