@@ -1,6 +1,7 @@
 """Which column is which: their usual names, the cells under them, and the choice among them."""
 
 import ast
+import itertools
 import json
 import logging
 import re
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bertpre.errors import UserError
+from bertpre.read.text import split_words
 
 if TYPE_CHECKING:
     from bertpre.read.tables import Table
@@ -26,7 +28,7 @@ _NAMES = {
     "text": """text texts content contents body document doc article sentence paragraph passage
         review comment message abstract 본문 내용 문장 텍스트 本文 正文""",
     "label": """label labels gold_label target class category topic sentiment score rating y
-        라벨 레이블""",
+        라벨 레이블 annotations.result.value.choices annotations.result.value.rating""",
     "id": "id qid guid doc_id query_id",
     "title": "title headline",
     # Tagging
@@ -58,13 +60,26 @@ _NAMES = {
 NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 
 
-_PAIR_NAMES = [("premise", "hypothesis"), ("question", "sentence"), ("question", "passage")]
+_PASSAGES = ("passage", "sentence", "document", "text", "context")
+_PAIR_NAMES = [("premise", "hypothesis"), *itertools.product(("question", "query"), _PASSAGES)]
 # What pandas, R, databases and spreadsheets write where there is no value.
 MISSING = frozenset({"NA", "N/A", "#N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
 
 
 SHORTEST_UNNAMED_TEXT = 12
 _NOT_PROSE = re.compile(r"\w+://\S+|[!-~]*\d[!-~]*|[\W\d]*")  # addresses, ids, numbers
+# In `array(['a' 'b'], dtype=object)`: a string, a space that stands for a comma, and the wrapping.
+_NUMPY_PARTS = re.compile(
+    r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|((?<=[\w.\])}'"])\s+(?=[-\w'"\[{(.]))"""
+    r"|,\s*(?:dtype|shape)=(?:\([^()]*\)|[^(),]*)|\b(?:array|list|np\.\w+)(?=\()"
+)
+_LONGEST_LABEL = 25
+
+
+class ClassName(str):
+    """A class or a tag that its file holds as a number, with a list of the names."""
+
+    number: int
 
 
 def _key(name: str) -> str:
@@ -146,16 +161,26 @@ def field(record: object, *usual: str) -> Any:
 
 
 def nested(value: Any) -> Any:
-    """A CSV cell holds a list or an object as JSON, or as pandas prints it."""
+    """A CSV cell holds a list or an object as JSON, or as Python or NumPy prints it."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed):
             try:
                 return parse(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
+
+
+def _printed(text: str) -> Any:
+    found = ast.literal_eval(_NUMPY_PARTS.sub(lambda x: "," if x[2] else x[1] or "", text))
+    if isinstance(found, list) and found[3:-3] == [...]:
+        raise UserError(
+            f"The list {text[:60]!r} has lost its middle, as a long one does in `to_csv`. "
+            "Save the table with `to_json` or `to_parquet`."
+        )
+    return found
 
 
 def whole_number(value: object) -> int | None:
@@ -172,6 +197,13 @@ def prose_lengths(rows: Sequence[Row]) -> dict[str, float]:
         if mean := statistics.fmean(0 if _NOT_PROSE.fullmatch(t[:200]) else len(t) for t in texts):
             lengths[name] = mean
     return lengths
+
+
+def mean_words(rows: Sequence[Row], column: str) -> float:
+    """Of a column's cells. Two characters of a script without spaces count as a word."""
+    texts = [text_of(cell(row, column))[:200] for row in rows]
+    words = (x[a:b] for x in texts if not _NOT_PROSE.fullmatch(x) for a, b in split_words(x))
+    return sum(min(len(word), 2) / 2 for word in words if word[0].isalpha()) / len(rows)
 
 
 def find_column(table_name: str, names: Sequence[str], wanted: str, flag: str) -> str:
@@ -194,17 +226,27 @@ def has_columns(table: "Table", columns: Sequence[str]) -> bool:
 
 
 def choose_label_columns(table: "Table", given: str, trained_on: Sequence[str] = ()) -> list[str]:
-    """--label_column, or those that the model was `trained_on`, or the one with a label's name."""
+    """--label_column, or those that the model was `trained_on`, or the one that looks so."""
     if given or has_columns(table, trained_on):
         return table.find(given.split(",") if given else trained_on, "label_column")
     known = [name for name in table.names if _key(name) in NAMES["label"]]
     plain = [name for name in known if _key(name) in ("label", "labels")]
+    if not known and not trained_on and len(table.names) > 1:
+        known = [name for name in table.names if _holds_labels(table.head, name)]
     if len(plain or known) == 1:
         return plain or known
     raise UserError(
         f"{table.name}: it is not clear which column holds the labels. Set --label_column "
         f"to one of: {', '.join(table.names)}. With no labels, `finetune` takes --task=embedding."
     )
+
+
+def _holds_labels(rows: Sequence[Row], column: str) -> bool:
+    """Short values that repeat, or measurements. Ids and texts are neither."""
+    values = [x for row in rows if (x := text_of(cell(row, column)).strip())]
+    if sum(bool(re.fullmatch(r"-?\d+\.\d+", x)) for x in values) > 0.5 * len(rows):
+        return True
+    return 0 < 2 * len(set(values)) <= len(values) and max(map(len, values)) <= _LONGEST_LABEL
 
 
 def choose_corpus_columns(table: "Table", besides: Sequence[str] = ()) -> list[str]:
@@ -250,9 +292,24 @@ def choose_text_columns(
             f"The model reads {' and '.join(trained_on)}. Name as many columns of "
             f"{table.name} with --text_column."
         )
+    if not trained_on and not table.config.text_column:
+        _ask_about_other_texts(table, columns, labels)
     if not labels and (len(table.names) > 1 or _key(columns[0]) not in (*NAMES["text"], "1")):
         _announce(table, columns)
     return columns
+
+
+def _ask_about_other_texts(table: "Table", columns: list[str], labels: list[str]) -> None:
+    for name in table.names:
+        fewest = 2 if name.isdecimal() else 3  # without a header, nothing marks a short query
+        is_beside = name.rpartition(".")[0] == columns[0].rpartition(".")[0]
+        if is_beside and name not in columns + labels and mean_words(table.head, name) >= fewest:
+            pair = [x for x in table.names if x in (name, columns[0])]
+            raise UserError(
+                f"{table.name}: the columns {pair[0]!r} and {pair[1]!r} both hold text. Say what "
+                f"the model reads, as in --text_column={','.join(columns)} or "
+                f"--text_column={','.join(pair)}."
+            )
 
 
 def _announce(table: "Table", columns: list[str]) -> None:
@@ -296,6 +353,8 @@ def _guess_text_columns(table: "Table", labels: list[str]) -> list[str]:
         for pair in [(f"{stem}1", f"{stem}2"), (f"{stem}a", f"{stem}b"), *_PAIR_NAMES]:
             if longest in pair and names.keys() >= set(pair):
                 return [names[name] for name in pair]
+        if labels and len(others := [x for x in table.names if x not in labels]) == 1:
+            return others  # even if it has no words, as SMILES has none
     columns = choose_corpus_columns(table, labels)
     if both := [name for name in columns if name in labels and table.config.text_column]:
         raise UserError(
@@ -305,6 +364,28 @@ def _guess_text_columns(table: "Table", labels: list[str]) -> list[str]:
     if len(columns) > 2:
         raise UserError("--text_column takes one column, or the two of a pair.")
     return columns
+
+
+def label_cell(row: Row, column: str) -> Any:
+    """None if annotators have skipped or rejected the row, or have not agreed on it."""
+    if "_task_hash" in row and row.get("answer") in ("reject", "ignore"):  # Prodigy
+        return None
+    if column.startswith("annotations.result."):  # Label Studio
+        done = [x for x in _objects_in(row.get("annotations")) if not x.get("was_cancelled")]
+        given = [
+            [x for value in cell(one, column.partition(".")[2]) or [] for x in as_list(value)]
+            for one in [x for x in done if x.get("ground_truth")] or done
+        ]
+        answers = {tuple(sorted(map(str, x))) for x in given if x}
+        return list(answers.pop()) if len(answers) == 1 else None
+    value = cell(row, column)
+    if "Comments" in row and value == []:  # doccano
+        return None
+    return field(nested(value), "choices") or value  # as in Label Studio's short exports
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def single_labels(table: "Table", label_column: str) -> list[str]:

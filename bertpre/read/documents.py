@@ -24,6 +24,7 @@ _LONGEST_PARAGRAPH = 1 << 17
 _SENTENCE_END = re.compile(r"[.!?。！？…:][\"'”’)\]」』]*$")
 _SPEECH = re.compile(r"\s*[\"“‘«「—]")
 _UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，]{{2}}")
+_HANGUL_PAIR = re.compile("[가-힣]{2}")
 
 
 def read_paragraphs(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
@@ -139,6 +140,25 @@ def _is_wrapped(blocks: list[list[str]]) -> bool:
     return unfinished > 0.6 * len(full) and has_prose > 0.2 * len(full)
 
 
+def _runs_on(line: str, width: int) -> bool:
+    return 0.75 * width <= len(line := line.strip()) <= 1.2 * width and not _SENTENCE_END.search(
+        line
+    )
+
+
+def _page_width(blocks: list[list[str]]) -> int:
+    """Of text from a PDF or HWP page, whose blank lines do not mark paragraphs; otherwise 0.
+
+    Its full lines run on into a line that ends the sentence. Headlines and logs never do.
+    """
+    lines = [line for block in blocks for line in block]
+    width = sorted(map(len, lines))[int(0.9 * (len(lines) - 1))] if lines else 0
+    after = [b for a, b in itertools.pairwise(lines) if _runs_on(a, width)]
+    lasts = [bool(_SENTENCE_END.search(line)) for line in after if not _runs_on(line, width)]
+    is_page = len(after) >= 0.25 * len(lines) and sum(lasts) >= max(3, 0.8 * len(lasts))
+    return width if is_page and 20 <= width <= 160 else 0
+
+
 def _is_sentences(blocks: list[list[str]], language: str) -> bool:
     """Whether the text is already split into one sentence a line."""
     lines = [line for block in blocks for line in block][:300]
@@ -169,28 +189,39 @@ def _read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragr
     layout, separator = config.line_layout, config.document_separator
     if separator == "auto" and _is_wikitext(source.head):
         separator = _WIKITEXT
+    may_wrap = layout in ("auto", "wrapped") and separator not in ("line", _WIKITEXT)
+    width = _page_width(blocks) if may_wrap and not _is_wrapped(blocks) else 0
     if layout == "auto":
-        if separator not in ("line", _WIKITEXT) and _is_wrapped(blocks):
+        if width or (may_wrap and _is_wrapped(blocks)):
             layout = "wrapped"
         else:
             layout = "sentence" if _is_sentences(blocks, config.language) else "paragraph"
     if separator == "auto":
         separator = _guess_separator(source, blocks, layout == "wrapped", files)
     source.guesses.update(line_layout=layout, document_separator=separator)
-    paragraphs = _join_lines(source, layout, separator)
+    paragraphs = _join_lines(source, layout, separator, width)
     yield from _split_at_titles(filter(None, paragraphs)) if separator == _WIKITEXT else paragraphs
 
 
-def _join_lines(source: Source, layout: str, separator: str) -> Paragraphs:
+def _join_lines(source: Source, layout: str, separator: str, width: int) -> Paragraphs:
+    """On a page of some `width`, only a line that runs on is joined, and across blank lines too."""
+    # Korean may be wrapped in mid-word. Such a file keeps its spaces at the ends of lines.
+    pairs = itertools.pairwise(x for x in source.head if x.strip() and layout == "wrapped")
+    edges = [" " in a[-2:] + b[0] for a, b in pairs if not _SENTENCE_END.search(a.rstrip())]
+    keeps_spaces = 0.1 * len(edges) < sum(edges) < 0.9 * len(edges)
     pending, in_line = "", False  # an unfinished paragraph; whether the last fragment was cut
     for _, line in source.lines(whole=False):
         blank, ends = not in_line and line.isspace(), line.endswith("\n")
+        if blank and width and pending:
+            continue
+        joins = _runs_on(line, width) if width else layout == "wrapped" and separator != "line"
         if pending and not in_line and not blank:
+            is_in_word = keeps_spaces and _HANGUL_PAIR.match(pending[-2:-1] + line[:1])
             pending, line = pending.rstrip(), line.lstrip()
-            if not _UNSPACED_PAIR.match(pending[-1:] + line[:1]):
+            if not is_in_word and not _UNSPACED_PAIR.match(pending[-1:] + line[:1]):
                 pending += " "
         pending, in_line = pending + line, not ends
-        if blank or (ends and (layout != "wrapped" or separator == "line")):
+        if blank or (ends and not joins):
             yield pending
             pending = ""
             if separator == "line" or (blank and separator == "blank_line"):

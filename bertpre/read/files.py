@@ -114,11 +114,18 @@ def _walk(folder: Path, runs: list[Path], ancestors: tuple[Path, ...] = ()) -> I
     if ancestors and (folder / LOCK_NAME).exists():
         runs.append(folder)
         return
-    for entry in sorted(folder.iterdir()):
+    for entry in saved_dataset(folder) or sorted(folder.iterdir()):
         if entry.is_dir():
             yield from _walk(entry, runs, (*ancestors, folder.resolve()))
-        else:
+        elif entry.name != "dataset_dict.json":
             yield entry
+
+
+def saved_dataset(folder: Path) -> list[Path]:
+    """The files with the rows, if `datasets` has written the folder by `save_to_disk`."""
+    if not (folder / "state.json").is_file():
+        return []
+    return sorted(x for x in folder.glob("*.arrow") if not x.name.startswith("cache-"))
 
 
 def is_hidden(name: str) -> bool:

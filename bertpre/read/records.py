@@ -1,4 +1,4 @@
-"""Rows that come with their own field names: JSON, Parquet, fastText, and data in memory."""
+"""Rows that come with their own field names: JSON, Parquet, Arrow, fastText, and data in memory."""
 
 import collections
 import decimal
@@ -6,14 +6,14 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, BinaryIO
 
 import ijson
 import numpy as np
 
 from bertpre.errors import UserError
-from bertpre.read.columns import NumberedRows, Row
+from bertpre.read.columns import ClassName, NumberedRows, Row
 from bertpre.read.sources import MAX_RECORD_CHARACTERS, Damage, Source
 
 _MAX_DEPTH = 100  # ijson's memory grows with its square, and Python's stack is finite
@@ -188,24 +188,59 @@ def _python_rows(batch: Any) -> list[Row]:
         return batch.from_arrays(columns, batch.schema.names).to_pylist()
 
 
-def read_parquet(source: Source) -> NumberedRows:
+def read_columnar(source: Source) -> NumberedRows:
+    """Parquet or Arrow, with the class names that `datasets` has stored in it."""
+    kind = "Arrow" if source.binary_format == "arrow" else "Parquet"
     try:
         import pyarrow
-        from pyarrow import parquet
+        from pyarrow import ipc, parquet
     except ImportError:
-        raise UserError(f"{source.name} is Parquet, which needs: pip install pyarrow") from None
+        raise UserError(f"{source.name} is {kind}, which needs: pip install pyarrow") from None
     size, number = source.path.stat().st_size, 0
-    with source.open_bytes() as (stream, _):
+    with source.open_bytes() as (stream, on_disk):
         try:
-            file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for batch in file.iter_batches(batch_size=256, use_threads=False):
-                yield from enumerate(_python_rows(batch), number + 1)
+            if kind == "Parquet":
+                file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                schema, rows = file.schema_arrow, file.metadata.num_rows
+                batches = file.iter_batches(batch_size=256, use_threads=False)
+            else:
+                stream.seek(8 if stream.read(6) == b"ARROW1" else 0)  # Feather wraps a stream
+                batches = ipc.open_stream(stream)
+                schema, rows = batches.schema, 0
+            stated = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+            named = _class_namer(stated.get("info", {}).get("features"))
+            for batch in batches:
+                yield from enumerate(map(named, _python_rows(batch)), number + 1)
                 number += batch.num_rows
-                source.bytes_read = size * number // max(1, file.metadata.num_rows)
-        except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+                source.bytes_read = size * number // rows if rows else on_disk.tell()
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise UserError(
-                f"{source.name} is not whole Parquet ({error}). Copy it again."
+                f"{source.name} is not whole {kind} ({error}). Copy it again."
             ) from None
+
+
+def _class_namer(feature: Any) -> Callable[[Any], Any]:
+    """`datasets` holds a class or a tag as a number, and -1 for none. `feature` is in its JSON."""
+    if isinstance(feature, list):
+        feature = {"_type": "List", "feature": feature[0]}
+    if not isinstance(feature, dict) or "ClassLabel" not in str(feature):
+        return lambda value: value
+    if feature.get("_type") == "ClassLabel":
+        names = dict(enumerate(map(ClassName, feature.get("names") or ())))
+        for number, name in names.items():
+            name.number = number
+
+        def named(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(named, value))
+            return None if value == -1 else names.get(value, value)
+
+        return named
+    if isinstance(feature.get("_type"), str):
+        inner = _class_namer(feature.get("feature"))
+        return lambda value: list(map(inner, value)) if isinstance(value, list) else inner(value)
+    fields = {name: _class_namer(x) for name, x in feature.items()}
+    return lambda row: row and {k: fields[k](x) if k in fields else x for k, x in row.items()}
 
 
 def _is_a(data: object, module: str, *classes: str) -> bool:
@@ -226,7 +261,7 @@ def items_of(data: Any, name: str) -> Iterator[Any]:
         starts = range(0, len(data), _ROWS_AT_ONCE)
         return (x for start in starts for x in data.slice(start, _ROWS_AT_ONCE).to_pylist())
     if _is_a(data, "datasets", "Dataset", "IterableDataset"):
-        return (_with_label_names(row, data.features or {}) for row in data.with_format(None))
+        return map(_class_namer(data.features and data.features.to_dict()), data.with_format(None))
     fix = f"Give {_KINDS}."
     if _is_a(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         fix = f"Give one of its splits: {', '.join(map(str, data))}."
@@ -246,17 +281,6 @@ def _pandas_rows(frame: Any, name: str) -> Iterator[Row]:
         raise UserError(f"`{name}` has two columns named {repeated!r}. Rename or drop one.")
     for start in range(0, len(frame), _ROWS_AT_ONCE):
         yield from frame.iloc[start : start + _ROWS_AT_ONCE].to_dict("records")
-
-
-def _with_label_names(value: Any, feature: Any) -> Any:
-    """A dataset holds each class or tag as a number, and -1 for none."""
-    if isinstance(value, int) and hasattr(feature, "int2str"):
-        return feature.int2str(value) if value >= 0 else None
-    if isinstance(value, dict) and isinstance(feature, Mapping):
-        return {key: _with_label_names(x, feature.get(key)) for key, x in value.items()}
-    if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_with_label_names(x, feature.feature) for x in value]
-    return value
 
 
 def _plain(value: Any) -> Any:

@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -47,6 +47,8 @@ _MIN_CONFIDENCE = 0.1  # what chardet gives when nothing fits
 # score close to these two common ones, which need only avoid a tie.
 _MIN_LEAD = 1.5
 _MIN_LEADS = {"cp1251": 1.003, "cp1252": 1.003}
+
+_LATIN_9_BYTES = re.compile(rb"[\xa4\xa6\xa8\xb4\xb8\xbc-\xbe]")  # other characters in cp1252
 
 _BAD = "\udcff"  # stands for undecodable bytes; no strict decoder gives a lone surrogate
 
@@ -206,12 +208,13 @@ class Source:
         if self._faults > max(2, 0.05 * lines) or most_lines_are_lost:
             raise UserError(f"{self.name} has many {reason}, from line {self._first_fault}. {fix}")
 
-    def refuse_damage(self, kinds: Collection[Damage] = tuple(Damage)) -> None:
+    def refuse_damage(self) -> None:
         """For a labelled file, whose rows would go missing or shift."""
-        for kind in (x for x in kinds if x in self.dropped):
+        for kind in (x for x in Damage if x in self.dropped):
             raise UserError(
                 f"{self.name} has {self.dropped[kind]} {kind}, the first at line "
                 f"{self.first_dropped[kind]}. Fix them."
+                + ("" if kind == Damage.BROKEN_LINES else " Or name its --encoding.")
             )
 
     def too_long(self, line: int) -> UserError:
@@ -224,6 +227,8 @@ class Source:
 def _binary_format(path: Path, start: bytes) -> str | None:
     if start.startswith(b"PAR1\x15"):
         return "parquet"
+    if re.match(rb"(?s)(ARROW1\0\0)?\xff{4}...\0", start):
+        return "arrow"
     if start.startswith(b"PK\x03\x04"):
         unreadable = (zipfile.BadZipFile, NotImplementedError, UnicodeError)
         with contextlib.suppress(*unreadable), zipfile.ZipFile(path) as archive:
@@ -261,7 +266,9 @@ def _ask_chardet(path: Path, sample: bytes) -> str:
     names, scores = zip(*readings.values(), strict=True)
     best: str = names[0]
     runner_up = max(scores[1:], default=0)
-    if scores[0] > max(_MIN_CONFIDENCE, _MIN_LEADS.get(best, _MIN_LEAD) * runner_up):
+    if best == "cp1252" and _LATIN_9_BYTES.search(sample) and not re.search(b"[\x80-\x9f]", sample):
+        names = (best, "iso8859-15")  # no score tells ½ from œ, or ¤ from €
+    elif scores[0] > max(_MIN_CONFIDENCE, _MIN_LEADS.get(best, _MIN_LEAD) * runner_up):
         return best
     raise UserError(
         f"{path} is not UTF-8, and its encoding is uncertain. The best guesses are "

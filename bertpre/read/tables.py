@@ -24,14 +24,15 @@ from bertpre.read.columns import (
     text_of,
 )
 from bertpre.read.delimited import find_dialect, read_delimited, read_workbook, sniff
+from bertpre.read.files import is_hidden, saved_dataset
 from bertpre.read.records import (
+    read_columnar,
     read_fasttext,
     read_json_array,
     read_json_lines,
-    read_parquet,
     rows_of,
 )
-from bertpre.read.sources import Damage, Source
+from bertpre.read.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ _READERS: dict[str, Callable[[Source], NumberedRows]] = {
     "tsv": lambda source: read_delimited(source, "\t"),
     "jsonl": read_json_lines,
     "json": read_json_array,
-    "parquet": read_parquet,
+    "parquet": read_columnar,
+    "arrow": read_columnar,
     "xlsx": read_workbook,
     "fasttext": read_fasttext,
 }
@@ -72,7 +74,7 @@ _PLACES_NAMED = 3
 class Table:
     """It is opened and its format is guessed once. Its rows are read when they are asked for.
 
-    Plain text and folders open too, so that each task can look at them, but they have no rows.
+    Plain text and any folder open too, so that each task can look at them, but may have no rows.
     """
 
     def __init__(
@@ -89,11 +91,16 @@ class Table:
         path = Path(name).expanduser()
         if path.is_file():
             return cls.of_source(Source(path, config), flag)
-        error = UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
         if not path.is_dir():
-            raise error
-        folder = cls(str(path), config, (), flag)
-        folder.path, folder._error = path, error
+            raise UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
+        if shards := saved_dataset(path):
+            rows = (row for x in shards for _, row in read_columnar(Source(x, config)))
+            folder = cls(str(path), config, enumerate(rows, 1), flag)
+            folder.format = "arrow"
+        else:
+            folder = cls(str(path), config, _class_folders(path, config, flag), flag)
+            folder.unit = "file"
+        folder.path = path
         return folder
 
     @classmethod
@@ -121,6 +128,16 @@ class Table:
     def with_rows(self, rows: list[Row]) -> "Table":
         """For a file that is read whole, and regrouped."""
         return Table(self.name, ReadingConfig(), enumerate(rows, 1), self.flag)
+
+    def without(self, indexes: Iterable[int]) -> "Table":
+        """The other rows, which keep their numbers."""
+        gone = set(indexes)
+        return self._part([x for index, x in enumerate(self._whole) if index not in gone])
+
+    def _part(self, numbered: list[tuple[int, Row]]) -> "Table":
+        part = Table(self.name, self.config, numbered, self.flag)
+        part.unit = self.unit
+        return part
 
     @functools.cached_property
     def _first(self) -> list[tuple[int, Row]]:
@@ -180,14 +197,14 @@ class Table:
     def parts(self) -> Iterator["Table"]:
         rows = self.stream()
         while numbered := _take(rows, _ROWS_IN_A_PART):
-            part = Table(self.name, self.config, numbered)
-            part.unit = self.unit
-            yield part
+            yield self._part(numbered)
 
     def _report_faults(self) -> None:
         if not (source := self.source):
             return
-        source.refuse_damage([Damage.BROKEN_LINES, Damage.UNDECODABLE_LINES])
+        source.refuse_damage()
+        if source.encoding not in ("utf-8", self.config.encoding):
+            log.info("%s is read as %s. --encoding names another.", self.name, source.encoding)
         for reason, count in source.dropped.items():
             line = source.first_dropped.get(reason)
             log.warning(
@@ -238,6 +255,26 @@ def _take(rows: NumberedRows, most: int) -> list[tuple[int, Row]]:
         ):
             break
     return taken
+
+
+def _class_folders(folder: Path, config: ReadingConfig, flag: str) -> Iterator[tuple[Any, Row]]:
+    """A folder for each class, and a file for each text. A file's name stands for a row number."""
+    entries = [x for x in sorted(folder.iterdir()) if not is_hidden(x.name)]
+    classes = [x for x in entries if x.is_dir()]
+    files = [y for x in classes for y in sorted(x.iterdir()) if not is_hidden(y.name)]
+    of_tables = {*_SUFFIXES, *_JSON_SUFFIXES, ".arrow", ".xlsx"}
+    if len(classes) < 2 or any(x.is_dir() or _content_suffix(x) in of_tables for x in files):
+        raise UserError(
+            f"--{flag}: {folder} is not a file, a saved dataset, or a folder of text files for "
+            f"each class. Name one of those. It holds: {some_of([x.name for x in entries])}."
+        )
+    for path in files:
+        source = Source(path, config)
+        text = "".join(line for _, line in source.lines(whole=False)).strip()
+        source.refuse_damage()
+        label = None if path.parent.name == "unsup" else path.parent.name  # IMDB's unlabelled
+        yield path.relative_to(folder), {"text": text, "label": label}
+    warn_of(f"{folder}: files of no class are left out", [x.name for x in entries if x.is_file()])
 
 
 def _numbered_rows(source: Source, kind: str) -> NumberedRows:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Sequence
@@ -12,16 +13,17 @@ import numpy as np
 from scipy import special
 
 from bertpre.dataset.sequences import Encoding
-from bertpre.errors import UserError, suggest
-from bertpre.read.columns import MISSING, find_column, find_name
-from bertpre.read.tables import Table
+from bertpre.errors import UserError
+from bertpre.read.columns import MISSING, find_column, find_name, label_cell, nested
+from bertpre.read.tables import Table, some_of
 from bertpre.tasks.base import Labelled, Metrics, per_class, precision_recall_f1, ratio
-from bertpre.tasks.tfidf import weighted_by_information
+from bertpre.tasks.tfidf import MOST_SVM_LABELS, in_blocks, naive_bayes, weighted_by_information
 from bertpre.tasks.whole_text import (
     WRITTEN_LIST,
     YES_OR_NO,
     WholeTextTask,
     announce_classes,
+    as_classes,
     as_name,
     as_number,
     bad_label,
@@ -29,13 +31,15 @@ from bertpre.tasks.whole_text import (
     distinct_names,
     in_order,
     names_in,
+    spelled,
 )
 
 log = logging.getLogger(__name__)
 
 
 _MOST_LABELS = 10_000
-MOST_SVM_LABELS = 100  # it fits one classifier for each
+_MOST_IN_A_MATRIX = 100  # labels, of a dense confusion matrix
+_LEAST_ERROR = 1e-6  # of a label that the model lacks, so that other mistakes are listed first
 _BINS = 15
 _FEWEST_POSITIVES = 10
 
@@ -55,6 +59,11 @@ class Classification(WholeTextTask):
 
     class_weights: Any = 1.0  # [labels] once `fit` has read --class_weights
 
+    @functools.cached_property
+    def scored_labels(self) -> list[str]:
+        """`labels`, and then those that only a file to score has. The model never gives these."""
+        return list(self.labels)
+
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
         names = distinct_names(table, columns[0])
@@ -69,8 +78,9 @@ class Classification(WholeTextTask):
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
         if len(columns) > 1:
             raise UserError("--task=classification takes one --label_column.")
-        announce_classes(table, [[as_name(value)] for value in table.column(columns[0])])
-        return cls._checked(distinct_names(table, columns[0]), table, columns[0], is_guessed)
+        rows = as_classes([[spelled(value)] for value in cls.labels_in(table, columns[0])])
+        announce_classes(table, rows)
+        return cls._checked({name for (name,) in rows if name}, table, columns[0], is_guessed)
 
     @staticmethod
     def _checked(names: set[str], table: Table, column: str, is_guessed: bool) -> list[str]:
@@ -88,22 +98,38 @@ class Classification(WholeTextTask):
         return labels
 
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
-        names = [[as_name(value)] for value in table.column(columns[0])]
+        names = [[spelled(value)] for value in self.label_cells(table, columns[0])]
         return np.array(self._indexes(names, table), np.int32)
 
     def _indexes(self, names: list[list[str]], table: Table) -> list[list[int]]:
         """Of each row's labels."""
-        index_of = {label: index for index, label in enumerate(self.labels)}
-        if not self.spec.text_columns:  # a published model's labels may go by their numbers
-            index_of = {str(index): index for index in index_of.values()} | index_of
+        index_of = {label.casefold(): index for index, label in enumerate(self.labels)}
+        index_of |= {label: index for index, label in enumerate(self.labels)}
+        counts = collections.Counter(name for of_row in names for name in of_row)
+        numbers = {str(index): index for index in range(len(self.labels))}
+        if not self.spec.text_columns and set(map(as_name, counts)) <= numbers.keys():
+            index_of = numbers | index_of  # a published model's labels may go by their numbers
+        found = {
+            name: index_of[key]
+            for name in counts
+            for key in (name.casefold(), as_name(name), name)  # the last that fits wins
+            if key in index_of
+        }
         for row, name in ((i, x) for i, of_row in enumerate(names) for x in of_row):
-            if name not in index_of:
-                nearest = suggest(name, self.labels).removesuffix("See --helpfull.")
-                fault = f"is not in the training file. {nearest}"
-                if name in MISSING:
-                    fault = "stands for a missing value, unless --task is given."
-                raise bad_label(table, row, name, fault)
-        return [[index_of[name] for name in of_row] for of_row in names]
+            if name not in found and name in MISSING:
+                raise bad_label(
+                    table, row, name, "stands for a missing value, unless --task is given."
+                )
+        if unseen := [name for name in counts if name not in found]:
+            where = table.where_all([i for i, x in enumerate(names) if set(x) - found.keys()])
+            what = f"{where}: the model lacks the labels {some_of(list(map(repr, unseen)))}."
+            if not found:
+                raise UserError(f"{what} Name them as it does: {some_of(self.labels)}.")
+            log.warning("%s They count as its errors.", what)
+            known = set(self.scored_labels)
+            self.scored_labels += [name for name in unseen if name not in known]
+            found = {name: index for index, name in enumerate(self.scored_labels)} | found
+        return [[found[name] for name in of_row] for of_row in names]
 
     def never_held_out(self, targets: np.ndarray) -> np.ndarray:
         """The first example of each label."""
@@ -145,21 +171,18 @@ class Classification(WholeTextTask):
         return (targets == np.arange(len(self.labels))).astype(np.float32)
 
     def linear_model(self) -> Any:
-        from sklearn.naive_bayes import ComplementNB
         from sklearn.svm import LinearSVC
 
         if len(self.labels) > MOST_SVM_LABELS:
-            return ComplementNB(alpha=0.1)
+            return naive_bayes()
         return LinearSVC(C=0.2 * len(self.labels) ** 0.5, tol=0.1, dual=True, random_state=0)
 
     def teaching_models(self) -> list[Any]:
-        from sklearn.naive_bayes import ComplementNB
-
         if len(self.labels) > MOST_SVM_LABELS:
             return []
         svm = self.linear_model()
         svm.C *= 2  # a row of TF-IDF has a squared length of 2, and a weighted one of 1
-        return [weighted_by_information(svm), ComplementNB(alpha=0.1)]
+        return [weighted_by_information(svm), naive_bayes()]
 
     def loss(self, logits: Any, targets: Any) -> Any:
         import tensorflow as tf
@@ -178,8 +201,17 @@ class Classification(WholeTextTask):
             return 1.0
         return tf.reduce_sum(self.class_weights * self._indicators(targets), axis=1)
 
+    def _known(self, logits: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Without the rows of labels that the model lacks, whose loss is infinite."""
+        kept = (targets < len(self.labels)).any(axis=1)
+        return (logits, targets) if kept.all() or not kept.any() else (logits[kept], targets[kept])
+
+    def heldout_loss(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
+        return super().heldout_loss(*self._known(predictions, targets))
+
     def calibrated(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[Self, np.ndarray]:
-        (weight,) = best_weights([predictions], self.as_soft_targets(targets), self.link)
+        logits, known = self._known(predictions, targets)
+        (weight,) = best_weights([logits], self.as_soft_targets(known), self.link)
         tuned = copy.copy(self)
         tuned.temperature = 1 / float(np.clip(weight, 0.05, 4))
         return tuned, predictions / tuned.temperature
@@ -188,7 +220,7 @@ class Classification(WholeTextTask):
         """Sparse [examples, labels]: what is true, and what is predicted."""
         from scipy import sparse
 
-        one_hot = sparse.eye_array(len(self.labels), format="csr")
+        one_hot = sparse.eye_array(len(self.scored_labels), format="csr")
         return one_hot[targets[:, 0]], one_hot[logits.argmax(axis=1)]
 
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
@@ -209,24 +241,29 @@ class Classification(WholeTextTask):
         counts = self.statistics(predictions, targets).sum(axis=0)[1:].reshape(3, -1)
         return {
             "calibration_error": _calibration_error(*self._confidences(predictions, targets)),
-            "per_class": per_class(self.labels, counts),
-            "confusion_matrix": self._confusion(predictions, targets, counts).tolist(),
+            "per_class": per_class(self.scored_labels, counts),
+            **self._confusion(predictions, targets, counts),
         }
 
     def _confidences(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
         """Each probability that it claims, and whether the claim is right."""
-        return self.soft_targets(logits).max(axis=1), logits.argmax(axis=1) == targets[:, 0]
+        highest = [self.soft_targets(logits[x]).max(axis=1) for x in in_blocks(*logits.shape)]
+        return np.concatenate(highest), logits.argmax(axis=1) == targets[:, 0]
 
-    def _confusion(self, logits: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """[truth, prediction]"""
+    def _confusion(self, logits: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> Metrics:
+        """[truth, prediction] or, for many labels, the truth, prediction and count of each cell."""
         true, found = self._correctness(logits, targets)
-        return (true.T @ found).astype(np.int32).toarray()
+        matrix = (true.T @ found).astype(np.int32).tocsr().tocoo()
+        if len(self.scored_labels) <= _MOST_IN_A_MATRIX:
+            return {"confusion_matrix": matrix.toarray().tolist()}
+        return {"confusion_cells": np.c_[matrix.row, matrix.col, matrix.data].tolist()}
 
     def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return logits.max(axis=1) - np.take_along_axis(logits, targets, axis=1)[:, 0]
+        own = np.take_along_axis(logits, targets.clip(max=len(self.labels) - 1), axis=1)[:, 0]
+        return np.where(targets[:, 0] < len(self.labels), logits.max(axis=1) - own, _LEAST_ERROR)
 
     def label_of(self, target: np.ndarray) -> Any:
-        return self.labels[target[0]]
+        return self.scored_labels[target[0]]
 
     @property
     def score_name(self) -> str:
@@ -262,10 +299,20 @@ class MultiLabel(Classification):
     return [[labels[i] for i in np.flatnonzero(row)] for row in is_given]"""
 
     @classmethod
+    def labels_in(cls, table: Table, column: str) -> list[Any]:
+        """A row that truly has none of the labels says so with an empty list."""
+        return [label_cell(row, column) for row in table.rows]
+
+    @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
-        values = table.column(columns[0])
+        values = cls.labels_in(table, columns[0])
+        if len(columns) == 1 and all(len(x) < 2 for x in map(nested, values) if type(x) is list):
+            values = Classification.labels_in(table, columns[0])
         if len(columns) > 1 or any(isinstance(x, list) for x in values) or _are_lists(values):
             return True
+        cells = set(map(as_name, values))
+        if any("#" in x and len(parts := names_in(x)) > 1 and cells & set(parts) for x in cells):
+            return True  # as doccano joins them
         _ask_about_joined_labels(table, values)
         return False
 
@@ -273,22 +320,22 @@ class MultiLabel(Classification):
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
         if len(columns) > 1:
             return columns
-        values = table.column(columns[0])
-        if flags := _flags(values):
+        values = cls.labels_in(table, columns[0])
+        if flags := _flags([value for value in values if spelled(value)] or [[]]):
             log.info("Each list has a place for every label, so the labels are numbered from 0.")
             return [str(place) for place in range(len(flags[0]))]
         _refuse_uneven_flags(table, values)
-        rows = [names_in(value) for value in values]
+        rows = as_classes([names_in(value) for value in values])
         announce_classes(table, rows)
         return cls._checked({x for names in rows for x in names}, table, columns[0], is_guessed)
 
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
-        values = table.column(columns[0])
+        values = self.label_cells(table, columns[0])
         if (flags := _flags(values)) and self.labels == list(map(str, range(len(flags[0])))):
             return as_targets([np.flatnonzero(row) for row in flags])
         if len(columns) == 1:
-            # A row that truly has none of the labels says so with an empty list.
-            names = [names_in(value) if as_name(value) else [""] for value in values]
+            known = set(self.labels)
+            names = [names_in(value, known) for value in values]
             return as_targets([sorted(set(x)) for x in self._indexes(names, table)])
         places: list[list[int]] = [[] for _ in values]
         if len(columns) != len(self.labels) or not all(
@@ -300,7 +347,7 @@ class MultiLabel(Classification):
             )
         for place, label in enumerate(self.labels):
             column = find_column(table.name, columns, label, "label_column")
-            for row, name in enumerate(map(as_name, table.column(column))):
+            for row, name in enumerate(map(as_name, self.label_cells(table, column))):
                 if name.lower() not in YES_OR_NO:
                     raise bad_label(table, row, name, "is not 0 or 1.")
                 if YES_OR_NO[name.lower()]:
@@ -309,7 +356,11 @@ class MultiLabel(Classification):
 
     def training_targets(self, targets: np.ndarray) -> np.ndarray:
         """[examples, labels] 0 or 1."""
-        marks = np.zeros((len(targets), len(self.labels) + 1), np.float32)
+        return self._marks(targets)[:, : len(self.labels)]
+
+    def _marks(self, targets: np.ndarray) -> np.ndarray:
+        """[examples, scored labels]"""
+        marks = np.zeros((len(targets), len(self.scored_labels) + 1), np.float32)
         np.put_along_axis(marks, targets, 1, axis=1)
         return marks[:, :-1]
 
@@ -360,23 +411,26 @@ class MultiLabel(Classification):
     def _correctness(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
         from scipy.sparse import csr_array
 
-        true, found = self.training_targets(targets), self._margins(logits) > 0
-        return csr_array(true, dtype=float), csr_array(found, dtype=float)
+        true, found = csr_array(self._marks(targets)), csr_array(self._margins(logits) > 0)
+        found.resize(true.shape)
+        return true.astype(float), found.astype(float)
 
     def _confidences(self, logits: np.ndarray, targets: np.ndarray) -> tuple[Any, Any]:
         return self.soft_targets(logits), self.training_targets(targets) > 0
 
-    def _confusion(self, logits: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def _confusion(self, logits: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> Metrics:
         """[labels, truth, prediction]"""
         right, found, true = counts.astype(int)
         neither = len(targets) - found - true + right
-        return np.array([[neither, found - right], [true - right, right]]).transpose(2, 0, 1)
+        matrices = np.array([[neither, found - right], [true - right, right]])
+        return {"confusion_matrix": matrices.transpose(2, 0, 1).tolist()}
 
     def errors(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return (self._margins(logits) * (1 - 2 * self.training_targets(targets))).max(axis=1)
+        worst = (self._margins(logits) * (1 - 2 * self.training_targets(targets))).max(axis=1)
+        return np.where(targets.max(axis=1) < len(self.labels), worst, worst.clip(_LEAST_ERROR))
 
     def label_of(self, target: np.ndarray) -> Any:
-        return [self.labels[index] for index in target[target >= 0]]
+        return [self.scored_labels[index] for index in target[target >= 0]]
 
     @property
     def score_name(self) -> str:
@@ -404,7 +458,8 @@ def as_targets(indexes: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
 def _flags(values: list[Any]) -> list[list[bool]] | None:
     """A column of lists such as `[0, 1, 1]`, with a place for each label; otherwise None."""
     rows = [
-        [YES_OR_NO.get(name.lower().rstrip(".")) for name in names_in(value)] for value in values
+        [YES_OR_NO.get(as_name(name).lower().rstrip(".")) for name in names_in(value)]
+        for value in values
     ]
     if len({len(row) for row in rows}) > 1 or len(rows[0]) < 2 or any(None in x for x in rows):
         return None

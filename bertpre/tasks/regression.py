@@ -1,5 +1,6 @@
 """A number for each text: [examples, 1]. It is trained on in standard deviations from the mean."""
 
+import collections
 import re
 from typing import Any
 
@@ -16,6 +17,7 @@ from bertpre.tasks.whole_text import (
     bad_label,
     distinct_names,
     names_in,
+    spelled,
 )
 
 _MOST_NUMBERED_CLASSES = 20
@@ -45,6 +47,15 @@ class Regression(WholeTextTask):
                 f"{table.name}: the labels are {len(numbers)} different whole numbers. "
                 "Say what they are, with --task=classification or --task=regression."
             )
+        decimals = {x for x in map(spelled, cls.labels_in(table, columns[0])) if "." in x}
+        values = collections.Counter(map(as_number, decimals))
+        codes = [x for x in decimals if as_number(x) and values[as_number(x)] > 1]
+        codes = codes if len(values) <= _MOST_NUMBERED_CLASSES else []
+        if has_fractions and (codes := codes or [x for x in names if re.match(r"0\d", x)]):
+            raise UserError(
+                f"{table.name}: labels such as {min(codes)!r} may be codes or amounts. Say what "
+                "they are, with --task=classification or --task=regression."
+            )
         return has_fractions
 
     @classmethod
@@ -53,8 +64,11 @@ class Regression(WholeTextTask):
             raise UserError("--task=regression takes one --label_column.")
         return columns
 
+    def takes_numbers(self, names: set[str]) -> bool:
+        return not any(map(as_number, names))
+
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
-        names = list(map(as_name, table.column(columns[0])))
+        names = list(map(as_name, self.label_cells(table, columns[0])))
         numbers = list(map(as_number, names))
         if None in numbers:
             row = numbers.index(None)

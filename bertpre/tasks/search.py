@@ -94,7 +94,9 @@ class Embedding(Task):
     def read(self, table: Table, label_column: str = "") -> Labelled:
         if table.flag == "train_file" or not is_search_folder(table.path):
             column = label_column or "".join(self.spec.label_columns)
-            found, _ = read_related(table, column, self.spec.options.get("columns", ()))
+            options = self.spec.options
+            most = options.get("most_partners")
+            found, _ = read_related(table, column, options.get("columns", ()), most)
             return _labelled(found, table)
         search = read_search_set(table.path, table.config, table.flag)
         texts = dict(zip(search.document_ids, search.documents, strict=True))
@@ -127,12 +129,17 @@ class Embedding(Task):
         )
 
     def examples(self, data: Labelled, encoding: Encoding) -> Examples:
-        """Targets are [examples, 1 + texts]: the score, then a number that equal texts share."""
+        """Targets are [examples, 1 + texts]: the score, then a number that equal texts share.
+
+        An absent negative has the number 0.
+        """
         texts, numbers = (
             [text for row in zip(*data.texts, strict=True) for text in row],
             dict[str, int](),
         )
-        same = np.array([numbers.setdefault(text_key(x), len(numbers) + 1) for x in texts])
+        same = np.array(
+            [numbers.setdefault(text_key(x), len(numbers) + 1) if x else 0 for x in texts]
+        )
         targets = np.c_[data.targets, same.reshape(len(data), -1)].astype(np.float32)
         return PackedExamples(encoding.cut([texts]), targets, len(data.texts))
 
@@ -226,8 +233,7 @@ def _search_loss(vectors: Any, numbers: Any, real: Any) -> Any:
     # No negative is the text itself, or a copy of any text that is paired with it.
     same_first = tf.cast((numbers[:, :1] == numbers[:, 0]) & real, tf.float32)
     is_paired = same_first @ tf.cast(numbers[:, 1:2] == theirs, tf.float32) > 0
-    is_there = tf.tile(real, [tf.shape(vectors)[1] - 1])
-    is_negative = is_there & ~is_paired & (numbers[:, :1] != theirs)
+    is_negative = (theirs > 0) & ~is_paired & (numbers[:, :1] != theirs)
     normalizer = tf.reduce_logsumexp(tf.where(own | is_negative, logits, -1e4), axis=1)
     return normalizer - tf.linalg.diag_part(logits)
 
@@ -247,11 +253,9 @@ def _are_scored(targets: np.ndarray) -> bool:
 
 
 def _labelled(found: RelatedTexts, table: Table) -> Labelled:
-    texts, count = [found.anchors, found.positives, found.negatives], len(found.anchors)
+    texts, count = [found.anchors, found.positives, *found.negatives], len(found.anchors)
     scores = np.full(count, np.nan) if found.scores is None else found.scores
-    return Labelled(
-        [x for x in texts if x], scores, [f"{table.name}, example {i + 1}" for i in range(count)]
-    )
+    return Labelled(list(texts), scores, [f"{table.name}, example {i + 1}" for i in range(count)])
 
 
 def _search_set(data: Labelled) -> SearchSet:
@@ -259,7 +263,7 @@ def _search_set(data: Labelled) -> SearchSet:
     if data.shared:
         return data.shared
     anchors, positives, *negatives = map(list, data.texts)
-    search = RelatedTexts(anchors, positives, next(iter(negatives), None)).as_search_set()
+    search = RelatedTexts(anchors, positives, negatives).as_search_set()
     relevance = dict(zip(search.queries, search.relevance, strict=True))
     return search._replace(
         queries=list(data.texts[0]), relevance=[relevance[x] for x in data.texts[0]]

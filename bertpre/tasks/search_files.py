@@ -5,6 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
@@ -15,6 +16,7 @@ from bertpre.errors import UserError
 from bertpre.read.columns import (
     NAMES,
     Row,
+    as_list,
     cell,
     choose_corpus_columns,
     column_names,
@@ -22,6 +24,8 @@ from bertpre.read.columns import (
     field,
     find_name,
     has_columns,
+    mean_words,
+    nested,
     plain_name,
     prose_lengths,
     text_of,
@@ -37,6 +41,9 @@ log = logging.getLogger(__name__)
 
 TEST_SPLITS = ("test", "dev")
 _FEWEST_DOCUMENTS = 2
+_MOST_NEGATIVES = 5  # in one example, whose texts share a sequence; more make further examples
+_POSITIVE = re.compile(r"pos(itive)?s?(\d*|(passages|ctxs)\.text)")
+_NEGATIVE = re.compile(r"(hard)?neg(ative)?s?(\d*|(passages|ctxs)\.text)|sentence3")
 
 
 class _Document(NamedTuple):
@@ -159,12 +166,12 @@ class RelatedTexts(NamedTuple):
 
     anchors: list[str]
     positives: list[str]  # of scored pairs, the second texts
-    negatives: list[str] | None = None
+    negatives: Sequence[Sequence[str]] = ()  # columns, with "" where an example has fewer
     scores: np.ndarray | None = None  # on the file's own scale
 
     def as_search_set(self) -> SearchSet:
         """For scoring without judgements: each anchor must find its positives among all texts."""
-        documents = list(dict.fromkeys([*self.positives, *(self.negatives or [])]))
+        documents = list(dict.fromkeys([*self.positives, *filter(None, chain(*self.negatives))]))
         ids = {text: str(number) for number, text in enumerate(documents)}
         relevance: dict[str, dict[str, int]] = {}
         for anchor, positive in zip(self.anchors, self.positives, strict=True):
@@ -173,7 +180,12 @@ class RelatedTexts(NamedTuple):
 
 
 def named_columns(names: Sequence[str]) -> list[str]:
-    return columns_by_role(names, ("anchor", "positive"), "negative")
+    """The first texts' column, then the positives', then any negatives'."""
+    right, wrong = (
+        [x for x in names if y.fullmatch(plain_name(x))] for y in (_POSITIVE, _NEGATIVE)
+    )
+    first, right = columns_by_role(names, ["anchor"]), right or columns_by_role(names, ["positive"])
+    return first + right + wrong if first and right else []
 
 
 def looks_related(table: Table) -> bool:
@@ -185,10 +197,13 @@ def looks_related(table: Table) -> bool:
 
 
 def read_related(
-    table: Table, label_column: str = "", trained_on: Sequence[str] = ()
+    table: Table, label_column: str = "", trained_on: Sequence[str] = (), most: int | None = None
 ) -> tuple[RelatedTexts, list[str]]:
-    """With the columns that it read. --text_column may name two or three, and `label_column` the
-    scores. A BEIR folder gives the pairs of qrels/train.tsv or else its documents."""
+    """With the columns that it read. --text_column may name them, and `label_column` the scores.
+
+    A row gives its first `most` positives and negatives, or all. A BEIR folder gives the pairs of
+    qrels/train.tsv or else its documents.
+    """
     if is_search_folder(folder := table.path):
         if find_judgements(folder, ("train",)):
             return _judged_pairs(read_search_set(folder, table.config, table.flag, ("train",))), []
@@ -199,48 +214,58 @@ def read_related(
     is_stored = (
         not table.config.text_column and len(trained_on) > 1 and has_columns(table, trained_on)
     )
-    columns = table.find(trained_on, "text_column") if is_stored else _text_columns(table)
+    columns = table.find(trained_on, "text_column") if is_stored else _text_columns(table, most)
     if len(columns) == 1:
         return _from_documents(_table_documents(table, columns[0]), table.name), columns
-    return _from_columns(table, columns, label_column), columns
+    return _from_columns(table, columns, label_column, most), columns
 
 
-def _text_columns(table: Table) -> list[str]:
-    """One column of documents, or the two or three of pairs and triplets."""
-    names = table.names
+def _text_columns(table: Table, most: int | None) -> list[str]:
+    """One column of documents, or those of the first texts, their partners and any negatives."""
+    names, roles = table.names, ("anchor", "positive")
     if table.config.text_column:
-        columns = choose_corpus_columns(table)
-    elif not (columns := named_columns(names)):
-        body = find_name(names, NAMES["body"])
-        lengths = prose_lengths(table.head)
-        prose = [x for x, length in lengths.items() if length >= 12 and plain_name(x) != "id"]
-        if body and (find_name(names, ["title"]) or prose in ([], [body])):
-            return [body]
-        columns = prose
-        if columns:
-            log.info("%s: the texts are in %s.", table.name, ", ".join(map(repr, columns)))
-    if not 1 <= len(columns) <= 3:
+        return choose_corpus_columns(table)
+    if columns := columns_by_role(names, roles, "negative") if most else named_columns(names):
+        return columns
+    body, lengths = find_name(names, NAMES["body"]), prose_lengths(table.head)
+    prose = [x for x, length in lengths.items() if length >= 12 and plain_name(x) != "id"]
+    if body and (find_name(names, ["title"]) or prose in ([], [body])):
+        return [body]
+    if prose and "1" in lengths and "1" not in prose and not most:  # short queries, or labels?
+        distinct = {text_of(cell(row, "1")) for row in table.head}
+        if mean_words(table.head, "1") >= 1.5 or len(distinct) > 0.5 * len(table.head):
+            prose.insert(0, "1")
+    if not 1 <= len(prose) <= 3:
         raise UserError(
-            f"{table.name}: it is not clear which columns hold the texts. Set --text_column "
-            f"to one of documents, two of pairs or three of triplets, from: {', '.join(names)}."
+            f"{table.name}: it is not clear which columns hold the texts. Set --text_column to "
+            f"one of documents, two of pairs, or more with negatives, from: {', '.join(names)}."
         )
-    return columns
+    log.info("%s: the texts are in %s.", table.name, ", ".join(map(repr, prose)))
+    return prose
 
 
-def _from_columns(table: Table, columns: list[str], label_column: str) -> RelatedTexts:
-    values = [table.column(name) for name in columns]
-    listed = [i for i, row in enumerate(zip(*values, strict=True)) if any(map(_is_several, row))]
-    warn_of("Of a list of texts, only the first is used", [table.where(i) for i in listed])
-    texts = [[_first_text(value) for value in column] for column in values]
-    is_whole = [all(row) for row in zip(*texts, strict=True)]
-    kept = [index for index, whole in enumerate(is_whole) if whole]
+def _from_columns(
+    table: Table, columns: list[str], label_column: str, most: int | None
+) -> RelatedTexts:
+    """Each positive makes an example, and a row's negatives are dealt out among its examples."""
+    right = [columns[1], *(x for x in columns[2:] if _POSITIVE.fullmatch(plain_name(x)))]
+    roles = columns[:1], right, [x for x in columns[2:] if x not in right]
+    examples, kept, empty = list[list[str]](), list[int](), list[str]()
+    for index, row in enumerate(table.rows):
+        firsts, seconds, wrong = (_texts(row, names)[:most] for names in roles)
+        if not (firsts and seconds) or (most and roles[2] and not wrong):
+            empty.append(table.where(index))
+            continue
+        pairs = [[first, second] for first in firsts for second in seconds]
+        count = max(len(pairs), math.ceil(len(wrong) / _MOST_NEGATIVES))
+        examples += [pairs[i % len(pairs)] + wrong[i::count] for i in range(count)]
+        kept += [index] * count
     if not kept:
-        raise UserError(f"{table.name} has no row with all of {', '.join(columns)}. Add some.")
-    empty = [table.where(index) for index, whole in enumerate(is_whole) if not whole]
+        raise UserError(f"{table.name} has no row with both {' and '.join(columns[:2])}. Add some.")
     warn_of("Rows with an empty text are left out", empty)
-    anchors, positives, *negatives = ([column[index] for index in kept] for column in texts)
+    anchors, positives, *negatives = map(list, zip_longest(*examples, fillvalue=""))
     if negatives:
-        return RelatedTexts(anchors, positives, negatives[0])
+        return RelatedTexts(anchors, positives, negatives)
     others = [x for x in table.names if x not in columns]
     others = [x for x in others if any(text_of(y).strip() for y in table.column(x))]
     if label_column:
@@ -261,13 +286,13 @@ def _from_columns(table: Table, columns: list[str], label_column: str) -> Relate
     return RelatedTexts(anchors, positives, scores=scores)
 
 
-def _is_several(value: object) -> bool:
-    return isinstance(value, list) and len(value) > 1
-
-
-def _first_text(value: object) -> str:
-    text = text_of(value[:1] if isinstance(value, list) else value)
-    return text if clean(text)[0] else ""
+def _texts(row: Row, columns: list[str]) -> list[str]:
+    """A cell holds a text, or a list of them."""
+    texts: list[str] = []
+    for value in (cell(row, name) for name in columns):
+        is_list = isinstance(items := nested(value), list) and all(type(x) is str for x in items)
+        texts += map(text_of, as_list(items if is_list else value))
+    return [text for text in texts if clean(text)[0]]
 
 
 def _score(table: Table, index: int, column: str) -> float:

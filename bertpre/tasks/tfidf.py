@@ -1,7 +1,7 @@
 """Linear models on TF-IDF or on word vectors: the baseline, and the members of a teacher."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,12 +13,20 @@ from bertpre.vocab import Tokenizer
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_TARGETS = 100_000, 40_000_000, 4_000_000
 _MOST_COEFFICIENTS = 30_000_000
 _FOLDS = 3
+_SCORES_AT_ONCE = 1 << 20
+MOST_SVM_LABELS = 100  # it fits one classifier for each
 
 Features = Callable[[Sequence[str]], list[Any]]  # each part is sparse [texts, features]
 TEXTS_WANTED = 400_000
 _MOST_PAIRS = 150_000_000  # of tokens in one text, which bounds time and memory
 _SIZE, _CONTEXT_POWER = 64, 0.75
 _TEXTS_AT_ONCE, _TOKENS_AT_ONCE = 16_384, 1024
+
+
+def in_blocks(rows: int, labels: int) -> Iterator[slice]:
+    """So that arrays of [rows, labels] stay small, however many labels there are."""
+    step = max(1, _SCORES_AT_ONCE // labels)
+    return (slice(start, start + step) for start in range(0, rows, step))
 
 
 class _WordsAndCharacters:
@@ -91,7 +99,8 @@ class Tfidf:
         fraction = min(_MOST_CHARACTERS / max(characters, 1), _MOST_TARGETS / (rows * width))
         count = min(_MOST_ROWS, rows, int(fraction * rows) + 1)
         self.rows = np.sort(np.random.default_rng(0).permutation(rows)[:count])
-        most = _MOST_COEFFICIENTS // (2 * len(columns) * labels)
+        dense = labels if width > 1 else min(labels, MOST_SVM_LABELS)  # naive Bayes is sparse
+        most = _MOST_COEFFICIENTS // (2 * len(columns) * dense)
         sample = [texts[i] for texts in columns for i in self.rows]
         own = _WordsAndCharacters()
         self._features = features or own
@@ -114,7 +123,8 @@ class Tfidf:
 
         def scores(columns: Columns) -> list[np.ndarray]:
             matrix = self._matrix_of(columns)
-            return [self._scores(model, matrix) for model in models]
+            blocks = list(in_blocks(matrix.shape[0], self._labels))
+            return [np.concatenate([self._scores(x, matrix[y]) for y in blocks]) for x in models]
 
         return scores
 
@@ -137,7 +147,7 @@ class Tfidf:
         if self._targets.shape[1] > 1:
             return found
         found = np.stack([-found, found], axis=1) if found.ndim == 1 else found
-        scores = np.full((len(found), self._labels), found.min() - 1)  # for a label it never saw
+        scores = np.full((len(found), self._labels), found.min() - 1, found.dtype)  # if unseen
         scores[:, model.classes_] = found
         return scores
 
@@ -145,15 +155,46 @@ class Tfidf:
         found = self._features([text for texts in columns for text in texts])
         return _joined(found, len(columns[0]))
 
-    def out_of_fold(self) -> np.ndarray:
-        """For each of `rows`, the scores of a model that was not trained on it."""
+    def out_of_fold(self, errors: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """For each of `rows`, the `errors(scores, rows)` of a model that was not trained on it."""
         folds = np.random.default_rng(0).permutation(len(self.rows)) % _FOLDS
-        scores = np.zeros((len(self.rows), self._labels), np.float32)
+        found = np.zeros(len(self.rows), np.float32)
         for fold in np.unique(folds):
-            scores[folds == fold] = self._scores(
-                self._fitted(folds != fold, self._estimator), self._matrix[folds == fold]
+            model, held = (
+                self._fitted(folds != fold, self._estimator),
+                np.flatnonzero(folds == fold),
             )
-        return scores
+            for some in (held[x] for x in in_blocks(len(held), self._labels)):
+                found[some] = errors(self._scores(model, self._matrix[some]), self.rows[some])
+        return found
+
+
+def naive_bayes(alpha: float = 0.1) -> Any:
+    """scikit-learn's ComplementNB, without its dense [texts, labels] and [labels, features]."""
+    from scipy import sparse
+    from sklearn.base import BaseEstimator
+
+    class SparseComplement(BaseEstimator):
+        def fit(self, features: Any, labels: np.ndarray) -> Self:
+            self.classes_, indexes = np.unique(labels, return_inverse=True)
+            one_hot = sparse.eye_array(len(self.classes_), dtype=np.float32, format="csr")[indexes]
+            counts = sparse.csr_array(features.T @ one_hot)  # [features, labels]
+            totals = counts.sum(axis=1, dtype=float) + alpha
+            # A weight is log(the other labels' size / their count of the feature), in 3 terms.
+            self.sizes_, self.totals_ = np.log(totals.sum() - counts.sum(axis=0)), np.log(totals)
+            own = counts.data / np.repeat(totals, np.diff(counts.indptr))
+            counts.data = -np.log1p(-own.clip(max=1 - 1e-9)).astype(np.float32)
+            self.own_ = counts
+            return self
+
+        def decision_function(self, features: Any) -> np.ndarray:
+            features = sparse.csr_array(features)
+            shared = (
+                np.outer(features.sum(axis=1), self.sizes_) - (features @ self.totals_)[:, None]
+            )
+            return ((features @ self.own_).toarray() + shared).astype(np.float32)
+
+    return SparseComplement()
 
 
 def weighted_by_information(estimator: Any) -> Any:

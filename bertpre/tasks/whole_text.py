@@ -7,7 +7,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -25,12 +25,21 @@ from bertpre.errors import UserError
 from bertpre.models.architecture import SEQUENCE_CLASSIFICATION, Architecture, Array, Tokens
 from bertpre.models.heads import CnnHead, Head, LinearHead
 from bertpre.pretrained import PretrainedModel
-from bertpre.read.columns import MISSING, Row, choose_label_columns, choose_text_columns
+from bertpre.read.columns import (
+    MISSING,
+    ClassName,
+    Row,
+    as_list,
+    choose_label_columns,
+    choose_text_columns,
+    label_cell,
+    nested,
+)
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import FEW_ROWS, Labelled, Predictor, Task, mistake
-from bertpre.tasks.tfidf import Features, Tfidf
+from bertpre.tasks.tfidf import Features, Tfidf, in_blocks
 
 if TYPE_CHECKING:
     from bertpre.models.tensorflow_ops import TensorFlowOps
@@ -76,7 +85,8 @@ YES_OR_NO = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.
 _CLASSES_SHOWN = 20
 _MOST_CLASSES_COMPARED = 200  # looking for typing mistakes compares each with each
 _SEPARATORS = re.compile(r"[,;|]")
-WRITTEN_LIST = re.compile(r"\[\s*(['\"].*['\"]|[\d., ]*)\s*\]")
+_HASH_MARK = re.compile(r"(?<=\w)#(?=\w)")  # doccano's separator, which `C#` and `#1` are not
+WRITTEN_LIST = re.compile(r"\[\s*(['\"].*['\"]|[\d.,\s]*)\s*\]", re.DOTALL)
 _LIST_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([\d.]+)")
 
 
@@ -129,9 +139,44 @@ class WholeTextTask(Task):
         )
 
     def _labelled(self, table: Table, text_columns: list[str], labels: list[str]) -> Labelled:
+        cells = zip(*(self.label_cells(table, name) for name in labels), strict=True)
+        if empty := [i for i, row in enumerate(cells) if not any(map(spelled, row))]:
+            if len(empty) == len(table.rows):
+                raise UserError(f"{table.name} has no labels in {labels[0]!r}. Label some rows.")
+            log.warning("%s: rows with no label are left out.", table.where_all(empty))
+            table = table.without(empty)
         targets = self.read_targets(table, labels)
         places = list(map(table.where, range(len(targets))))
         return Labelled(list(map(table.texts, text_columns)), targets, places)
+
+    def label_cells(self, table: Table, column: str) -> list[Any]:
+        """Classes that the file both numbers and names go by number, if the model's do."""
+        is_raw = self.spec.options.get("raw_labels")  # it was trained on the cells as stored
+        values = table.column(column) if is_raw else self.labels_in(table, column)
+        names = {x for value in values for x in as_list(value) if isinstance(x, ClassName)}
+        if not names or not self.takes_numbers(set() if is_raw else set(names)):
+            return values
+
+        def number(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(number, value))
+            return -1 if value is None and "-1" in self.labels else getattr(value, "number", value)
+
+        return list(map(number, values))
+
+    def takes_numbers(self, names: set[str]) -> bool:
+        """Of a file's classes, in place of these names."""
+        are_numbered = all(re.fullmatch(r"(LABEL_|-)?\d+", label) for label in self.labels)
+        return are_numbered and not names & set(self.labels)
+
+    @classmethod
+    def labels_in(cls, table: Table, column: str) -> list[Any]:
+        """A list of one label is that label, and an empty list is no label."""
+        values = [label_cell(row, column) for row in table.rows]
+        return [
+            next(iter(x), None) if isinstance(x := nested(value), list) and len(x) < 2 else value
+            for value in values
+        ]
 
     def column_settings(self) -> dict[str, str]:
         texts, labels = ",".join(self.spec.text_columns), ",".join(self.spec.label_columns)
@@ -184,13 +229,12 @@ class WholeTextTask(Task):
 
     def heldout_loss(self, predictions: np.ndarray, targets: np.ndarray) -> float | None:
         """Without class weights."""
-        return float(
-            np.mean(
-                type(self)(self.spec, self.loss_name).loss(
-                    predictions, self.training_targets(targets)
-                )
-            )
-        )
+        plain = type(self)(self.spec, self.loss_name)
+        losses = [
+            plain.loss(predictions[rows], self.training_targets(targets[rows]))
+            for rows in in_blocks(*predictions.shape)
+        ]
+        return float(np.concatenate(losses).mean())
 
     # Predicting and scoring
 
@@ -233,7 +277,7 @@ class WholeTextTask(Task):
         if not asks_baseline or len(train) < FEW_ROWS:
             return np.random.default_rng(0).permutation(len(train))[:_MOST_SEARCHED]
         tfidf = self.tfidf(train)
-        errors = self.errors(tfidf.out_of_fold(), train.targets[tfidf.rows])
+        errors = tfidf.out_of_fold(lambda scores, rows: self.errors(scores, train.targets[rows]))
         return tfidf.rows[np.argsort(-errors)[: min(_SUSPECTS, np.count_nonzero(errors > 0))]]
 
     @abc.abstractmethod
@@ -273,21 +317,26 @@ def best_weights(members: Sequence[np.ndarray], targets: np.ndarray, link: str) 
     """
     from scipy import optimize, special
 
-    stacked = np.stack(members, axis=-1, dtype=float)  # [examples, labels, members]
-    if link != "identity":  # as Platt (1999) does, so that no mistakes do not mean certainty
-        uniform = 0.5 if link == "sigmoid" else 1 / targets.shape[1]
-        targets = targets + (uniform - targets) * 2 / (len(targets) + 2)
+    # As Platt (1999) does, so that no mistakes do not mean certainty.
+    smoothing = 0 if link == "identity" else 2 / (len(targets) + 2)
+    uniform = 0.5 if link == "sigmoid" else 1 / targets.shape[1]
 
-    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = stacked @ weights
+    def of_block(weights: np.ndarray, rows: slice) -> np.ndarray:
+        """[1 + members] the loss, and its gradient."""
+        stacked = np.stack([x[rows] for x in members], -1, dtype=float)  # [rows, labels, members]
+        logits, true = stacked @ weights, targets[rows] + (uniform - targets[rows]) * smoothing
         if link == "softmax":
-            normalizer, means = special.logsumexp(logits, axis=1), special.softmax(logits, axis=1)
+            normalizer = special.logsumexp(logits, axis=1, keepdims=True)
+            means = np.exp(logits - normalizer)
         elif link == "sigmoid":
             normalizer, means = np.logaddexp(0, logits), special.expit(logits)
         else:
             normalizer, means = logits**2 / 2, logits
-        loss = normalizer.sum() - (targets * logits).sum()
-        return loss, np.tensordot(means - targets, stacked, 2)
+        return np.r_[normalizer.sum() - (true * logits).sum(), np.tensordot(means - true, stacked)]
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        sums = np.sum([of_block(weights, rows) for rows in in_blocks(*targets.shape)], axis=0)
+        return sums[0], sums[1:]
 
     start, bounds = np.full(len(members), 1 / len(members)), [(0, 20)] * len(members)
     return optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds).x
@@ -296,10 +345,21 @@ def best_weights(members: Sequence[np.ndarray], targets: np.ndarray, link: str) 
 # Labels, as people write them in a cell: a name, a number, or a list of names.
 
 
+def spelled(value: Any) -> str:
+    text = "" if value is None or value != value else str(value).strip()
+    return unicodedata.normalize("NFC", text)
+
+
 def as_name(value: Any) -> str:
     """1, 1.0 and " 1" are one label."""
-    text = "" if value is None or value != value else str(value).strip()
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFC", text))
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", spelled(value))
+
+
+def as_classes(rows: list[list[str]]) -> list[list[str]]:
+    """From each row's spellings. Among codes such as 401.9, 250.0 is not 250.00."""
+    merged = [list(map(as_name, names)) for names in rows]
+    are_codes = any(re.fullmatch(r"\d+\.\d+", name) for names in merged for name in names)
+    return rows if are_codes else merged
 
 
 def as_number(name: str) -> float | None:
@@ -312,13 +372,14 @@ def as_number(name: str) -> float | None:
         return None
 
 
-def names_in(value: Any) -> list[str]:
-    """The labels in a list, or in a cell such as `a,b` or `['a', 'b']`."""
-    if not isinstance(value, list) and WRITTEN_LIST.fullmatch(as_name(value)):
-        value = ["".join(parts) for parts in _LIST_ITEM.findall(as_name(value))]
+def names_in(value: Any, known: Container[str] = ()) -> list[str]:
+    """The labels in a list, or in a cell such as `a,b`, `a#b` or `['a', 'b']`."""
+    if not isinstance(value, list) and WRITTEN_LIST.fullmatch(spelled(value)):
+        value = ["".join(parts) for parts in _LIST_ITEM.findall(spelled(value))]
     elif not isinstance(value, list):
-        value = [part.strip(" '\"") for part in _SEPARATORS.split(as_name(value).strip("[]"))]
-    return [name for name in map(as_name, value) if name]
+        parts = [part.strip(" '\"") for part in _SEPARATORS.split(spelled(value).strip("[]"))]
+        value = [y for x in parts for y in ([x] if x in known else _HASH_MARK.split(x))]
+    return [name for name in map(spelled, value) if name]
 
 
 def in_order(names: set[str]) -> list[str]:
@@ -326,7 +387,7 @@ def in_order(names: set[str]) -> list[str]:
 
 
 def distinct_names(table: Table, column: str) -> set[str]:
-    return {as_name(value) for value in table.column(column)} - {""}
+    return {as_name(value) for value in WholeTextTask.labels_in(table, column)} - {""}
 
 
 def announce_classes(table: Table, rows: list[list[str]]) -> None:

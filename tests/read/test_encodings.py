@@ -143,3 +143,9 @@ def test_a_file_that_changes_encoding_is_refused_with_the_line(tmp_path):
 def test_text_that_was_garbled_earlier_gets_a_warning(tmp_path):
     facts = written(tmp_path, (FRENCH * 3).encode().decode("latin-1").encode())[1]
     assert any("garbled" in warning for warning in facts["warnings"])
+
+
+def test_latin_9_is_not_taken_for_windows_1252(tmp_path):
+    text = (FRENCH.replace("’", "'") * 5) + "Un œuf coûte 2 €.\n"
+    with pytest.raises(UserError, match="--encoding"):
+        written(tmp_path, text.encode("iso8859-15"))
