@@ -207,8 +207,7 @@ def read_columnar(source: Source) -> NumberedRows:
                 stream.seek(8 if stream.read(6) == b"ARROW1" else 0)  # Feather wraps a stream
                 batches = ipc.open_stream(stream)
                 schema, rows = batches.schema, 0
-            stated = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            named = _class_namer(stated.get("info", {}).get("features"))
+            named = _class_namer(_features(schema))
             for batch in batches:
                 yield from enumerate(map(named, _python_rows(batch)), number + 1)
                 number += batch.num_rows
@@ -217,6 +216,11 @@ def read_columnar(source: Source) -> NumberedRows:
             raise UserError(
                 f"{source.name} is not whole {kind} ({error}). Copy it again."
             ) from None
+
+
+def _features(schema: Any) -> Any:
+    stated = json.loads((getattr(schema, "metadata", None) or {}).get(b"huggingface", "{}"))
+    return stated.get("info", {}).get("features")
 
 
 def _class_namer(feature: Any) -> Callable[[Any], Any]:
@@ -259,7 +263,8 @@ def items_of(data: Any, name: str) -> Iterator[Any]:
         return data.iter_rows(named=True)
     if _is_a(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
         starts = range(0, len(data), _ROWS_AT_ONCE)
-        return (x for start in starts for x in data.slice(start, _ROWS_AT_ONCE).to_pylist())
+        rows = (x for start in starts for x in data.slice(start, _ROWS_AT_ONCE).to_pylist())
+        return map(_class_namer(_features(getattr(data, "schema", None))), rows)
     if _is_a(data, "datasets", "Dataset", "IterableDataset"):
         return map(_class_namer(data.features and data.features.to_dict()), data.with_format(None))
     fix = f"Give {_KINDS}."

@@ -13,6 +13,7 @@ from scipy import sparse
 from bertpre.config import ReadingConfig, TaskConfig
 from bertpre.errors import UserError
 from bertpre.read.columns import nested
+from bertpre.read.records import items_of
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.tasks import guess_task, make_task, task_class
@@ -108,6 +109,7 @@ def test_a_saved_dataset_is_a_table_and_a_corpus(tmp_path, caplog):
     (tmp_path / "state.json").write_text("{}")
     assert learned(opened(tmp_path)) == ("classification", ["late", "full", "late"])
     assert "row 3: rows with no label are left out" in caplog.text
+    assert [x["label"] for x in items_of(rows, "data")] == ["late", "full", None, "late"]
     assert read(tmp_path)[0] == [[text] for text in TEXTS]
 
 
