@@ -304,6 +304,11 @@ def _ask_about_other_texts(table: "Table", columns: list[str], labels: list[str]
         fewest = 2 if name.isdecimal() else 3  # without a header, nothing marks a short query
         is_beside = name.rpartition(".")[0] == columns[0].rpartition(".")[0]
         if is_beside and name not in columns + labels and mean_words(table.head, name) >= fewest:
+            is_half_of_a_pair = find_name([name], NAMES["anchor"] + NAMES["positive"])
+            # A new model learns from what it is given, but a trained one may need the pair.
+            if table.flag == "train_file" and _key(columns[0]) == "text" and not is_half_of_a_pair:
+                log.info("The column %r is not read. --text_column can add it.", name)
+                continue
             pair = [x for x in table.names if x in (name, columns[0])]
             raise UserError(
                 f"{table.name}: the columns {pair[0]!r} and {pair[1]!r} both hold text. Say what "

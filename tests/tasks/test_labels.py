@@ -214,3 +214,12 @@ def test_lines_of_a_page_are_joined_across_blank_lines_and_inside_words(tmp_path
     lines = [x for text in english for x in textwrap.wrap(text, 40)]
     (tmp_path / "a.txt").write_text("\n\n".join(lines))
     assert read(tmp_path / "a.txt")[0] == [english]
+
+
+def test_training_reads_a_column_named_text_beside_a_headline(tmp_path, caplog):
+    rows = "".join(f"a headline of the day,{text},{'ab'[i % 2]}\n" for i, text in enumerate(TEXTS))
+    (path := tmp_path / "t.csv").write_text(f"headline,text,label\n{rows}")
+    with caplog.at_level(logging.INFO, "bertpre"):
+        spec, _ = task_class("classification").from_table(opened(path), "c", TaskConfig(), None)
+    assert spec.text_columns == ["text"]
+    assert "'headline' is not read" in caplog.text
