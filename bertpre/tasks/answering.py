@@ -42,31 +42,52 @@ from bertpre.read.text import clean, is_by_character, search_terms, split_senten
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import Labelled, Predictor, Task, mistake, objects
-from bertpre.vocab.offsets import Located, Trims, learn_trims, span_of, word_starts
+from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims, span_of, word_starts
 
 _MOST_QUESTION_TOKENS, _MOST_OVERLAP, _QUESTIONS_AT_ONCE = 64, 128, 2048
+_LOWEST_ANSWER_LIMIT = 30  # tokens, which is BERT's limit for SQuAD
 _USAGE = """\
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained("{folder}")
 model = AutoModelForQuestionAnswering.from_pretrained("{folder}")
-inputs = tokenizer("Your question", "Its context", truncation="only_second", return_tensors="pt")
+# The context must fit the model. `bertpre predict` reads a longer one in windows.
+inputs = tokenizer("Your question", "Its context", return_tensors="pt")
 found = model(**inputs)
 first, last = found.start_logits.argmax(), found.end_logits.argmax()
 tokenizer.decode(inputs["input_ids"][0, first : last + 1])"""
 
 
-_ONNX_USAGE = """\
+_ONNX_USAGE = f"""\
+def answer(question, context):
+    encoding = tokenizer.encode(question, context)
+    asked, positions = ([i for i, x in enumerate(encoding.sequence_ids) if x == n] for n in (0, 1))
+    special = [i for i, x in enumerate(encoding.sequence_ids[:-1]) if x is None]
+    room = LENGTH - len(special) - 1
+    before = sorted(special + asked[: min({_MOST_QUESTION_TOKENS}, room // 2)])
+    size = LENGTH - len(before) - 1
+    overlap = max(min({_MOST_OVERLAP}, size * 3 // 8), min(options["least_overlap"], size * 3 // 4))
+    places = places_of(context, encoding, positions)
+    is_first = word_starts(places, words_of(context, UNSPACED + HANGUL))
+    best, null = (-np.inf, 0, 0, 0), (np.inf, 1)  # each begins with its start + end logit
+    for first, logits in windows(encoding, positions, before, size, overlap):
+        logits = np.delete(logits, range(1, len(before)), axis=0).astype(float)  # the question
+        total, at = np.logaddexp.reduce(logits).sum(), first + np.arange(len(logits) - 1)
+        null = min(null, (logits[0].sum(), np.exp(logits[0].sum() - total)))
+        legal = is_first[at, None] & is_first[at + 1] & (places[at, 0] < places[at, 1])
+        legal = np.tril(np.triu(legal), options["max_answer_tokens"] - 1)  # [start, end]
+        sums = np.where(legal, logits[1:, :1] + logits[1:, 1], -np.inf)
+        if sums.max(initial=-np.inf) > best[0]:
+            a, b = np.unravel_index(sums.argmax(), sums.shape)
+            span = trimmed(context, places[at[a] : at[b] + 1])
+            best = (sums[a, b], np.exp(sums[a, b] - total), *span)
+    declines = best[0] == -np.inf or (options["may_decline"] and null[0] > best[0])
+    _, score, start, end = (*null, 0, 0) if declines else best
+    return dict(prediction=context[start:end], start=start, end=end, score=float(score))
+
+
 def predict(pairs):
-    # The best slice of each context, as far as the tokenizer keeps it.
-    encodings, answers = tokenizer.encode_batch(pairs), []
-    for (_, context), encoding, logits in zip(pairs, encodings, run(encodings)):
-        inside = np.array([x == 1 for x in encoding.sequence_ids])
-        is_slice = np.triu(inside[:, None] & inside)  # [start, end]
-        scores = np.where(is_slice, logits[:, :1] + logits[:, 1], -np.inf)
-        first, last = np.unravel_index(scores.argmax(), scores.shape)
-        answers.append(context[encoding.offsets[first][0] : encoding.offsets[last][1]].strip())
-    return answers"""
+    return [answer(question, context) for question, context in pairs]"""
 
 
 class Answer(NamedTuple):
@@ -131,20 +152,65 @@ class QuestionAnswering(Task):
     def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
         super().fit(train, heldout, encoding)
         contexts, _ = encoding.locate(train.texts[1])
-        trims = learn_trims(zip(contexts, (x.answers for x in train.targets), strict=True))
-        may_decline = not all(x.answers for x in train.targets)
-        self.spec.options.update(trims=trims._asdict(), may_decline=may_decline)
+        examples = list(zip(contexts, (x.answers for x in train.targets), strict=True))
+        lengths = [len(x.covering(a, b)) for x, own in examples for a, b, _ in own] or [0]
+        self.spec.options.update(
+            trims=learn_trims(examples, encoding.tokenizer.special.unk)._asdict(),
+            may_decline=not all(x.answers for x in train.targets),
+            # New answers may be somewhat longer than any in training.
+            max_answer_tokens=max(_LOWEST_ANSWER_LIMIT, max(lengths) * 3 // 2),
+        )
+        # An answer that is no longer than the overlap lies whole in some window.
+        usual = int(np.quantile(lengths, 0.99, method="higher"))
+        self.spec.options.setdefault("least_overlap", usual)
+
+    def _windowed(
+        self, texts: Columns, encoding: Encoding
+    ) -> tuple[Sequences, list[Located], list[list[range]]]:
+        """A sequence for each window; and for each question, its context and that one's windows."""
+        questions, (contexts, context_ids) = encoding.encode(texts[0]), encoding.locate(texts[1])
+        most = min(_MOST_QUESTION_TOKENS, encoding.room(2) // 2)
+        if longer := np.count_nonzero(questions.lengths > most):
+            encoding.warn_once("%s questions are cut to %d tokens.", f"{longer:,}", most)
+        kept = np.minimum(questions.lengths, most)
+        sizes = encoding.room(2) - kept
+        least = np.minimum(self.spec.options.get("least_overlap", 0), sizes * 3 // 4)
+        overlaps = np.maximum(least, np.minimum(_MOST_OVERLAP, sizes * 3 // 8))
+        windows = cut_windows(context_ids.lengths, sizes, overlaps)
+        firsts = sliced(questions, windows.owners, 0, kept[windows.owners])
+        spans = [[range(windows.starts[i], windows.ends[i]) for i in x] for x in windows.by_text()]
+        return Sequences(encoding.tokenizer, firsts, windows.of(context_ids)), contexts, spans
+
+    def _positions(
+        self, data: Labelled, encoding: Encoding, kind: str
+    ) -> tuple[Sequences, list[list[tuple[int, int]]]]:
+        """For each window, those of the answers that it holds. Names the answers out of reach."""
+        sequences, contexts, windows = self._windowed(data.texts, encoding)
+        limit = self.spec.options.get("max_answer_tokens", encoding.length)
+        shifts, found, uncovered, too_long = iter(sequences.first_lengths), [], [], []
+        for question, context, own in zip(data.targets, contexts, windows, strict=True):
+            for window, shift in zip(own, shifts, strict=False):
+                held = {answer_positions(context, x, window, shift) for x in question.answers}
+                found.append(sorted(held - {(0, 0)}))
+            lengths = [b - a + 1 for held in found[-len(own) :] for a, b in held]
+            if question.answers and not lengths:
+                uncovered.append(question.where)
+            elif min(lengths, default=0) > limit:
+                too_long.append(question.where)
+        for places, cause in [
+            (uncovered, f"fit no window of {encoding.length} tokens. Raise --max_seq_length"),
+            (too_long, f"are past the model's limit of {limit} tokens. Train on such answers"),
+        ]:
+            if places:
+                encoding.warn_once(f"Some {kind} answers {cause}. See %s.", some_of(places))
+        return sequences, found
 
     def examples(self, data: Labelled, encoding: Encoding) -> Examples:
-        """Each window is an example. One that lacks the answer points at `[CLS]`."""
-        sequences, contexts, windows = _windowed(data.texts, encoding)
-        positions = iter(sequences.first_lengths)
-        targets = [
-            answer_positions(context, next(iter(question.answers), None), window, next(positions))
-            for question, context, own in zip(data.targets, contexts, windows, strict=True)
-            for window in own
-        ]
-        return Examples(sequences, np.array(targets, np.int32))
+        """Each window is an example. One that lacks every answer points at `[CLS]`."""
+        sequences, positions = self._positions(data, encoding, "training")
+        most = max(1, *map(len, positions))
+        targets = [[*(x or [(0, 0)]), *[(-1, -1)] * most][:most] for x in positions]
+        return Examples(sequences, np.array(targets, np.int32))  # [windows, answers, 2]
 
     def outputs(self, ops: Any, model: Architecture, batch: TaskBatch, texts: int) -> Array:
         import tensorflow as tf
@@ -153,25 +219,30 @@ class QuestionAnswering(Task):
         return tf.where(batch.sequence_ids[:, 0, :, None] > 0, logits, -1e4)
 
     def loss(self, logits: Any, targets: Any) -> Any:
+        """Any of a question's answers is right, so their probabilities are added."""
         import tensorflow as tf
 
         log_probabilities = tf.nn.log_softmax(tf.transpose(logits, [0, 2, 1]))  # [batch, 2, length]
-        true = tf.one_hot(targets, tf.shape(logits)[1])
-        return -tf.reduce_sum(true * log_probabilities, axis=(1, 2)) / 2
+        true = tf.one_hot(targets, tf.shape(logits)[1])  # [batch, answers, 2, length]
+        each = tf.reduce_sum(true * log_probabilities[:, None], axis=(2, 3))  # [batch, answers]
+        return -tf.reduce_logsumexp(tf.where(targets[:, :, 0] >= 0, each, -1e9), axis=1) / 2
+
+    def predict_labelled(self, runner: Runner, data: Labelled) -> np.ndarray:
+        self._positions(data, runner.encoding, "scored")
+        return self.predict(runner, data.texts)
 
     def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
         options, found = self.spec.options, []
         trims = Trims(**options["trims"]) if "trims" in options else None
         threshold = 0.0 if options.get("may_decline") else None
+        limit = options.get("max_answer_tokens", runner.encoding.length)  # none, if it is published
         for start in range(0, len(texts[0]), _QUESTIONS_AT_ONCE):
             part = [column[start : start + _QUESTIONS_AT_ONCE] for column in texts]
-            sequences, contexts, windows = _windowed(part, runner.encoding)
+            sequences, contexts, windows = self._windowed(part, runner.encoding)
             outputs = zip(sequences.first_lengths, runner.by_token(sequences), strict=True)
             for context, own in zip(contexts, windows, strict=True):
                 logits = [WindowLogits(window, *next(outputs)) for window in own]
-                found.append(
-                    best_answer(context, logits, no_answer_threshold=threshold, trims=trims)
-                )
+                found.append(best_answer(context, logits, limit, threshold, trims))
         return objects(found)
 
     def decode(self, predictions: np.ndarray) -> list[Row]:
@@ -194,7 +265,7 @@ class QuestionAnswering(Task):
         return _USAGE.format(folder=folder)
 
     def onnx_usage(self) -> str:
-        return _ONNX_USAGE
+        return ONNX_HELPERS + _ONNX_USAGE
 
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
         return np.array(
@@ -214,25 +285,6 @@ class QuestionAnswering(Task):
             )
             for i in sorted(wrong, key=lambda i: -predictions[i].score)[:most]
         ]  # fmt: skip
-
-
-def _windowed(
-    texts: Columns, encoding: Encoding
-) -> tuple[Sequences, list[Located], list[list[range]]]:
-    """A sequence for each window; and for each question, its context and the windows over that."""
-    questions, (contexts, context_ids) = encoding.encode(texts[0]), encoding.locate(texts[1])
-    room = encoding.room(2)
-    most = min(_MOST_QUESTION_TOKENS, room // 2)
-    if longer := np.count_nonzero(questions.lengths > most):
-        encoding.warn_once("%s questions are cut to %d tokens.", f"{longer:,}", most)
-    kept = np.minimum(questions.lengths, most)
-    overlaps = np.minimum(_MOST_OVERLAP, (room - kept) * 3 // 8)
-    windows = cut_windows(context_ids.lengths, room - kept, overlaps)
-    firsts = sliced(questions, windows.owners, 0, kept[windows.owners])
-    by_question = [
-        [range(windows.starts[i], windows.ends[i]) for i in own] for own in windows.by_text()
-    ]
-    return Sequences(encoding.tokenizer, firsts, windows.of(context_ids)), contexts, by_question
 
 
 class WindowLogits(NamedTuple):
@@ -262,7 +314,7 @@ def answer_positions(
 def best_answer(
     context: Located,
     windows: Sequence[WindowLogits],
-    max_answer_tokens: int = 30,
+    max_answer_tokens: int = _LOWEST_ANSWER_LIMIT,
     no_answer_threshold: float | None = None,
     trims: Trims | None = None,
 ) -> FoundAnswer:

@@ -18,6 +18,7 @@ from bertpre.read.columns import (
     find_name,
     nested,
     single_labels,
+    text_of,
     whole_number,
 )
 from bertpre.read.delimited import word_cells, word_delimiter
@@ -37,6 +38,8 @@ _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "de
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _COMMENT = re.compile(r"#+ +[^\t ]")
 _LINES_ABOVE_A_HEADER = 10
+# Where Label Studio's flat exports and doccano say who finished a row.
+_ANNOTATORS = ("annotator", "annotation_id", "annotation_approver")
 
 
 class Span(NamedTuple):
@@ -204,7 +207,9 @@ def _ends_sentence(cells: list[str]) -> bool:
     return not cells or cells[0].upper().startswith("-DOCSTART-")
 
 
-def _find_layout(source: Source, label_column: str = "") -> _WordLines | None:
+def _find_layout(
+    source: Source, label_column: str = "", last_of: set[str] | None = None
+) -> _WordLines | None:
     """Guesses from the first lines. None if they are not in columns."""
     sample = [x for x in source.head[:500] if not x.upper().startswith(("#", "-DOCSTART-"))]
     delimiter = word_delimiter(source, sample)
@@ -244,7 +249,7 @@ def _find_layout(source: Source, label_column: str = "") -> _WordLines | None:
     entity_columns = [index for index, column in enumerate(columns) if are_entity_tags(column)]
     tag = chosen(label_column, "label_column") if label_column else place(*NAMES["tags"])
     if tag is None:
-        tag = _outermost(columns, entity_columns) if entity_columns else width - 1
+        tag = _entity_column(columns, entity_columns, last_of) if entity_columns else width - 1
     given = source.config.text_column
     word = chosen(given, "text_column") if given else place(*NAMES["words"], "text")
     if word is None:
@@ -261,10 +266,16 @@ def _find_layout(source: Source, label_column: str = "") -> _WordLines | None:
     return _WordLines(delimiter, names, header_line, word, tag, sentence, is_certain)
 
 
-def _outermost(columns: Sequence[Sequence[str]], entity_columns: list[int]) -> int:
+def _entity_column(
+    columns: Sequence[Sequence[str]], entity_columns: list[int], last_of: set[str] | None
+) -> int:
     """The last column of entities, as in CoNLL-2003, unless they nest in an earlier one's."""
     types = {i: {(parse_tag(x) or ("", ""))[1] for x in columns[i]} - {""} for i in entity_columns}
-    return next(i for i in entity_columns if types[i] & types[entity_columns[-1]])
+    last = entity_columns[-1]
+    if last_of:  # in this file, the column of those types may have nothing but O
+        empty = [i for i, column in enumerate(columns) if set(column) == {"O"}]
+        return last if types[last] <= last_of else max([last, *empty])
+    return next(i for i in entity_columns if types[i] & types[last])
 
 
 def _read_word_lines(source: Source, layout: _WordLines) -> list[_Sentence]:
@@ -349,15 +360,19 @@ def looks_tagged(table: Table, label_column: str) -> bool:
 
 
 def read_tagged(
-    table: Table, label_column: str = "", trained_on: tuple[Sequence[str], str] = ((), "")
+    table: Table,
+    label_column: str = "",
+    trained_on: tuple[Sequence[str], str] = ((), ""),
+    last_of: set[str] | None = None,
 ) -> TaggedFile:
     """`label_column` is the name or the number of the tags' column, where there are several.
 
     `trained_on` are the training file's columns and its tags' column, for a file that has the same.
+    `last_of` are the types of a model that reads the last column of entities, nested or not.
     """
     if table.source and (layout := _word_lines(table, label_column)):
-        if not label_column and layout.names == tuple(trained_on[0]):
-            layout = _find_layout(table.source, trained_on[1]) or layout
+        if not label_column and (last_of or layout.names == tuple(trained_on[0])):
+            layout = _find_layout(table.source, trained_on[1], last_of) or layout
         sentences = _read_word_lines(table.source.rewind(), layout)
         columns, tag_column = layout.names, layout.names[layout.tag]
     elif table.format == "text":
@@ -437,17 +452,43 @@ def _text_and_spans(row: Row, config: ReadingConfig, label_column: str) -> tuple
     text = field(row, *text_names)
     if isinstance(text, list) and len(text) == 2 and isinstance(text[1], dict):
         text, row = text  # spaCy: [text, {"entities": …}]
-    if isinstance(text, dict):  # Label Studio: {"data": {"text": …}}
-        text = field(text, *text_names)
+    if isinstance(data := text or row.get("data"), dict):  # Label Studio: {"data": {"text": …}}
+        text = field(data, *(x.removeprefix("data.") for x in text_names))
+    if (finished := _finished_annotations(row, label_column)) is not None:
+        return text, finished[0] if finished else None
     values = [
         nested(field(row, name)) for name in ([label_column] if label_column else NAMES["spans"])
     ]
     lists = [list(value) for value in values if isinstance(value, list | tuple)]
     lists.sort(key=lambda spans: bool(spans) and isinstance(spans[0], str))  # classes go last
-    spans = next(filter(None, lists), [] if lists else None)
-    if spans and isinstance(results := field(spans[0], "result"), list):
-        spans = [field(x, "value") for x in results if field(x, "type") in ("labels", None)]
-    return text, spans
+    return text, next(filter(None, lists), [] if lists else None)
+
+
+def _finished_annotations(row: Row, label_column: str) -> list[list[Any]] | None:
+    """Each annotator's spans, the ground truth first. None if this is no task of Label Studio's."""
+    given = nested(field(row, label_column or "annotations", "completions"))
+    if not isinstance(given, list) or not all(isinstance(field(x, "result"), list) for x in given):
+        return None
+    if not given and not isinstance(row.get("data"), dict):
+        return None
+    finished = [x for x in given if not (x.get("was_cancelled") or x.get("skipped"))]
+    return [
+        [field(x, "value") for x in annotation["result"] if field(x, "type") in ("labels", None)]
+        for annotation in sorted(finished, key=lambda x: not x.get("ground_truth"))
+    ]
+
+
+def _are_finished(rows: list[Row], spans: list[list | None]) -> list[bool]:
+    """[rows] Whether someone annotated each, so that having no spans means having no entities."""
+    if any(row.get("answer") in ("accept", "reject", "ignore") for row in rows):  # Prodigy
+        return [row.get("answer") == "accept" for row in rows]
+    signed = [any(text_of(row.get(name)).strip() for name in _ANNOTATORS) for row in rows]
+    if any(signed):
+        return [bool(own) or is_signed for own, is_signed in zip(spans, signed, strict=True)]
+    last = len(rows)
+    if "Comments" in rows[0]:  # doccano states nothing, but its annotators work from the top down
+        last = max(index for index, own in enumerate(spans) if own)
+    return [own is not None and index <= last for index, own in enumerate(spans)]
 
 
 def _span_fields(span: Any) -> tuple[int | None, int | None, Any]:
@@ -476,7 +517,8 @@ def _read_span(given: Any, text: str, where: str) -> Span:
             f"characters. {fix}"
         )
     stated = field(given, "text")
-    if isinstance(stated, str) and stated.split() != text[start:end].split():
+    words = (re.sub(r"\\[nr]", " ", str(x)).split() for x in (stated, text[start:end]))
+    if isinstance(stated, str) and next(words) != next(words):  # Label Studio escapes line breaks
         raise UserError(
             f"{where}: the span {start}-{end} is {text[start:end][:60]!r}, "
             f"not {stated[:60]!r}. {fix}"
@@ -485,20 +527,22 @@ def _read_span(given: Any, text: str, where: str) -> Span:
 
 
 def _read_spans(table: Table, label_column: str) -> TaggedFile:
-    texts, overlapping, unlabelled, rejected = [], [], [], []
-    for index, row in enumerate(table.rows):
-        where = table.where(index)
-        text, given = _text_and_spans(row, table.config, label_column)
+    texts, overlapping, unfinished, disputed = [], [], [], []
+    read = [_text_and_spans(row, table.config, label_column) for row in table.rows]
+    are_finished = _are_finished(table.rows, [given for _, given in read])
+    for index, (row, (text, given)) in enumerate(zip(table.rows, read, strict=True)):
+        where, annotations = table.where(index), _finished_annotations(row, label_column)
+        if given is None and annotations is None:
+            name = find_name(row, [label_column] if label_column else NAMES["spans"])
+            if name and text_of(row[name]).strip():
+                raise UserError(f"{where}: {name} is not a list of spans. Make it one.")
+        if not are_finished[index]:
+            unfinished.append(where)
+            continue
         if not isinstance(text, str):
             raise UserError(f"{where} has no text. Give it one, or set --text_column.")
-        if row.get("answer") in ("reject", "ignore"):  # Prodigy
-            rejected.append(where)
-            continue
-        if given is None:
-            name = find_name(row, [label_column] if label_column else NAMES["spans"])
-            if name and str(row[name] or "").strip():
-                raise UserError(f"{where}: {name} is not a list of spans. Make it one.")
-            unlabelled.append(where)
+        if len({frozenset(str(_span_fields(x)) for x in own) for own in annotations or []}) > 1:
+            disputed.append(where)
         spans: list[Span] = []
         found = {_read_span(span, text, where) for span in given or []}
         for span in sorted(found, key=lambda x: (x.start, -x.end, x.type)):
@@ -508,8 +552,9 @@ def _read_spans(table: Table, label_column: str) -> TaggedFile:
                 spans.append(span)
         texts.append(TaggedText(text, spans, None, where))
     warn_of("A word takes one tag, so spans that overlap an earlier one are left out", overlapping)
-    warn_of("Rows with no list of spans are read as having no entities", unlabelled)
-    warn_of("Rows that were rejected or ignored in annotation are left out", rejected)
+    warn_of("Annotators disagree, so the ground truth is read, or else the first", disputed)
+    what = f"Rows that were skipped, rejected or never annotated are left out ({len(unfinished):,})"
+    warn_of(what, unfinished)
     if not texts:
         raise UserError(f"{table.name} has only rejected rows. Export the accepted ones.")
     return TaggedFile(texts, is_plain=False)

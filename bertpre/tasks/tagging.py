@@ -55,7 +55,7 @@ from bertpre.tasks.tagged_files import (
 )
 from bertpre.tasks.whole_text import warn_of_odd_labels
 from bertpre.vocab import Encoded
-from bertpre.vocab.offsets import Located, Trims, learn_trims, span_of, word_starts
+from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims, span_of, word_starts
 
 _SAMPLES = 8
 _USAGE = """\
@@ -66,13 +66,58 @@ model("Your text")"""
 
 
 _ONNX_USAGE = """\
+def best_tags(scores):
+    # [words] from [words, labels]: the likeliest tags in which I-X follows only B-X or I-X
+    opens = np.array([x[:2] != "I-" or f"B{x[1:]}" not in labels for x in labels])
+    legal = opens | np.array([[a[2:] == b[2:] for b in labels] for a in labels])  # [from, to]
+    best, steps = np.where(opens, scores[0], -np.inf), []
+    for row in scores[1:]:
+        totals = np.where(legal, best[:, None], -np.inf)
+        best = totals.max(axis=0) + row
+        steps.append(totals.argmax(axis=0))
+    path = [best.argmax()]
+    for step in reversed(steps):
+        path.append(step[path[-1]])
+    return path[::-1]
+
+
+def entities(text):
+    is_plain = not all(x == "O" or x[:2] in ("B-", "I-") for x in labels)  # a tag for each word
+    words = words_of(text, UNSPACED if options["by_word"] or is_plain else UNSPACED + HANGUL)
+    read, origins = text, np.arange(len(text) + 1)
+    if options["by_word"]:  # training had a space between all words
+        read = " ".join(text[a:b] for a, b in words)
+        origins = np.array([i for a, b in words for i in range(a, b + 1)])
+    encoding = tokenizer.encode(read)
+    if not (positions := range(1, len(encoding) - 1)):
+        return []
+    places = origins[places_of(read, encoding, positions)]
+    logits, end = np.zeros((len(places), len(labels))), 0
+    for first, found in windows(encoding, positions, [0], LENGTH - 2, (LENGTH - 2) // 4):
+        middle, end = (end + first) // 2, first + len(found) - 1  # windows share their overlap
+        logits[middle:end] = found[1 + middle - first :]
+    logits -= np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    is_first = word_starts(places, words)
+    inside = [labels.index(f"I{x[1:]}" if f"I-{x[2:]}" in labels else x) for x in labels]
+    logits = np.where(is_first[:-1, None], logits, logits[:, inside])  # B-X goes on as I-X
+    edges, runs = np.flatnonzero(is_first), []
+    for a, b, tag in zip(edges, edges[1:], best_tags(np.add.reduceat(logits, edges[:-1]))):
+        kind = labels[tag] if is_plain else labels[tag][2:]
+        if is_plain or labels[tag][0] != "I" or not runs or runs[-1][0] != kind:
+            runs.append((kind, a, []))
+        runs[-1][2].extend(np.exp(logits[a:b, tag]))
+    found = []
+    for kind, a, scores in runs:
+        own = places[a : a + len(scores)]
+        start, end = (int(own[0, 0]), int(own[-1, 1])) if is_plain else trimmed(text, own)
+        if kind and start < end:
+            place = {"start": start, "end": end, "score": float(np.mean(scores))}
+            found.append({"type": kind, "text": text[start:end], **place})
+    return found
+
+
 def predict(texts):
-    # Each token's start, end and tag, as far as the tokenizer keeps the text.
-    encodings = tokenizer.encode_batch(texts)
-    return [
-        [(*x.offsets[i], labels[tag]) for i, tag in enumerate(tags) if not x.special_tokens_mask[i]]
-        for x, tags in zip(encodings, run(encodings).argmax(axis=2))
-    ]"""
+    return [{"entities": entities(text)} for text in texts]"""
 _CRF_SETTINGS = {"c1": 0.05, "c2": 0.05, "max_iterations": 60, "feature.possible_transitions": True}
 
 
@@ -106,7 +151,11 @@ class Tagging(Task):
     def read(self, table: Table, label_column: str = "") -> Labelled:
         options, column = self.spec.options, label_column or "".join(self.spec.label_columns)
         trained_on = options.get("columns", ()), options.get("tag_column", "")
-        return _labelled(read_tagged(table, column, trained_on))
+        types = {x[2:] for x in self.labels} if options.pop("reads_last_column", False) else None
+        file = read_tagged(table, column, trained_on, types)
+        if types:  # the next file is read as this one was
+            options.update(columns=list(file.columns), tag_column=file.tag_column)
+        return _labelled(file)
 
     def as_inputs(self, table: Table) -> Table:
         """A file with a word on each line gives a row for each sentence."""
@@ -140,8 +189,8 @@ class Tagging(Task):
         spaced = [x.text.count(" ") + 1 >= len(x.words) for x in train.targets if x.words]
         self.spec.options["by_word"] = sum(spaced) > 0.9 * len(train)
         located, _, _ = self._located(list(train.targets), encoding)
-        trims = learn_trims(zip(located, (x.spans for x in train.targets), strict=True))
-        self.spec.options["trims"] = trims._asdict()
+        examples = zip(located, (x.spans for x in train.targets), strict=True)
+        self.spec.options["trims"] = learn_trims(examples, encoding.tokenizer.special.unk)._asdict()
 
     def _words(self, text: TaggedText) -> list[tuple[int, int]] | None:
         return text.words or (split_words(text.text) if self.spec.options.get("by_word") else None)
@@ -216,7 +265,7 @@ class Tagging(Task):
         return _USAGE.format(folder=folder)
 
     def onnx_usage(self) -> str:
-        return _ONNX_USAGE
+        return ONNX_HELPERS + _ONNX_USAGE
 
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
         """An entity is right only if its start, its end and its type all are, as in seqeval."""

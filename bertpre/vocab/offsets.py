@@ -6,12 +6,13 @@ import functools
 import itertools
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.read.text import CONTROL, clean, split_words
+from bertpre.read.text import CONTROL, UNSPACED, clean, split_words
 from bertpre.vocab import SPACE, SURROGATE, Tokenizer
 
 _TEXTS_AT_ONCE = 1024
@@ -216,11 +217,16 @@ def word_starts(tokens: Located, words: list[tuple[int, int]] | None = None) -> 
 class Trims(NamedTuple):
     """A span's first or last token may hold a Korean particle or a bracket too.
 
-    These are the characters to leave out, by the token's text. They fit in JSON.
+    These are the characters to leave out, by `token_key`. They fit in JSON.
     """
 
     first: dict[str, int]
     last: dict[str, int]
+
+
+def token_key(token: str) -> str:
+    """Exports are shared, so they hold a checksum in place of a piece of a training entity."""
+    return str(zlib.crc32(token.encode(errors="replace")))
 
 
 def _edge_tokens(tokens: Located, covering: range) -> tuple[str, str]:
@@ -234,21 +240,24 @@ def _particle_length(token: str) -> int:
     return len(match[0]) if match else 0
 
 
-def learn_trims(examples: Iterable[tuple[Located, Sequence[tuple]]]) -> Trims:
-    """The usual cut for each token, from training texts and their spans, each (start, end, …)."""
+def learn_trims(examples: Iterable[tuple[Located, Sequence[tuple]]], unknown: int = -1) -> Trims:
+    """The usual cut for each token, from training texts and their spans, each (start, end, …).
+
+    Nothing is learned from the `unknown` token, whose text is a word that the vocabulary lacks.
+    """
     firsts: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     lasts: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for tokens, spans in examples:
         for start, end, *_ in spans:
-            if covering := tokens.covering(start, end):
+            if (covering := tokens.covering(start, end)) and unknown not in tokens.ids[covering]:
                 first, last = _edge_tokens(tokens, covering)
                 firsts[first][max(0, start - int(tokens.starts[covering[0]]))] += 1
                 lasts[last][max(0, int(tokens.ends[covering[-1]]) - end)] += 1
     cuts_first = {token: cuts.most_common(1)[0][0] for token, cuts in firsts.items()}
     cuts_last = {token: cuts.most_common(1)[0][0] for token, cuts in lasts.items()}
     return Trims(
-        {token: cut for token, cut in cuts_first.items() if cut},
-        {token: cut for token, cut in cuts_last.items() if cut != _particle_length(token)},
+        {token_key(x): cut for x, cut in cuts_first.items() if cut},
+        {token_key(x): cut for x, cut in cuts_last.items() if cut != _particle_length(x)},
     )
 
 
@@ -257,9 +266,81 @@ def span_of(tokens: Located, covering: range, trims: Trims | None) -> tuple[int,
     start, end = int(tokens.starts[covering[0]]), int(tokens.ends[covering[-1]])
     if trims is not None:
         first, last = _edge_tokens(tokens, covering)
-        left, right = trims.first.get(first, 0), trims.last.get(last, _particle_length(last))
+        left = trims.first.get(token_key(first), 0)
+        right = trims.last.get(token_key(last), _particle_length(last))
         if left + right < end - start:
             start, end = start + left, end - right
     part = tokens.text[start:end]
     start = end - len(part.lstrip())
     return start, start + len(part.strip())
+
+
+# This module in short, for the README of an ONNX export, which runs without bertpre.
+ONNX_HELPERS = rf'''import re
+import unicodedata
+import zlib
+from types import SimpleNamespace
+
+with open("bertpre.json", encoding="utf-8") as file:
+    options = json.load(file)["task_head"]["options"]
+LENGTH, TRIMS = tokenizer.truncation["max_length"], options["trims"]
+tokenizer.no_truncation()  # a long text is read in windows
+MARKS = "".join(x for x in map(chr, range(0x10000)) if unicodedata.category(x)[0] == "M")
+ACCENTS = re.compile(rf"[{{MARKS}}\u1160-\u11ff]*")
+UNSPACED = r"{UNSPACED}"
+HANGUL = r"\u1100-\u11ff\u3131-\u318e\uac00-\ud7a3"
+PARTICLE = r"{_PARTICLE.pattern}|$"
+
+
+def words_of(text, by_character):
+    marks = rf"[{{MARKS}}\u200c\u200d]*"
+    word = rf"(?:[^\W_{{by_character}}]{{marks}})+|\S{{marks}}"
+    return [x.span() for x in re.finditer(word, text)]
+
+
+def places_of(text, encoding, positions):
+    # [tokens, 2] each token's start and end in the text, without white space
+    places, tokens, offsets, bytes_end = [], encoding.tokens, encoding.offsets, 0
+    for i in positions:
+        start, end = offsets[i]
+        start = end - len(text[start:end].lstrip())
+        if is_byte := re.fullmatch("<0x..>", tokens[i]):  # of a character that has no token
+            start = places[-1][0] if tokens[i][3] in "89AB" else max(start, bytes_end)
+            end = start + 1
+        if tokens[i] in ("▁", "Ġ") or start == end:  # a space lies at the start of the next word
+            start = end = len(text) - len(text[offsets[i][0] :].lstrip())
+        else:
+            end = ACCENTS.match(text, start + len(text[start:end].rstrip())).end()
+        bytes_end = end if is_byte else bytes_end
+        places.append((start, end))
+    return np.array(places, int).reshape(-1, 2)
+
+
+def word_starts(places, words):
+    # [tokens + 1] whether a span may begin at each token, and so end before it
+    inside = {{i for start, end in words for i in range(start + 1, end)}}
+    pairs = zip(places, places[1:])
+    return np.array([True, *(a < b <= c and c not in inside for (a, b), (c, _) in pairs), True])
+
+
+def windows(encoding, positions, before, size, overlap):
+    # Each window's first token, and the logits of `before` and of that window's tokens
+    columns = {{x: np.array(getattr(encoding, x)) for x in ("ids", "attention_mask", "type_ids")}}
+    last = max(0, len(positions) - size)
+    for first in [*range(0, last, size - overlap), last]:
+        kept = [*before, *positions[first : first + size], -1]
+        yield first, run([SimpleNamespace(**{{k: x[kept] for k, x in columns.items()}})])[0, :-1]
+
+
+def trimmed(text, places):
+    # The start and end of these tokens, less a bracket or a Korean particle that shares one
+    tokens = [text[a:b] for a, b in places if a < b] or [""]
+    first, last = (str(zlib.crc32(tokens[i].encode())) for i in (0, -1))
+    start = places[0, 0] + TRIMS["first"].get(first, 0)
+    end = places[-1, 1] - TRIMS["last"].get(last, len(re.search(PARTICLE, tokens[-1])[0]))
+    start, end = (start, end) if start < end else (places[0, 0], places[-1, 1])
+    start = int(end) - len(text[start:end].lstrip())
+    return start, start + len(text[start:end].strip())
+
+
+'''

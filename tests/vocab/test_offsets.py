@@ -1,8 +1,20 @@
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from bertpre.dataset.sequences import Encoding
 from bertpre.read.text import clean, split_words
-from bertpre.vocab.offsets import locate, locate_words
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.runner import Runner
+from bertpre.tasks import make_task
+from bertpre.vocab.offsets import Located, learn_trims, locate, locate_words, span_of
+from tests.helpers import ENGLISH, KOREAN
 
 PARTS = [*"ab. \t\n\0\u0301\u1112\u1161\u11ab서雨😀İ▁\xa0", "the", "[SEP]", "\x1b[0m"]
 
@@ -51,3 +63,82 @@ def test_words_keep_their_places_through_cleaning(any_tokenizer):
         for start, end in [(2, 5), (7, 12)]:
             own = tokens.covering(start, end)
             assert (tokens.starts[own[0]], tokens.ends[own[-1]]) == (start, end)
+
+
+def test_cuts_are_learned_without_their_words_and_never_from_an_unknown_token():
+    tokens = Located("(한강 공원이", np.array([7, 8]), np.array([0, 4]), np.array([3, 7]))
+    trims = learn_trims([(tokens, [(1, 6)])], unknown=1)
+    assert span_of(tokens, range(2), trims) == (1, 6)
+    assert json.dumps(trims, ensure_ascii=False).isascii()
+    assert learn_trims([(tokens, [(1, 6)])], unknown=8) == ({}, {})
+
+
+def random_session(vocabulary, length, outputs):
+    """Its logits depend on each token and on its position, so a window that moves shows."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (int64[b, n] ids, int64[n] at) => (float[b, n, k] logits) {
+            x = Gather(tokens, ids)
+            y = Gather(positions, at)
+            logits = Add(x, y)
+        }""")
+    rng = np.random.default_rng(0)
+    for name, rows in [("tokens", vocabulary), ("positions", length)]:
+        table = rng.normal(size=(rows, outputs)).astype(np.float32)
+        table[0] += 2 * (name == "positions")  # so that it declines some questions
+        model.graph.initializer.append(onnx.numpy_helper.from_array(table, name))
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return lambda ids: session.run(None, {"ids": np.int64(ids), "at": np.arange(len(ids[0]))})[0]
+
+
+def served_tokenizer(tokenizer, length):
+    engine = tokenizers.Tokenizer.from_str(tokenizer.exported_spec())
+    special = [(tokenizer.tokens[i], i) for i in (tokenizer.special.sep, tokenizer.special.cls)]
+    engine.post_processor = tokenizers.processors.BertProcessing(*special)
+    engine.enable_truncation(length)
+    return engine
+
+
+ENTITIES = ["O", "B-X", "I-X", "B-Y", "I-Y"]
+TEXTS = [
+    ENGLISH[:900],
+    KOREAN[:500],
+    "",
+    " ",
+    "Oslo",
+    " Cafe\u0301  (뷁똠쀍에서)\r\n梅雨😀😀, a_b " * 9,
+]
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (ENTITIES, {"by_word": False}),
+        (ENTITIES, {"by_word": True}),
+        (["NOUN", "VERB", "X"], {"by_word": True}),
+        (["NOUN", "VERB", "X"], {"by_word": False}),
+        ([], {"may_decline": False, "max_answer_tokens": 30, "least_overlap": 0}),
+        ([], {"may_decline": True, "max_answer_tokens": 4, "least_overlap": 15}),
+    ],
+)
+def test_the_onnx_example_equals_predict(any_tokenizer, labels, options, tmp_path, monkeypatch):
+    tuned, length = any_tokenizer.for_fine_tuning(opens_with_space=True), 32
+    (tokens,) = locate([KOREAN[:200]], tuned)
+    inner = [(a + i % 2, b - 1) for i, (a, b) in enumerate(split_words(tokens.text)) if b - a > 2]
+    options = options | {"trims": learn_trims([(tokens, inner)])._asdict()}
+    name = "token_classification" if labels else "question_answering"
+    task = make_task(TaskSpec(name, labels, options=options))
+    logits = random_session(len(tuned), length, len(labels) or 2)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bertpre.json").write_text(json.dumps({"task_head": {"options": options}}))
+    names = {"json": json, "np": np, "labels": labels, "tokenizer": served_tokenizer(tuned, length)}
+    names["run"] = lambda encodings: logits([x.ids for x in encodings])
+    exec(task.onnx_usage(), names)
+
+    columns = [TEXTS] if labels else [["Who?", ENGLISH[:200]] * 3, TEXTS]
+    runner = Runner(lambda *_: lambda batch: logits(batch[0]), Encoding(tuned, length))
+    expected = task.decode(task.predict(runner, columns))
+    served = names["predict"](TEXTS if labels else list(zip(*columns, strict=True)))
+    for ours, theirs in zip(served, expected, strict=True):
+        close = [pytest.approx(x, abs=1e-5) for x in theirs.get("entities", [theirs])]
+        assert ours.get("entities", [ours]) == close
