@@ -479,21 +479,21 @@ def _answers(
 ) -> list[Answer]:
     if not find_name(record, (*NAMES["answers"], "is_impossible")):
         raise UserError(f"{where} has no `answers`. Give them, or [] if the context has none.")
-    answers = []
+    answers, spaced = [], re.sub(r"\s", " ", context)  # any kind of space matches any other
     for given, offset in _stated_answers(record):
         if not isinstance(given, str | int | float):
             raise UserError(f"{where}: an answer has no `text`. Give `text` and `answer_start`.")
-        stated, text = whole_number(offset), str(given).strip()
+        stated, text = whole_number(offset), re.sub(r"\s", " ", str(given).strip())
         if not text and (stated or 0) <= 0:  # how some tools write that there is no answer
             continue
         expected = max(0, stated or 0) + len(str(given)) - len(str(given).lstrip())
-        before, after = context.rfind(text, 0, expected + len(text)), context.find(text, expected)
+        before, after = spaced.rfind(text, 0, expected + len(text)), spaced.find(text, expected)
         places = [place for place in (before, after) if place >= 0 and text]
         if not places:
             missing.append(f"{text[:60]!r} at {where}")
             continue
         start = min(places, key=lambda place: abs(place - expected))
-        if context.count(text) > 1 if stated is None else start != expected:
+        if spaced.count(text) > 1 if stated is None else start != expected:
             moved.append(f"{text[:60]!r} is at {start}, not {stated}, in {where}")
-        answers.append(Answer(start, start + len(text), text))
+        answers.append(Answer(start, start + len(text), context[start : start + len(text)]))
     return answers

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import logging
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from bertpre.read.columns import (
 from bertpre.read.delimited import word_cells, word_delimiter
 from bertpre.read.sources import Source
 from bertpre.read.tables import Table, warn_of
-from bertpre.read.text import UNSPACED
+from bertpre.read.text import UNSPACED, split_words
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ _UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，「」！？]{{2}}")
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _CONLLU_ID = re.compile(r"\d+([-.]\d+)?")
 _COMMENT = re.compile(r"#+ +[^\t ]")
+_BROKEN_LIST = re.compile(r"""\[["']\S*["'],\s["']""")
 _LINES_ABOVE_A_HEADER = 10
 # Where Label Studio's flat exports and doccano say who finished a row.
 _ANNOTATORS = ("annotator", "annotation_id", "annotation_approver")
@@ -338,7 +340,9 @@ def _word_lines(table: Table, label_column: str = "") -> _WordLines | None:
     is_records = table.format in ("json", "jsonl", "parquet")
     if not table.source or is_records or _row_kind(table.peek, table.config, label_column):
         return None
-    return _find_layout(table.source, label_column)
+    cells = (nested(field(row, *NAMES["spans"], *NAMES["tags"])) for row in table.peek)
+    has_lists = any(isinstance(x, list) for x in cells)
+    return None if has_lists else _find_layout(table.source, label_column)
 
 
 def has_a_word_on_each_line(table: Table) -> bool:
@@ -420,7 +424,7 @@ def _words_and_tags(row: Row, config: ReadingConfig, label_column: str) -> tuple
     if isinstance(words, str) and isinstance(tags, list):
         # With any other list, such a row is a text and its several classes.
         is_tagged = are_entity_tags([str(x) for x in tags]) or all(x == "O" for x in tags)
-        words = words.split() if is_tagged else None
+        words = words.split() if is_tagged and not _BROKEN_LIST.search(words) else None
     return (words if isinstance(words, list) else None), (tags if isinstance(tags, list) else None)
 
 
@@ -526,6 +530,15 @@ def _read_span(given: Any, text: str, where: str) -> Span:
     return _without_spaces(text, Span(start, end, kind.strip()))
 
 
+def _as_counted(text: str, spans: list[Any]) -> str:
+    """With its accents composed, if only then the spans lie on whole words."""
+    if (composed := unicodedata.normalize("NFC", text)) == text:
+        return text
+    edges = {x for span in spans for x in _span_fields(span)[:2]}
+    fits = [edges <= {x for word in split_words(y, True) for x in word} for y in (text, composed)]
+    return composed if fits == [False, True] else text
+
+
 def _read_spans(table: Table, label_column: str) -> TaggedFile:
     texts, overlapping, unfinished, disputed = [], [], [], []
     read = [_text_and_spans(row, table.config, label_column) for row in table.rows]
@@ -544,6 +557,7 @@ def _read_spans(table: Table, label_column: str) -> TaggedFile:
         if len({frozenset(str(_span_fields(x)) for x in own) for own in annotations or []}) > 1:
             disputed.append(where)
         spans: list[Span] = []
+        text = _as_counted(text, given or [])
         found = {_read_span(span, text, where) for span in given or []}
         for span in sorted(found, key=lambda x: (x.start, -x.end, x.type)):
             if spans and span.start < spans[-1].end:

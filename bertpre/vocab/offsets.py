@@ -300,6 +300,7 @@ def words_of(text, by_character):
 
 def places_of(text, encoding, positions):
     # [tokens, 2] each token's start and end in the text, without white space
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f\ufeff]", " ", text)  # or control characters
     places, tokens, offsets, bytes_end = [], encoding.tokens, encoding.offsets, 0
     for i in positions:
         start, end = offsets[i]
@@ -309,8 +310,10 @@ def places_of(text, encoding, positions):
             end = start + 1
         if tokens[i] in ("▁", "Ġ") or start == end:  # a space lies at the start of the next word
             start = end = len(text) - len(text[offsets[i][0] :].lstrip())
-        else:
-            end = ACCENTS.match(text, start + len(text[start:end].rstrip())).end()
+        else:  # with any accents that have no token of their own
+            end = start + len(text[start:end].rstrip())
+            limit = offsets[i + 1][0] if i < positions[-1] else len(text)
+            end = ACCENTS.match(text, end, max(end, limit)).end()
         bytes_end = end if is_byte else bytes_end
         places.append((start, end))
     return np.array(places, int).reshape(-1, 2)

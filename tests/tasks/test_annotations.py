@@ -10,11 +10,12 @@ from scipy.special import softmax
 from bertpre import migrate
 from bertpre.config import ReadingConfig, TaskConfig
 from bertpre.dataset.sequences import Encoding
+from bertpre.errors import UserError
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks import guess_task, make_task
-from bertpre.tasks.answering import QuestionAnswering
+from bertpre.tasks.answering import QuestionAnswering, read_questions
 from bertpre.tasks.tagged_files import read_tagged
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.offsets import Located, Trims, span_of
@@ -77,6 +78,26 @@ def test_a_row_that_nobody_finished_is_left_out_and_named(tmp_path, caplog, rows
     found = read_tagged(opened(tmp_path, [{"text": TEXT} | x for x in rows]))
     assert [x.spans for x in found.texts] == [[ADA], [], [OSLO]]
     assert re.search(rf"left out \({len(rows) - 3}\): \S+ \w+ 4", caplog.text)
+
+
+@pytest.mark.parametrize("end", [7, 8])
+def test_a_span_is_found_whether_or_not_an_accent_was_counted_apart(tmp_path, end):
+    rows = [{"text": "Zoe\u0308 Lee ran", "label": [[0, end, "PER"]]}]
+    (found,) = read_tagged(opened(tmp_path, rows)).texts
+    assert found.text[found.spans[0].end :] == " ran"
+
+
+@pytest.mark.parametrize(
+    "content", ["tokens\ttags\n['Ada', 'ran'\t['B-PER', 'O']\n", "id\tlabel\n7\t[[0,3,'PER']]\n"]
+)
+def test_a_table_whose_words_are_broken_or_missing_is_refused(tmp_path, content):
+    with pytest.raises(UserError, match="Give each row `tokens` and `tags`"):
+        read_tagged(opened(tmp_path, content, "a.tsv", input_format="tsv"))
+
+
+def test_an_answer_matches_whatever_kind_of_space_its_context_has():
+    row = {"question": "Who?", "context": "By Ada\xa0Lee", "answer": "Ada Lee"}
+    assert read_questions(Table.of_items([row], "rows"))[0].answers == [(3, 10, "Ada\xa0Lee")]
 
 
 def migrated(task, labels, **options):
