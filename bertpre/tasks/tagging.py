@@ -447,9 +447,9 @@ class TagSet:
         entities = []
         for start, end in words:
             own = log_probabilities[tokens.covering(start, end)]  # none, if it was cleaned away
-            label = int(own.sum(axis=0).argmax())
-            score = float(np.exp(own[:, label]).mean()) if len(own) else 0.0
-            if start < end:
+            if len(own) and start < end:
+                label = int(own.sum(axis=0).argmax())
+                score = float(np.exp(own[:, label]).mean())
                 entities.append(Entity(start, end, self.labels[label], score))
         return entities
 
