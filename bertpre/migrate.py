@@ -3,6 +3,7 @@
 Each function changes a record of an earlier format version in place. Files stay as they are.
 """
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,13 @@ _RENAMED_SCHEDULE_ARGUMENTS = {"final_share": "final_fraction", "decay_share": "
 # What the first release did, which had no settings for these.
 _FIRST_PRETRAINING = {"softmax_samples": 0, "cooccurrence_init": False}
 _FIRST_FINETUNING = dict.fromkeys(["windows", "baseline", "calibrate", "self_training"], False)
+# The options with which each task reads its files and predicts as it then did.
+_AS_IT_WAS_TRAINED: dict[str, dict[str, Any]] = {
+    **{x: {"raw_labels": True} for x in ("classification", "multi_label", "regression")},
+    "embedding": {"most_partners": 1},
+    "token_classification": {"reads_last_column": True},
+    "question_answering": {"max_answer_tokens": 30, "least_overlap": 0},
+}
 
 
 def _rename(values: dict[str, Any], names: Mapping[str, str]) -> None:
@@ -44,6 +52,11 @@ def store(record: dict[str, Any], version: int) -> None:
 
 def _task_head(head: dict[str, Any]) -> None:
     head["opens_with_space"] = head["task"] in ("token_classification", "question_answering")
+    options = head.setdefault("options", {})
+    options.update(_AS_IT_WAS_TRAINED[head["task"]])
+    for side, cuts in options.get("trims", {}).items():  # they were stored under the token's text
+        keys = (str(zlib.crc32(token.encode(errors="replace"))) for token in cuts)
+        options["trims"][side] = dict(zip(keys, cuts.values(), strict=True))
 
 
 def export(record: dict[str, Any], version: int) -> None:

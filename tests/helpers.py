@@ -87,7 +87,7 @@ def serve(run, *flags):
     succeeds("export", *flags, output_dir=run, format="onnx")
     with contextlib.chdir(run / "export_onnx"):
         code = re.search(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.S)[1]
-        assert not re.search("bertpre|tensorflow|transformers", code)
+        assert not re.search(r"bertpre(?!\.json)|tensorflow|transformers", code)
         exec(code, names := {})
     return names["predict"]
 

@@ -90,6 +90,8 @@ class Tokenizer:
             spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
         if self.is_byte_level and self.opens_with_space:
             spec["pre_tokenizer"]["add_prefix_space"] = True
+            if "add_prefix_space" in (spec["post_processor"] or {}):  # or a first letter is lost
+                spec["post_processor"]["add_prefix_space"] = True
         return json.dumps(spec, ensure_ascii=False)
 
     def __len__(self) -> int:
