@@ -3,9 +3,12 @@
 Each function changes a record of an earlier format version in place. Files stay as they are.
 """
 
+import math
 import zlib
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 _RENAMED_SETTINGS = {
     "embedding_rate_share": "embedding_lr_multiplier",
@@ -75,6 +78,7 @@ def checkpoint(record: dict[str, Any], version: int) -> None:
 
     if is_finetuning:
         _task_head(made_from["task_head"])
+        made_from["has_early_split"] = True
 
     # Its dropout masks cannot be had again, so a run that began in version 1 goes on with ours.
     began_in_first = not made_from.pop("dropout_by_sequence", False)
@@ -93,7 +97,27 @@ def token_rows(more_token_rows: str, trained: Any, in_file: Any) -> Any:
     return trained if more_token_rows == "all" else in_file.searchsorted(trained)
 
 
+def held_out(task: Any, rows: Any, most: int = 5000) -> np.ndarray:
+    """[rows] True for a tenth of the task's own groups: the split of a run that began early."""
+    first_copy: dict[Any, int] = {}
+    groups = np.array([first_copy.setdefault(key, i) for i, key in enumerate(task.groups(rows))])
+    order = np.random.default_rng(0).permutation(np.unique(groups))
+    order = order[~np.isin(order, groups[task.never_held_out(rows.targets)])]
+    return np.isin(groups, order[: min(most, math.ceil(0.1 * len(first_copy)))])
+
+
+def first_stage(task: Any, train: Any, heldout: Any, asked: Any, has_eval_file: bool) -> Any:
+    """The rows of such a run's first model. It left some out if a student could follow."""
+    by_default = task.can_self_train and len(heldout) >= 30
+    may_self_train = by_default if asked.self_training is None else asked.self_training
+    if not (has_eval_file and may_self_train and asked.baseline and not asked.teacher):
+        return train
+    held = held_out(task, train, 500)
+    return train if held.all() else train.take(np.flatnonzero(~held))
+
+
 def lesson(record: dict[str, Any], version: int) -> None:
     """A student had no limit in steps or epochs, and at first no batch size of its own."""
     for name in ("batch_size", "num_train_steps", "num_train_epochs"):
         record.setdefault(name, None)
+    record["rivals"] = []

@@ -16,8 +16,10 @@ from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning, resol
 from bertpre.config.schema import Settings
 from bertpre.models.architecture import Weights
 from bertpre.plan import Plan, choose_auto_sizes
+from bertpre.report.verdict import repeats_warning
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
+from bertpre.run.metrics import counted
 from bertpre.train import Trainer
 from bertpre.train.devices import Devices, device_errors_explained
 from bertpre.train.discovery import missing_gpu_warning
@@ -34,8 +36,7 @@ def settle(plan: Plan[Any], devices: Devices) -> None:
     make_optimizer(recipe, "matrices", lambda: 1.0)
     Schedule(recipe)
     make_callbacks(plan.asked.training.callbacks)
-    if warning := missing_gpu_warning(plan.asked.devices.device):
-        log.warning("%s", warning)
+    _warn(missing_gpu_warning(plan.asked.devices.device))
     if plan.is_unsized:
         choose_auto_sizes(plan, devices.measured())
     devices.choose_precision(plan.wants_bfloat16)
@@ -119,14 +120,29 @@ def train(
     _announce(resolved, objective.steps_in_epoch, devices)
     with report.kept_up_to_date(run, devices.is_chief) as refresh_report:
         trainer.train(refresh_report, label)
+    state, last_step = trainer.state, resolved.budget.last_step(objective.steps_in_epoch)
+    if math.isinf(last_step):  # so the epochs were not known before
+        _warn(repeats_warning(state.step / objective.steps_in_epoch))
+    elif state.step < last_step and not state.stopped_early:
+        planned = counted(last_step, "step")
+        log.info("The time from --max_minutes ran out after %s of %s.", f"{state.step:,}", planned)
+
+
+def _warn(warning: str | None) -> None:
+    if warning:
+        log.warning("%s", warning)
 
 
 def _announce(resolved: Resolved[Any], steps_in_epoch: float, devices: Devices) -> None:
     budget, warmup = resolved.budget, resolved.config.optimization.num_warmup_steps
     steps = budget.last_step(steps_in_epoch)
-    limits = [(steps, f"{steps:,.0f} steps"), (budget.minutes, f"{budget.minutes:g} minutes")]
-    end = " or ".join(words for limit, words in limits if math.isfinite(limit))
-    log.info("Training on %s, for %s in all", devices, end)
+    limits = [counted(steps, "step")] if math.isfinite(steps) else []
+    if math.isfinite(minutes := budget.minutes):
+        time = counted(minutes, "minute") if minutes >= 2 else counted(60 * minutes, "second")
+        limits.append(f"{time} of --max_minutes{', whichever ends first' if limits else ''}")
+    log.info("Training on %s, for %s", devices, " or ".join(limits))
+    if math.isfinite(steps):
+        _warn(repeats_warning(steps / steps_in_epoch))
     if warmup > steps:
         log.warning(
             "--num_warmup_steps=%d is longer than the run, so the learning rate never peaks.",

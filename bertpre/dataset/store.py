@@ -121,8 +121,8 @@ def store_warnings(store: Store, tokenizer: Tokenizer, objective: str) -> list[s
     warnings = corpus_warnings(store.record["corpus"], objective)
     if not len(store.heldout.tokens):
         warnings.append(
-            "The text is too short to hold any out, so the held-out metrics are measured on the "
-            "training text. Add text, or name an --eval_file."
+            "The text is too short to hold any out, so there are only training scores. Add text, "
+            "or name an --eval_file."
         )
     elif store.record["heldout_by"] == "end":
         warnings.append("No whole document could be spared, so the end of the text is held out.")

@@ -32,7 +32,7 @@ from bertpre.plan import Plan
 from bertpre.progress import collected_warnings
 from bertpre.run import Outcome, Result, Run
 from bertpre.run.checkpoints import FinetuningManifest
-from bertpre.run.metrics import read_records
+from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, counted, read_records
 from bertpre.runner import Runner
 from bertpre.tasks.base import Metrics
 from bertpre.train.devices import Devices
@@ -63,6 +63,7 @@ class TaskObjective(Objective):
         self._task, self._model, self._data, self._examples = task, model, data, examples
         self.loss_weights, self.score_name = {"loss": 1.0}, task.score_name
         self.higher_is_better, self.couples_examples = task.higher_is_better, task.couples_examples
+        self.has_heldout = not data.roles.are_trained_on
         shape_cost = resolved.hardware.shape_cost(resolved.step)
         self._buckets = Buckets(
             examples.sizes, config.train_batch_size, config.random_seed, shape_cost
@@ -96,20 +97,24 @@ class TaskObjective(Objective):
         return {"loss": tf.reduce_sum(_are_real(batch) * self._task.example_weights(batch.targets))}
 
     def evaluate(self) -> dict[str, Any]:
-        task, heldout = self._task, self._data.heldout
+        task, heldout, roles = self._task, self._data.heldout, self._data.roles
         predictions = task.predict_labelled(self._runner, heldout)
-        metrics = task.metrics(predictions, heldout.targets)
+        scored, choosing = ((predictions[x], heldout.targets[x]) for x in roles[:2])
+        metrics = task.metrics(*scored)
         metrics.pop("calibration_error", None)  # only the calibrated model's matters
         if len(task.labels) > _MOST_LOGGED_LABELS:
             metrics.pop("confusion_matrix", None)
-        loss = task.heldout_loss(predictions, heldout.targets)
-        return {"loss": self._loss_of_a_sample() if loss is None else loss, **metrics}
+        loss, choosing_loss = task.heldout_loss(*scored), task.heldout_loss(*choosing)
+        if loss is None:
+            loss = choosing_loss = self._loss_of_a_sample()
+        score = task.metrics(*choosing)[task.score_name]
+        return {"loss": loss, **metrics, CHOOSING_SCORE: score, CHOOSING_LOSS: choosing_loss}
 
     @functools.cached_property
     def _sample(self) -> Examples:
-        heldout = self._data.heldout
-        rows = np.linspace(0, len(heldout) - 1, min(len(heldout), _ROWS_FOR_THE_LOSS), dtype=int)
-        return self._task.examples(heldout.take(rows), self._data.encoding)
+        rows = self._data.roles.choosing
+        some = np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_FOR_THE_LOSS), dtype=int)
+        return self._task.examples(self._data.heldout.take(rows[some]), self._data.encoding)
 
     def _loss_of_a_sample(self) -> float:
         examples, ops, total = self._sample, TensorFlowOps(self.network), np.zeros(2)
@@ -164,7 +169,7 @@ class _Job:
         self._run, self._devices, self._start = plan.run, devices, plan.start
         self._data = data = read_data(plan, plan.start, keeps_copies=devices.is_chief)
         task, self.has_trained = data.task, False
-        self._examples = task.examples(data.train.take(data.first_rows), data.encoding)
+        self._examples = task.examples(data.first_stage, data.encoding)
 
         # What the files showed is stored with the settings, so a resumed run need not guess.
         shown = {"task": task.spec.task, "loss": task.loss_name, **task.column_settings()}
@@ -200,6 +205,11 @@ class _Job:
         rows = range(0, len(data.train), math.ceil(len(data.train) / SAMPLED_TEXTS))
         texts = [" ".join(column[row] for column in data.train.texts) for row in rows]
         warn_if_split_badly(start, texts, is_finetuning=True)
+        if data.task.spec.options.get("windows") or len(self._examples) > len(data.train):
+            lengths = sum(data.encoding.encode(column).lengths for column in data.train.texts)
+            if long := int(np.sum(lengths > data.encoding.room(len(data.train.texts)))):
+                message = "Read in windows of %d tokens, since they are longer: %s to train on."
+                log.info(message, data.encoding.length, counted(long, "text"))
         step = resolved.step._replace(length=usual_length)
         steps_in_epoch = math.ceil(len(self._examples) / step.batch_size)
         warn_if_too_large(start.name, step, budget, steps_in_epoch, resolved.hardware)
@@ -281,6 +291,7 @@ class _Job:
             tables=data.hashes,
             task_head=data.task.spec,
             target_scale=data.task.target_scale,
+            has_early_split=data.has_early_split,
         )
         if checkpoint and checkpoint.more_token_rows:
             parts = [data.train] if config.finetuning.eval_file else [data.train, data.heldout]
@@ -298,13 +309,14 @@ class _Job:
     def write_results(self, self_trains: bool, warnings: list[str]) -> Metrics:
         """Chooses the model, calibrates and scores it, and writes results.json."""
         run, data, judge = self._run, self._data, self._judge
-        best, rows, is_student = run.own_checkpoint(), data.first_rows, False
+        best, rows, is_student = run.own_checkpoint(), len(data.first_stage), False
         scored, more = judge.scored(best), dict[str, Any](warnings=warnings)
+        rivals = dict[str, np.ndarray]()
         if self_trains:
             last = run.student.own_checkpoint("last")
             lesson = self_training.read_lesson(run.student.labels)
-            student = judge.scored(last)
-            is_student = self_training.prefers_student(scored, student, data.heldout)
+            student, rivals = judge.scored(last), lesson.rivals
+            is_student = self_training.prefers_student(judge, data, scored, student)
             more["self_training"] = {
                 "exported": "student" if is_student else "first",
                 "first": {"step": best.state.step, **judge.scores(scored)},
@@ -313,11 +325,11 @@ class _Job:
                 "texts": lesson.record["texts"],
             }
             if is_student:
-                best, scored, rows = last, student, np.arange(len(data.train))
+                best, scored, rows = last, student, len(data.train)
         if not data.task.has_new_head:  # so step 0 is a model too
             first = next((x for x in read_records(run.metrics) if x["split"] == "eval"), {})
             more["starting_model"] = {data.task.headline: first.get(data.task.headline)}
-        results = judge.results(best, scored, rows) | more
+        results = judge.results(best, scored, rows, rivals) | more
         outcome = Outcome(
             run.own_checkpoint("last").weights_sha256, self_trains, is_student, best.weights_sha256,
             scored.task.temperature, scored.task.spec.options.get("thresholds", []),

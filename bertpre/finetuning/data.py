@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertpre import storage
+from bertpre import migrate, storage
 from bertpre.config import FinetuneConfig
 from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
@@ -17,13 +17,29 @@ from bertpre.plan import Plan
 from bertpre.pretrained import PretrainedModel
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import FinetuningManifest
-from bertpre.tasks import guess_task, hold_out, make_task, split, task_class
+from bertpre.run.metrics import counted
+from bertpre.tasks import guess_task, halves, make_task, split, task_class
 from bertpre.tasks.base import FEW_ROWS, Labelled, Task
 
 log = logging.getLogger(__name__)
 
 
-_MOST_VALIDATION_ROWS = 500
+_FEWEST_TO_HALVE = 200  # held-out rows
+
+
+class Roles(NamedTuple):
+    """What the held-out rows are used for. The first three are indexes of them."""
+
+    scored: np.ndarray  # those that are not trained on; or all, if all are
+    choosing: np.ndarray  # those that make every choice
+    judging: np.ndarray  # the others, if there are enough, which give the verdict
+    groups: np.ndarray  # [judging] equal for related rows
+    are_trained_on: bool
+
+    @property
+    def can_fit(self) -> bool:
+        """Whether a temperature, or the choice to self-train, can rest on them."""
+        return len(self.choosing) >= FEW_ROWS and not self.are_trained_on
 
 
 class TaskData(NamedTuple):
@@ -31,10 +47,22 @@ class TaskData(NamedTuple):
     encoding: Encoding
     train: Labelled
     heldout: Labelled
+    roles: Roles
     may_self_train: bool
-    first_rows: np.ndarray  # those of `train` that the first model is trained on
-    validation: Labelled  # rows of the training file that it is not, for weighing the ensemble
+    first_stage: Labelled  # `train`, unless the run `has_early_split`
+    has_early_split: bool
     hashes: dict[str, str]  # of each file, by its flag
+
+
+def give_roles(task: Task, train: Labelled, heldout: Labelled, all_choose: bool = False) -> Roles:
+    copied = heldout.are_in(train)
+    scored = np.flatnonzero(~copied | copied.all())
+    judges, groups = np.zeros(len(scored), bool), scored
+    if not all_choose and len(scored) >= _FEWEST_TO_HALVE and not copied.all():
+        half, groups = halves(task, heldout.take(scored))
+        judges = half if (~half).sum() >= FEW_ROWS else judges
+    choosing = np.arange(len(heldout)) if all_choose else scored[~judges]
+    return Roles(scored, choosing, scored[judges], groups[judges], bool(copied.all()))
 
 
 def read_data(plan: Plan[FinetuneConfig], start: PretrainedModel, keeps_copies: bool) -> TaskData:
@@ -53,8 +81,10 @@ def read_data(plan: Plan[FinetuneConfig], start: PretrainedModel, keeps_copies: 
             f"--train_file or --eval_file has changed since {plan.run} was trained on it. "
             "Undo that, or use a new --output_dir."
         )
-    train, heldout = split(task, table, rows, paths.get("eval_file"), asked.label_column)
-    _announce(task, train, heldout)
+    is_early = isinstance(plan.trained, FinetuningManifest) and plan.trained.has_early_split
+    train, heldout = split(task, table, rows, paths.get("eval_file"), asked.label_column, is_early)
+    roles = give_roles(task, train, heldout, all_choose=is_early)  # as they have so far
+    _announce(task, train, heldout, roles)
 
     tokenizer = start.tokenizer.for_fine_tuning(task.spec.opens_with_space)
     task.fit(train, heldout, encoding := Encoding(tokenizer, asked.max_seq_length))
@@ -62,37 +92,38 @@ def read_data(plan: Plan[FinetuneConfig], start: PretrainedModel, keeps_copies: 
         raise UserError(
             f"--self_training and --teacher are for labels of whole texts, not {task.spec.task}."
         )
-    can_tell = task.can_self_train and len(heldout) >= FEW_ROWS
+    can_tell = task.can_self_train and roles.can_fit
     may_self_train = can_tell if asked.self_training is None else asked.self_training
-    first_rows, validation = np.arange(len(train)), heldout
-    if train is rows and may_self_train and asked.baseline and not asked.teacher:
-        held = hold_out(task, train, _MOST_VALIDATION_ROWS)
-        if held.any() and not held.all():
-            first_rows, validation = np.flatnonzero(~held), train.take(np.flatnonzero(held))
-            log.info(
-                "%d training rows are kept from the first model, to weigh it against TF-IDF.",
-                held.sum(),
-            )
+    first = migrate.first_stage(task, train, heldout, asked, train is rows) if is_early else train
     if keeps_copies:
         _keep_copies(plan.run.tables, paths, hashes)
-    return TaskData(task, encoding, train, heldout, may_self_train, first_rows, validation, hashes)
+    return TaskData(task, encoding, train, heldout, roles, may_self_train, first, is_early, hashes)
 
 
-def _announce(task: Task, train: Labelled, heldout: Labelled) -> None:
+def _announce(task: Task, train: Labelled, heldout: Labelled, roles: Roles) -> None:
     spec = task.spec
     what = f" of {', '.join(spec.label_columns)}" if spec.label_columns else ""
     what += f" ({len(spec.labels)} labels)" if len(spec.labels) > 1 else ""
     what += f", from {' and '.join(spec.text_columns)}" if spec.text_columns else ""
-    counts = f"{len(train):,}", f"{len(heldout):,}"
-    log.info("Task: %s%s. %s rows to train on, %s held out.", spec.task, what, *counts)
-    if len(heldout) < FEW_ROWS:
-        log.warning("With %d rows held out, the scores and the verdict are rough.", len(heldout))
-    if (copied := np.flatnonzero(heldout.are_in(train))).size:
+    scored = len(roles.scored)
+    counts = counted(len(train), "row"), f"{0 if roles.are_trained_on else scored:,}"
+    log.info("Task: %s%s. %s to train on, %s held out.", spec.task, what, *counts)
+    if roles.are_trained_on:
         log.warning(
-            "%s of the %s held-out rows are in the training file too, the first at %s. They "
-            "flatter the scores, so results.json also has those without them.",
-            f"{len(copied):,}", f"{len(heldout):,}", heldout.places[copied[0]],
+            "Every row of --eval_file is in the training file too, so there are only training "
+            "scores. Name another --eval_file, or none."
+        )
+    elif scored < len(heldout):
+        first = heldout.places[np.setdiff1d(np.arange(len(heldout)), roles.scored)[0]]
+        log.warning(
+            "Left out of the scores: %s of --eval_file that the training file has too, the first "
+            "at %s.", counted(len(heldout) - scored, "row"), first,
         )  # fmt: skip
+    if len(roles.judging):
+        counts = f"{len(roles.choosing):,}", f"{len(roles.judging):,}"
+        log.info("Of those held out, %s choose the model, and %s give the verdict.", *counts)
+    elif scored < FEW_ROWS and not roles.are_trained_on:
+        log.warning("With %s held out, the scores are rough.", counted(scored, "row"))
 
 
 def _paths(plan: Plan[FinetuneConfig]) -> dict[str, Path]:

@@ -1,6 +1,8 @@
 """Scores a run's checkpoints and its baseline on the same rows, and makes results.json of that."""
 
+import functools
 import logging
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,7 @@ from bertpre.read.columns import Row
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import plain_scores
 from bertpre.runner import Runner, head_by_size
-from bertpre.tasks.base import FEW_ROWS, Labelled, Metrics, Task, compare, evaluation, overlap
+from bertpre.tasks.base import Labelled, Metrics, Task, compare, evaluation, overlap
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +23,13 @@ _SUSPECTS_SHOWN = 20
 
 
 class Scored(NamedTuple):
-    """Predictions for the held-out rows, with the task as it was calibrated on them."""
+    """Predictions for the held-out rows, with the task as the choosing rows calibrated it."""
 
     task: Task
     predictions: np.ndarray
+
+    def at(self, rows: np.ndarray) -> "Scored":
+        return Scored(self.task, self.predictions[rows])
 
 
 class Judge:
@@ -45,37 +50,74 @@ class Judge:
 
     def calibrated(self, predictions: np.ndarray) -> Scored:
         """Every model gets that advantage: each stage's, the teacher and the baseline."""
-        task, heldout = self._data.task, self._data.heldout
-        if not self._asked.calibrate or len(heldout) < FEW_ROWS:
+        task, roles = self._data.task, self._data.roles
+        if not self._asked.calibrate or not roles.can_fit:
             return Scored(task, predictions)
-        return Scored(*task.calibrated(predictions, heldout.targets))
+        rows = roles.choosing
+        tuned, _ = task.calibrated(predictions[rows], self._data.heldout.targets[rows])
+        return Scored(tuned, predictions if tuned is task else predictions / tuned.temperature)
 
     def scored(self, checkpoint: Checkpoint) -> Scored:
         return self.calibrated(self.predict(checkpoint, self._data.heldout))
 
-    def scores(self, scored: Scored) -> Metrics:
-        return plain_scores(scored.task.metrics(scored.predictions, self._data.heldout.targets))
+    def scores(self, scored: Scored, rows: np.ndarray | None = None) -> Metrics:
+        rows = self._data.roles.scored if rows is None else rows
+        return plain_scores(scored.task.metrics(scored.predictions[rows], self._targets(rows)))
 
-    def results(self, best: Checkpoint, scored: Scored, rows: np.ndarray) -> Metrics:
-        """For the exported step, which was trained on these `rows`."""
+    def _targets(self, rows: np.ndarray) -> np.ndarray:
+        return self._data.heldout.targets[rows]
+
+    def lead(
+        self, ours: Scored, theirs: Scored, rows: np.ndarray, groups: np.ndarray | None = None
+    ) -> Metrics:
+        """As `compare` gives it, on these held-out rows."""
+        name = ours.task.headline
+        return compare(ours.at(rows), theirs.at(rows), self._targets(rows), name, groups)
+
+    @functools.cached_property
+    def baseline(self) -> np.ndarray:
+        """Its predictions for the held-out rows."""
+        data = self._data
+        log.info("Training the baseline, %s", data.task.baseline_name)
+        return data.task.baseline(data.train, np.arange(len(data.train)))(data.heldout)
+
+    def against_rival(self, ours: Scored, others: Mapping[str, np.ndarray]) -> Metrics:
+        """The rival is the best simple model: the baseline, or one with these predictions."""
+        roles, metric = self._data.roles, ours.task.headline
+        found = {ours.task.baseline_name: self.baseline, **others}
+        rivals = {name: self.calibrated(x) for name, x in found.items()}
+        name = max(rivals, key=lambda x: self.scores(rivals[x], roles.choosing)[metric])
+        compared = {"name": name, **self.lead(ours, rivals[name], roles.scored)}
+        if len(rows := roles.judging):
+            lead = self.lead(ours, rivals[name], rows, roles.groups)
+            compared["verdict"] = {
+                "rows": len(rows),
+                "model": self.scores(ours, rows)[metric],
+                "baseline": lead[metric],
+                "difference": lead["difference"],
+                "interval": lead["interval"],
+            }
+        return compared
+
+    def results(
+        self, best: Checkpoint, scored: Scored, train_rows: int, rivals: Mapping[str, np.ndarray]
+    ) -> Metrics:
+        """For the exported step."""
         data, heldout, (task, predictions) = self._data, self._data.heldout, scored
-        logged = best.state.evaluation
-        loss = task.heldout_loss(predictions, heldout.targets)
+        logged, rows = best.state.evaluation, data.roles.scored
+        loss = task.heldout_loss(predictions[rows], heldout.targets[rows])
         results = {"step": logged["step"], "loss": logged["loss"] if loss is None else loss}
-        results |= evaluation(task, predictions, heldout) | {"train_rows": len(rows)}
+        results |= evaluation(task, predictions, heldout) | {"train_rows": train_rows}
+        results |= overlap(task, predictions, heldout, data.train)
         if "calibration_error" in results:
             results["temperature"] = task.temperature
         if thresholds := task.spec.options.get("thresholds"):
             results["thresholds"] = dict(zip(task.labels, thresholds, strict=True))
         if self._asked.baseline:
-            log.info("Training the baseline, %s", task.baseline_name)
-            theirs = self.calibrated(data.task.baseline(data.train, rows)(heldout))
-            compared = compare(scored, theirs, heldout.targets, task.headline)
-            results["baseline"] = {"name": task.baseline_name, **compared}
-        results |= overlap(task, predictions, heldout, data.train)
+            results["baseline"] = self.against_rival(scored, rivals)
         if (suspects := data.task.suspect_rows(data.train, self._asked.baseline)) is not None:
             results["suspect_labels"] = self._mistakes(best, data.train.take(suspects))
-        return results | {"samples": task.samples(predictions, heldout)}
+        return results | {"samples": task.samples(predictions[rows], heldout.take(rows))}
 
     def _mistakes(self, best: Checkpoint, rows: Labelled) -> list[Row]:
         if not len(rows):

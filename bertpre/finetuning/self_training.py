@@ -29,10 +29,10 @@ from bertpre.read.tables import Table
 from bertpre.read.text import cut_up, split_sentences, text_key
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint
-from bertpre.run.metrics import read_records
+from bertpre.run.metrics import counted, read_records
 from bertpre.runner import Runner
 from bertpre.tasks import task_of
-from bertpre.tasks.base import Labelled, Metrics, Task, compare
+from bertpre.tasks.base import Labelled, Metrics, Task
 from bertpre.tasks.classification import MOST_SVM_LABELS
 from bertpre.tasks.tfidf import TEXTS_WANTED, WordVectors
 from bertpre.tasks.whole_text import WholeTextTask, best_weights
@@ -48,6 +48,7 @@ _MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
 _STEPS_FOR_A_LARGER_BATCH = 1000
 _FEWEST_FOR_VECTORS = 20_000  # texts
+_TEACHING_MODELS = ("TF-IDF with a weighted SVM", "TF-IDF with naive Bayes")  # in the task's order
 _FIX = "Delete the student folder, and run the same command."
 
 Labeller = Callable[[Columns], np.ndarray]  # a teacher: from texts to their logits
@@ -60,6 +61,7 @@ class Lesson(NamedTuple):
     texts: Columns
     logits: np.ndarray  # [texts, labels]
     record: dict[str, Any]
+    rivals: dict[str, np.ndarray]  # the held-out logits of the teacher's simple members, by name
 
 
 def _teachable(data: TaskData) -> WholeTextTask:
@@ -67,33 +69,32 @@ def _teachable(data: TaskData) -> WholeTextTask:
     return cast(WholeTextTask, data.task)
 
 
-def _lead(ours: Scored, theirs: Scored, rows: Labelled) -> tuple[Metrics, float]:
-    """As `compare` gives it, and its standard error."""
-    compared = compare(ours, theirs, rows.targets, ours.task.headline)
+def _lead(judge: Judge, data: TaskData, ours: Scored, theirs: Scored) -> tuple[Metrics, float]:
+    """On the choosing rows, and its standard error."""
+    compared = judge.lead(ours, theirs, data.roles.choosing)
     return compared, float(np.ptp(compared["interval"]) / 4)
 
 
 def is_worthwhile(judge: Judge, data: TaskData, run: Run) -> bool:
-    if (epochs := read_records(run.metrics)[-1]["epoch"]) < 1:
-        log.info("The first model has had only %.2f epochs, so there is no self-training.", epochs)
+    if read_records(run.metrics)[-1]["epoch"] < 1:
+        log.info("The first model has had less than an epoch, so there is no self-training.")
         return False
-    task, rows = data.task, data.validation
-    ours = Scored(task, judge.predict(run.own_checkpoint(), rows))
-    theirs = Scored(task, task.baseline(data.train, data.first_rows)(rows))
-    compared, standard_error = _lead(ours, theirs, rows)
+    task = data.task
+    ours = Scored(task, judge.predict(run.own_checkpoint(), data.heldout))
+    compared, standard_error = _lead(judge, data, ours, Scored(task, judge.baseline))
     lead, their_score = compared["difference"], compared[task.headline]
     is_close = bool(lead - standard_error < _CLOSE)
     log.info(
-        "On %s rows of the training file, held out, the model's %s is %.3f and TF-IDF's %.3f: %s.",
-        f"{len(rows):,}", task.headline, their_score + lead, their_score,
-        "the two now teach a student" if is_close else "there is no self-training",
+        "On the %s that choose, the model's %s is %.3f and TF-IDF's %.3f: %s.",
+        counted(len(data.roles.choosing), "held-out row"), task.headline, their_score + lead,
+        their_score, "the two now teach a student" if is_close else "there is no self-training",
     )  # fmt: skip
     return is_close
 
 
-def prefers_student(first: Scored, student: Scored, heldout: Labelled) -> bool:
+def prefers_student(judge: Judge, data: TaskData, first: Scored, student: Scored) -> bool:
     """The first model's step was chosen on these rows, so it must lead by a standard error."""
-    compared, standard_error = _lead(first, student, heldout)
+    compared, standard_error = _lead(judge, data, first, student)
     return bool(compared["difference"] <= standard_error)
 
 
@@ -130,24 +131,30 @@ def _may_learn_vectors(asked: TaskConfig, task: Task) -> bool:
 
 def _ensemble(
     asked: TaskConfig, judge: Judge, data: TaskData, first: Checkpoint, corpus: list[str]
-) -> tuple[Labeller, dict[str, Any]]:
-    task = _teachable(data)
+) -> tuple[Labeller, dict[str, Any], dict[str, np.ndarray]]:
+    """The teacher, its record, and `Lesson.rivals`."""
+    task, rows, names = _teachable(data), np.arange(len(data.train)), list[str]()
     groups: list[Callable[[Columns], list[np.ndarray]]]
     groups = [lambda texts: [task.predict(judge.runner(first), texts)]]
     if asked.baseline:
-        groups.append(task.tfidf(data.train).fit(data.first_rows, task.teaching_models()))
+        groups.append(task.tfidf(data.train).fit(rows, others := task.teaching_models()))
+        names += _TEACHING_MODELS[: len(others)]
     if len(corpus) >= _FEWEST_FOR_VECTORS and _may_learn_vectors(asked, task):
         log.info("Learning word vectors from --unlabeled_file, for the teacher.")
         vectors = WordVectors(corpus, data.encoding.tokenizer)
-        groups.append(task.tfidf(data.train, vectors).fit(data.first_rows))
+        groups.append(task.tfidf(data.train, vectors).fit(rows))
+        names.append("a linear model on word vectors")
 
     def members(texts: Columns) -> list[np.ndarray]:
         return [logits for group in groups for logits in group(texts)]
 
-    found = members(data.validation.texts)
-    weights = best_weights(found, task.as_soft_targets(data.validation.targets), task.link)
+    found, choosing = members(data.heldout.texts), data.roles.choosing
+    targets = task.as_soft_targets(data.heldout.targets[choosing])
+    weights = best_weights([x[choosing] for x in found], targets, task.link)
     weights = weights if weights.any() else np.ones_like(weights)
-    return lambda texts: np.stack(members(texts), axis=-1) @ weights, {"weights": weights.tolist()}
+    rivals = dict(zip(names, found[2:], strict=True))  # after the first model and the baseline
+    record = {"weights": weights.tolist()}
+    return lambda texts: np.stack(members(texts), axis=-1) @ weights, record, rivals
 
 
 def _minutes_left(config: FinetuneConfig, first_seconds: float) -> float:
@@ -194,13 +201,15 @@ def write_lesson(
     source = Unlabelled(asked.unlabeled_file, task.spec.text_columns, seconds / 2)
     sampled = TEXTS_WANTED if _may_learn_vectors(asked, task) else 0
     texts, corpus = more_text(data.train, data.heldout, source, count, seed, sampled)
+    rivals = dict[str, np.ndarray]()
     if asked.teacher:
         teacher, record = open_teacher(asked.teacher, task), dict[str, Any](model=asked.teacher)
     else:
-        teacher, record = _ensemble(asked, judge, data, run.own_checkpoint(), corpus)
+        teacher, record, rivals = _ensemble(asked, judge, data, run.own_checkpoint(), corpus)
     score = judge.scores(judge.calibrated(teacher(data.heldout.texts)))[task.headline]
     record[task.headline] = score
-    log.info("Held out, the teacher's %s is %.3f.", task.headline, score)
+    where = "On the training data" if data.roles.are_trained_on else "Held out"
+    log.info("%s, the teacher's %s is %.3f.", where, task.headline, score)
     logits, deadline = [np.zeros((0, len(task.labels)))], started + seconds
     with Progress("Labelling") as progress:
         for start in range(0, len(texts[0]), _AT_ONCE):
@@ -212,10 +221,12 @@ def write_lesson(
     found = np.concatenate(logits, dtype=np.float32)
     with storage.new_folder(student.labels) as folder:
         np.save(folder / "logits.npy", found)
+        np.save(folder / "rivals.npy", np.array(list(rivals.values())))
         (folder / "texts.json").write_text(json.dumps([x[: len(found)] for x in texts]))
         fields = {
             "first_sha256": last.weights_sha256,
             "teacher": record,
+            "rivals": list(rivals),
             "texts": len(found),
             "seconds": last.state.seconds + time.perf_counter() - started,
             "batch_size": batch_size,
@@ -232,7 +243,8 @@ def read_lesson(folder: Path) -> Lesson:
     record = _record(folder)
     storage.check_files(folder, record["files"], _FIX)
     texts = json.loads((folder / "texts.json").read_text())
-    return Lesson(texts, np.load(folder / "logits.npy"), record)
+    rivals = {x: np.load(folder / "rivals.npy")[i] for i, x in enumerate(record["rivals"])}
+    return Lesson(texts, np.load(folder / "logits.npy"), record, rivals)
 
 
 def student_examples(lesson: Lesson, data: TaskData) -> Examples:

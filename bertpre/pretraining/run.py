@@ -34,12 +34,12 @@ from bertpre.vocab.files import read_tokenizer, vocabulary_hash
 log = logging.getLogger(__name__)
 
 _FIRST_BATCHES = 4
+_METRICS = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
 
 
 class PretrainingObjective(Objective):
     """Masked LM and NSP."""
 
-    metrics = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
     score_name = "mlm_loss"
 
     def __init__(
@@ -61,6 +61,8 @@ class PretrainingObjective(Objective):
             self.network = Network(shapes, devices.precision, resolved.step.recompute)
         is_sampled = 0 < examples.softmax_samples < len(log_frequencies)
         self._sampler = Sampler(log_frequencies, examples.softmax_samples) if is_sampled else None
+        # The best guess among a sample of the vocabulary is right too often to be an accuracy.
+        self.metrics = [x for x in _METRICS if not (is_sampled and x == "mlm_accuracy")]
         self._log_frequencies = log_frequencies
         self._measure = self.network.function(measure_pretraining(self._model), compiled=True)
         batches = heldout.one_pass(self._config.eval_batch_size, self._config.max_eval_sequences)
@@ -74,14 +76,15 @@ class PretrainingObjective(Objective):
 
     def sums(self, batch: PretrainingBatch, key: Key, step: tf.Tensor) -> Tensors:
         among = self._sampler(self._config.random_seed, step) if self._sampler else None
-        return pretraining_sums(TensorFlowOps(self.network, key, among), self._model, batch)
+        sums = pretraining_sums(TensorFlowOps(self.network, key, among), self._model, batch)
+        return {name: sums[name] for name in self.metrics}
 
     def evaluate(self) -> dict[str, Any]:
         batches, self._is_new = self.heldout[: _FIRST_BATCHES if self._is_new else None], False
         targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in batches])
         baseline = float(-self._log_frequencies[targets].mean())
         means = mean_metrics(map(self._measure, batches))
-        return {name: means[name] for name in self.metrics} | {"frequency_loss": baseline}
+        return {name: means[name] for name in _METRICS} | {"frequency_loss": baseline}
 
 
 def pretrain(plan: Plan[Config]) -> Result:
@@ -149,6 +152,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     else:
         frequencies, is_new = log_frequencies(store.counts), not (checkpoint or plan.start)
         objective = PretrainingObjective(resolved, devices, batches, heldout, frequencies, is_new)
+    objective.has_heldout = text is store.heldout
     objective.transform = _gradient_transform(plan, resolved)
 
     shapes, seed = objective.network.shapes, config.training.random_seed

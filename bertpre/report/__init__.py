@@ -27,7 +27,7 @@ from bertpre.report.history import History, read_history
 from bertpre.report.samples import Samples, sample
 from bertpre.report.verdict import judge, remarks
 from bertpre.run import Run
-from bertpre.run.metrics import describe_metrics
+from bertpre.run.metrics import counted, describe_metrics, scored_on
 from bertpre.vocab.files import read_tokenizer
 
 log = logging.getLogger(__name__)
@@ -130,6 +130,8 @@ def _templates() -> jinja2.Environment:
     environment.globals["evaluation_masking"] = EVALUATION_MASKING
     environment.filters |= {
         "count": "{:,}".format,
+        "counted": counted,
+        "scored_on": scored_on,
         "percent": "{:.1%}".format,
         "duration": _duration,
         "describe_metrics": describe_metrics,

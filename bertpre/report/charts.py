@@ -104,15 +104,18 @@ def _chart(name: str, x: str, lines: list[Line], baseline: list[Line]) -> list[C
 def charts_of(run: History) -> list[Chart]:
     names = ["mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy"]
     names += ["distillation_loss", "teacher_cosine"]  # a run has these or those
-    charts = []
+    charts, evaluated = [], "held out" if run.has_heldout else "evaluated on the training data"
     for name in [run.score_name, "loss"] if run.is_finetuning else names:
+        # Among a sample of the vocabulary, a right guess is too easy to count.
+        is_sampled = name == "mlm_accuracy" and run.config.as_dict()["softmax_samples"]
+        train = [] if is_sampled else run.train
         lines = [
-            Line("training", _TRAINING_COLOUR, "line", *_points(run.train, "step", name)),
-            Line("held out", _COLOURS[0], "dots", *_points(run.heldout, "step", name)),
+            Line("training", _TRAINING_COLOUR, "line", *_points(train, "step", name)),
+            Line(evaluated, _COLOURS[0], "dots", *_points(run.heldout, "step", name)),
         ]
         if run.student and name == run.score_name:
             points = _points(run.student.heldout, "step", name)
-            lines.append(Line("student, held out", _COLOURS[1], "dots", *points))
+            lines.append(Line(f"student, {evaluated}", _COLOURS[1], "dots", *points))
         charts += _chart(name, "step", lines, _baseline(run, name))
     for name in _OF_THE_STEP:
         line = Line("", _COLOURS[0], "line", *_points(run.train, "step", name))

@@ -4,11 +4,11 @@ import dataclasses
 from typing import Any
 
 from bertpre.config import Config, FinetuneConfig
-from bertpre.dataset.store import open_store
+from bertpre.dataset.store import Store, open_store
 from bertpre.errors import UserError
 from bertpre.run import Run
 from bertpre.run.checkpoints import FinetuningManifest, State, TaskSpec
-from bertpre.run.metrics import Record, read_records
+from bertpre.run.metrics import ON_TRAINING_DATA, Record, read_records
 from bertpre.tasks import make_task
 from bertpre.tasks.base import Task
 
@@ -29,6 +29,11 @@ class History:
     @property
     def is_finetuning(self) -> bool:
         return isinstance(self.config, FinetuneConfig)
+
+    @property
+    def has_heldout(self) -> bool:
+        """Otherwise its evaluations are of training data."""
+        return not any(record.get(ON_TRAINING_DATA) for record in self.heldout[-1:])
 
     @property
     def distils(self) -> bool:
@@ -110,9 +115,8 @@ class History:
         return self.task.constant_score(last) if self.task else last["frequency_loss"]
 
 
-def _masked_tokens(run: Run, config: Config, evaluation: Record) -> object:
+def _masked_tokens(store: Store | None, config: Config, evaluation: Record) -> object:
     """What decides them. Without a held-out store, their unigram baseline stands for them."""
-    store = open_store(run.data, check=()) if run.data.exists() else None
     if not store or not len(store.heldout.tokens):
         return evaluation.get("frequency_loss")
     hashes = store.record["files"]
@@ -133,7 +137,10 @@ def read_history(run: Run) -> History:
         tables, spec = newest.manifest.tables, newest.manifest.task_head
         tested_on = tables.get("eval_file", tables["train_file"])
     elif heldout and isinstance(config, Config):
-        tested_on = _masked_tokens(run, config, heldout[-1])
+        store = open_store(run.data, check=()) if run.data.exists() else None
+        tested_on = _masked_tokens(store, config, heldout[-1])
+        if store and not len(store.heldout.tokens):
+            heldout[-1][ON_TRAINING_DATA] = True
     name, state = run.path.resolve().name, newest.state if newest else State()
     student = read_history(run.student) if run.student.checkpoints.steps() else None
     return History(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from bertpre.config import BUDGETS
 from bertpre.report.history import History
-from bertpre.run.metrics import Record, format_metrics
+from bertpre.run.metrics import Record, counted, describe_metrics, format_metrics
 
 # In MLM loss.
 _BEYOND_UNIGRAM, _STILL_FALLING = 0.3, 0.02
@@ -19,16 +19,18 @@ _RECENT_FRACTION = 0.3  # of the steps so far
 _FEWEST_STEPS, _FEWEST_EPOCHS = 100, 0.5  # below which a curve says little
 _CLOSE_COSINE = 0.9  # from which a distilled model's vectors can stand in for the full model's
 _NSP_BEYOND_CHANCE = 0.55
+_MANY_EPOCHS = 100
 _TOO_MANY_SKIPPED = 3  # in a row
 
 _HEADLINES = {
     "early": "Too early to tell",
-    "guessing": "Still at the baseline",
+    "unjudged": "Not judged",
+    "guessing": "No better than {}",
     "learning": "Learning",
     "level": "Levelled off",
     "overfitting": "Overfitting",
     "diverged": "Diverged",
-    "behind": "Behind the baseline",
+    "behind": "Behind {}",
     "worse": "Worse than the starting model",
 }
 _LET_IT_RUN = "Let it run. If it has stopped, the same command resumes."
@@ -47,10 +49,11 @@ class Verdict(NamedTuple):
     state: str  # a key of _HEADLINES
     reason: str
     advice: str
+    rival: str = ""  # what the headline compares with
 
     @property
     def headline(self) -> str:
-        return _HEADLINES[self.state]
+        return _HEADLINES[self.state].format(self.rival)
 
 
 class _Facts:
@@ -72,8 +75,11 @@ class _Facts:
         self.earlier = (max if task else min)(earlier, key=run.score)
         self.finished, self.too_short = run.done >= 1, self.last["step"] < _FEWEST_STEPS
         self.is_student = run.results.get("self_training", {}).get("exported") == "student"
-        low, high = run.results.get("baseline", {}).get("interval", (1, 1))  # of the model's lead
-        self.behind, self.tied = high < 0, low <= 0 <= high
+        # Only rows that took no part in choosing the model can show a lead beyond the noise.
+        simple = run.results.get("baseline", {})
+        low, high = simple.get("verdict", {}).get("interval", (-1, 1))  # of the model's lead
+        self.behind = high < 0
+        self.tied = low <= 0 <= high if "verdict" in simple else simple.get("difference", 1) <= 0
 
         if task:
             exported, start = run.score(run.final), run.results.get("starting_model", {})
@@ -87,7 +93,8 @@ class _Facts:
             self.overfits = by_curves and loss > _SMALL_LOSS_RISE * lowest
             self.overfits &= self.drop > _STILL_RISING
             gains = by_curves and run.score(self.last) >= run.score(self.earlier) + _STILL_RISING
-            self.cut_short = run.ran_out_of_time and run.latest["epoch"] < _FEWEST_EPOCHS
+            is_early = self.too_short or run.latest["epoch"] < _FEWEST_EPOCHS
+            self.cut_short = run.ran_out_of_time and is_early
             self.too_short = self.cut_short and (self.guesses or (by_curves and self.too_short))
         elif run.distils:  # its loss has no baseline, so it is held against step 0
             self.worse = self.finished and loss > first
@@ -181,14 +188,24 @@ def _against_simple_model(run: History, facts: _Facts) -> tuple[str, str]:
     """How a finished run stands against TF-IDF or its like, and advice if it is no better."""
     if not (simple := run.results.get("baseline")):
         return "", ""
-    name, metric, lead = simple["name"], simple["metric"], simple["difference"]
+    name, metric, judged = simple["name"], simple["metric"], simple.get("verdict")
+    lead = (judged or simple)["difference"]
     gap = f"the model is {abs(100 * lead):.1f} points {'better' if lead > 0 else 'worse'}"
-    reason = (
-        f"On the same rows, {name} has {format_metrics({metric: simple[metric] or 0.0})}: "
-        f"{gap if lead else 'the two are equal'}, which is {'within' if facts.tied else 'beyond'} "
-        f"the noise of a {run.results['eval_rows']:,}-row sample."
-    )
+    gap = gap if lead else "the two are equal"
     choice = f"For now, {name} {'would serve as well' if facts.tied else 'is the better choice'}."
+    if judged:
+        ours, theirs = (format_metrics({metric: judged[x] or 0.0}) for x in ("model", "baseline"))
+        reason = (
+            f"On the {judged['rows']:,} held-out rows that took no part in choosing it, the model "
+            f"has {ours} and {name} has {theirs}: {gap}, which is "
+            f"{'within' if facts.tied else 'beyond'} the noise."
+        )
+    else:
+        reason = (
+            f"On the same rows, {name} has {format_metrics({metric: simple[metric] or 0.0})}: "
+            f"{gap}. Those rows also chose the model, so they cannot show whether a gap is real."
+        )
+        choice = f"For now, {name} may serve {'better' if lead else 'as well'}."
     if facts.cut_short:
         return reason, f"{choice} For a fair comparison, {_go_on(run)}."
     tries = "pretrain for longer on text of this domain, or start from a published model"
@@ -215,7 +232,7 @@ def _overfitting(run: History, facts: _Facts, risen: str) -> tuple[str, str]:
             "--output_dir whose --eval_file is like the training text.",
         )
     return (
-        f"{risen} After {epochs:.1f} passes, the model fits its own text at the cost of others.",
+        f"{risen} After {epochs:,.1f} passes, the model fits its own text at the cost of others.",
         f"{best}For a better model, start a new --output_dir with more text, fewer epochs or a "
         "higher --hidden_dropout_prob.",
     )
@@ -230,6 +247,12 @@ def judge(run: History) -> Verdict:
     if not run.heldout or not run.heldout[-1]["step"]:
         reason = "The model has not been evaluated since it began to train."
         return Verdict("early", reason, _LET_IT_RUN)
+
+    if not run.has_heldout:
+        scores = describe_metrics(run.results or run.heldout[-1])
+        reason = f"Nothing is held out, so these are training scores: {scores}."
+        advice = "To see what it has learned, give `bertpre evaluate` data that it has not seen."
+        return Verdict("unjudged", reason, advice)
 
     facts = _Facts(run)
     words, step = _words(run, facts), facts.last["step"]
@@ -266,16 +289,25 @@ def judge(run: History) -> Verdict:
     ]
     _, state, reason, advice = next(rule for rule in rules if rule[0])
     if facts.cut_short:
-        part = f"{100 * run.latest['epoch']:.2g}% of an epoch"
+        part = counted(run.latest["epoch"], "epoch")
         advice = f"--max_minutes ended training at step {step:,}, after {part}. {advice}"
-    return Verdict(state, " ".join(filter(None, [words.scores, reason, standing])), advice)
+    rival = run.results["baseline"]["name"] if state == "behind" else f"the {run.constant_name}"
+    return Verdict(state, " ".join(filter(None, [words.scores, reason, standing])), advice, rival)
+
+
+def repeats_warning(epochs: float) -> str:
+    if epochs < _MANY_EPOCHS:
+        return ""
+    return (
+        f"The budget is enough to read the same text {epochs:,.0f} times, so the model may learn "
+        "it by heart. Give it more text, or a smaller budget."
+    )
 
 
 def remarks(run: History) -> list[str]:
     """What is worth knowing beside the verdict."""
     found = list(run.results.get("warnings", []))
-    if without := run.results.get("overlap", {}).get("without"):
-        found.append(f"Without the held-out rows that are trained on: {format_metrics(without)}.")
+    found += filter(None, [repeats_warning(run.latest["epoch"])])
     if skipped := (run.train[-1]["skipped_steps"] if run.train else 0):
         found.append(f"Steps skipped because their gradients were not finite: {skipped:,}.")
     last = run.heldout[-1] if run.heldout else {}

@@ -80,6 +80,7 @@ class FinetuningManifest(Manifest):
     tables: dict[str, str]  # the hash of each, by its flag
     task_head: TaskSpec
     target_scale: tuple[float, float] = (0.0, 1.0)  # the mean and deviation taken out of targets
+    has_early_split: bool = False  # it began in an earlier release, so `migrate` divides its rows
 
 
 @dataclasses.dataclass
@@ -96,6 +97,7 @@ class State:
     evaluation: dict[str, Any] = dataclasses.field(default_factory=dict)  # the latest
     best_step: int = 0
     best_score: float | None = None
+    best_loss: float | None = None  # of that step, which decides between equal scores
     evaluations_without_best: int = 0
     stopped_early: bool = False
     metrics_bytes: int = 0  # of metrics.jsonl; what follows them was logged after the checkpoint

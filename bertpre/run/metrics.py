@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bertpre import storage
 from bertpre.errors import UserError
 
@@ -14,6 +16,10 @@ FORMAT_VERSION = 1
 Record = dict[str, Any]
 _ALWAYS_THERE = {"split", "step", "tokens", "seconds", "epoch"}
 _OF_THE_TRAINER = {"seconds", "epoch", "learning_rate", "gradient_norm", "temperature"}
+# What picks the best step, where only some of the held-out rows may choose it.
+CHOOSING_SCORE, CHOOSING_LOSS = "choosing_score", "choosing_loss"
+_OF_THE_TRAINER |= {CHOOSING_SCORE, CHOOSING_LOSS}
+ON_TRAINING_DATA = "on_training_data"  # True in an evaluation for which nothing was held out
 _FORMS = {
     "mlm_loss": "MLM loss {:.3f}",
     "frequency_loss": "(unigram baseline {:.3f})",
@@ -34,10 +40,17 @@ _FORMS = {
     "ndcg_at_10": "nDCG@10 {:.3f}",
     "pearson": "Pearson {:.3f}",
     "spearman": "Spearman {:.3f}",
-    "mse": "MSE {:.4g}",
+    "mse": "MSE {plain}",
     "calibration_error": "calibration error {:.1%}",
     "tokens_per_second": "| {:,.0f} tokens/s",
 }
+
+
+def _plain(number: float, digits: int) -> str:
+    """With so many significant digits, or all before the point, and never an exponent."""
+    if abs(number) >= 10 ** (digits - 1):
+        return f"{number:,.0f}"
+    return np.format_float_positional(number, digits, fractional=False, trim="-")
 
 
 def format_metrics(record: Mapping[str, Any]) -> str:
@@ -45,14 +58,24 @@ def format_metrics(record: Mapping[str, Any]) -> str:
     others = [k for k, v in record.items() if isinstance(v, float) and k not in _OF_THE_TRAINER]
     names = (name for name in dict.fromkeys([*_FORMS, *others]) if record.get(name) is not None)
     return " ".join(
-        _FORMS[name].format(record[name]) if name in _FORMS else f"{name} {record[name]:.4g}"
-        for name in names
+        _FORMS.get(x, "{name} {plain}").format(record[x], name=x, plain=_plain(record[x], 4))
+        for x in names
     )
 
 
 def describe_metrics(record: Mapping[str, Any]) -> str:
     """For a sentence or a table's cell."""
     return format_metrics(record).replace(" |", ";")
+
+
+def scored_on(record: Mapping[str, Any]) -> str:
+    return "on the training data" if record.get(ON_TRAINING_DATA) else "held out"
+
+
+def counted(count: float, noun: str) -> str:
+    """As in "1 step", "3,580 epochs" and "0.41 minutes"."""
+    number = _plain(float(count), 2)
+    return f"{number} {noun}{'' if number == '1' else 's'}"
 
 
 def read_records(path: Path) -> list[Record]:

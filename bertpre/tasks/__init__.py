@@ -7,21 +7,27 @@ import copy
 import dataclasses
 import importlib
 import math
+import zlib
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bertpre import migrate
 from bertpre.config import TASKS, FinetuneConfig, TaskConfig
 from bertpre.errors import UserError
 from bertpre.pretrained import PretrainedModel
 from bertpre.progress import without_notices
 from bertpre.read.tables import Table
+from bertpre.read.text import split_words, text_key
 from bertpre.run import Run
-from bertpre.run.checkpoints import TaskSpec
+from bertpre.run.checkpoints import FinetuningManifest, TaskSpec
 from bertpre.tasks.base import Labelled, Task
 
 _HELDOUT_FRACTION, _MOST_HELDOUT_ROWS = 0.1, 5000
+_SHINGLE = 3  # words in a row, by which texts are compared
+_MOST_HOLDERS, _TEXTS_AT_ONCE = 16, 4096
 
 
 def task_class(name: str) -> type[Task]:
@@ -59,17 +65,129 @@ def task_of(model: PretrainedModel) -> Task | None:
     return make_task(TaskSpec("embedding", [], options=model.sentence_options))
 
 
-def hold_out(task: Task, data: Labelled, most: int = _MOST_HELDOUT_ROWS) -> np.ndarray:
-    """[examples] True for those held out, whatever the seed. A group stays on one side."""
-    first_copy: dict[Any, int] = {}
-    groups = np.array([first_copy.setdefault(key, i) for i, key in enumerate(task.groups(data))])
-    order = np.random.default_rng(0).permutation(np.unique(groups))
-    order = order[~np.isin(order, groups[task.never_held_out(data.targets)])]
-    return np.isin(groups, order[: min(most, math.ceil(_HELDOUT_FRACTION * len(first_copy)))])
+def _firsts(keys: Iterable[Any]) -> np.ndarray:
+    """[keys] where each first occurs."""
+    first: dict[Any, int] = {}
+    return np.array([first.setdefault(key, i) for i, key in enumerate(keys)], int)
+
+
+def _shingles(text: str) -> list[np.ndarray]:
+    """The hashes of its words, of its pairs of words, and so on, as far as it has any."""
+    found = [np.array([zlib.crc32(text[a:b].encode()) for a, b in split_words(text)], np.int64)]
+    for size in range(1, min(_SHINGLE, len(found[0]))):
+        found.append(found[-1][:-1] * 0x5851F42D4C957F2D + found[0][size:])
+    return found
+
+
+def _repeats(texts: Sequence[str], most: float) -> np.ndarray:
+    """[links, 2] a text, and one that has half of its shingles, or all of a short one's.
+
+    A shingle that over `most` texts have is boilerplate, and does not count. Any other is looked
+    for only in the longest texts that have it, which keeps the work linear.
+    """
+    from scipy import sparse
+
+    order = np.argsort([-len(text) for text in texts], kind="stable")
+    own, held, short = [], [], set[int]()
+    for index in order[::-1]:  # so a text of one word is known before those that may hold it
+        *smaller, largest = _shingles(texts[index])
+        short.update(largest.tolist() if len(smaller) + 1 < _SHINGLE else ())
+        own.append(np.unique(largest))
+        inner = short.intersection(x for size in smaller for x in size.tolist()) if short else ()
+        held.append(np.append(own[-1], list(inner)) if inner else own[-1])
+    hashes, counts = np.unique(np.concatenate(held), return_counts=True)
+
+    def matrix(rows: list[np.ndarray]) -> Any:
+        """[texts, shingles] with the longest text first."""
+        columns = hashes.searchsorted(np.concatenate(rows[::-1]))
+        ends = np.cumsum([0, *map(len, rows[::-1])])
+        counted = (counts[columns] <= most).astype(np.int32)
+        return sparse.csr_array((counted, columns, ends), (len(rows), len(hashes)))
+
+    ours, holders = matrix(own), matrix(held).T.tocsr()
+    holders.data[np.arange(holders.nnz) - holders.indptr[:-1].repeat(counts) >= _MOST_HOLDERS] = 0
+    holders.eliminate_zeros()
+    sizes, links = ours.sum(axis=1), []
+    needed = np.maximum(sizes / 2, sizes.clip(1, _SHINGLE))
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        shared = (ours[start : start + _TEXTS_AT_ONCE] @ holders).tocoo()
+        found = np.c_[shared.row + start, shared.col, -shared.data]
+        found = found[(shared.data >= needed[found[:, 0]]) & (found[:, 0] != found[:, 1])]
+        links.append(found[np.lexsort(found.T[[1, 2, 0]]), :2])  # each text's closest comes first
+    return order[np.concatenate(links)]
+
+
+def _joined(count: int, *links: np.ndarray) -> np.ndarray:
+    """[count] the first of the rows that each is linked with, directly or not."""
+    from scipy import sparse
+
+    pairs = np.concatenate(links)
+    graph = sparse.coo_array((np.ones(len(pairs)), tuple(pairs.T)), (count, count))
+    return _firsts(sparse.csgraph.connected_components(graph, directed=False)[1].tolist())
+
+
+def _groupings(task: Task, data: Labelled, most: float) -> list[np.ndarray]:
+    """Ways to group the rows, the strictest first. Each is [rows], with -1 for a row in no group.
+
+    Rows are related if one contains or nearly repeats the other, or if they share a text. Common
+    phrases can chain those into a group of over `most` rows, which then keeps only each row's
+    closest link. In the first grouping, a row that is related to another group's is in none.
+    """
+    count, rows = len(data), np.arange(len(data))
+    keys = [list(map(text_key, column)) for column in data.texts[:2]]  # further ones are negatives
+    whole = list(map(" ".join, zip(*keys, strict=True)))
+    copies = _firsts(text.replace(" ", "") for text in whole)
+    same = np.r_[np.c_[rows, copies], np.c_[rows, _firsts(task.groups(data))]]
+    distinct = np.unique(copies)
+    repeats = distinct[_repeats([whole[i] for i in distinct], most)]
+    firsts = _firsts(text.replace(" ", "") for column in keys for text in column)
+    shares = np.c_[np.tile(rows, len(keys)), firsts % count]  # [columns * rows, 2]
+    is_rare = np.bincount(firsts)[firsts] <= most  # any other is a category, such as a prompt
+    lengths = np.array([list(map(len, column)) for column in keys])
+    is_longest = (lengths == lengths.max(axis=0)).ravel()
+    closest = repeats[np.unique(repeats[:, 0], return_index=True)[1]], shares[is_rare & is_longest]
+    groups = exact = _joined(count, same)
+    for links in (closest[1:], closest, (repeats, shares[is_rare])):
+        larger = _joined(count, same, *links)
+        groups = np.where(np.bincount(larger)[larger] <= most, larger, groups)
+    ours, theirs = np.r_[repeats, shares[is_rare]].T
+    bridges = ours[groups[ours] != groups[theirs]]
+    bridges = np.r_[bridges, ours[np.isin(theirs, bridges)]]  # as those are trained on
+    sharing = _joined(count, same, shares[is_rare])
+    return [np.where(np.isin(sharing, sharing[bridges]), -1, groups), groups, exact]
+
+
+def _some_groups(groups: np.ndarray, allowed: np.ndarray, wanted: int) -> np.ndarray:
+    """[rows] True for those of random groups that have about `wanted` rows together."""
+    names, sizes = np.unique(groups[allowed], return_counts=True)
+    order = np.random.default_rng(0).permutation(len(names))
+    return np.isin(groups, names[order[sizes[order].cumsum() - sizes[order] < wanted]])
+
+
+def hold_out(task: Task, data: Labelled) -> np.ndarray:
+    """[rows] True for those held out, whatever the seed. Related rows stay on one side."""
+    wanted = min(_MOST_HELDOUT_ROWS, math.ceil(_HELDOUT_FRACTION * len(data)))
+    needed = task.never_held_out(data.targets)
+    for groups in _groupings(task, data, max(len(data) / 20, min(10, len(data) / 4))):
+        held = _some_groups(groups, ~np.isin(groups, [-1, *groups[needed]]), wanted)
+        if 2 * held.sum() >= wanted:
+            break
+    return held
+
+
+def halves(task: Task, data: Labelled) -> tuple[np.ndarray, np.ndarray]:
+    """[rows] True for about half, in whole groups; and [rows] each one's group."""
+    groups = _groupings(task, data, len(data) / 4)[1]
+    return _some_groups(groups, groups >= 0, len(data) // 2), groups
 
 
 def split(
-    task: Task, table: Table, rows: Labelled, eval_path: Path | None, label_column: str | None
+    task: Task,
+    table: Table,
+    rows: Labelled,
+    eval_path: Path | None,
+    label_column: str | None,
+    has_early_split: bool = False,
 ) -> tuple[Labelled, Labelled]:
     """Those to train on and those held out. `rows` are all of the training `table`'s."""
     if path := eval_path or (table.path if task.has_own_test_set(table) else None):
@@ -79,7 +197,7 @@ def split(
         )
         other = Table.open(path, reading, "eval_file")
         return rows, task.read(other, named.get("label_column", label_column or ""))
-    held = hold_out(task, rows)
+    held = migrate.held_out(task, rows) if has_early_split else hold_out(task, rows)
     if held.all() or not held.any():
         raise UserError(
             "--train_file has too few different texts to hold any out. Name an --eval_file."
@@ -96,3 +214,13 @@ def training_file(run: Run, task: Task) -> tuple[Table, Labelled, FinetuneConfig
     with without_notices():
         table = Table.open(path, config.reading, "train_file")
         return table, task.read(table, config.finetuning.label_column or ""), config
+
+
+def split_of(run: Run, task: Task) -> tuple[Labelled, Labelled]:
+    """The rows that a run was trained on, and those that it held out."""
+    (table, rows, config), manifest = training_file(run, task), run.manifest
+    assert isinstance(manifest, FinetuningManifest)
+    asked = config.finetuning
+    path = run.table_copy("eval_file") or (Path(asked.eval_file) if asked.eval_file else None)
+    with without_notices():
+        return split(task, table, rows, path, asked.label_column, manifest.has_early_split)

@@ -18,7 +18,7 @@ from bertpre.read.columns import Row, choose_text_columns
 from bertpre.read.tables import Table
 from bertpre.read.text import clean, text_key
 from bertpre.run.checkpoints import TaskSpec
-from bertpre.run.metrics import plain_scores
+from bertpre.run.metrics import ON_TRAINING_DATA, plain_scores
 from bertpre.runner import Runner
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Labelled:
     def are_in(self, other: "Labelled") -> np.ndarray:
         """[examples] True for one whose text `other` has too."""
         theirs = set(other.text_keys())
-        return np.array([key in theirs for key in self.text_keys()])
+        return np.array([key in theirs for key in self.text_keys()], bool)
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
@@ -142,7 +142,7 @@ class Task(abc.ABC):
         return False
 
     def groups(self, data: Labelled) -> list[Any]:
-        """Examples with equal entries are held out together."""
+        """Examples with equal entries are held out together, as are those with related texts."""
         return [tuple(clean(text)[0] for text in row) for row in zip(*data.texts, strict=True)]
 
     def never_held_out(self, targets: np.ndarray) -> np.ndarray:
@@ -291,16 +291,23 @@ def per_class(labels: Sequence[str], counts: np.ndarray) -> Metrics:
 
 
 def _resampled(
-    task: Task, predictions: np.ndarray, targets: np.ndarray, resamples: int = _RESAMPLES
+    task: Task,
+    predictions: np.ndarray,
+    targets: np.ndarray,
+    resamples: int = _RESAMPLES,
+    groups: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each score [1 + resamples], first on the examples as they are. The draws never change."""
+    """Each score [1 + resamples], first on the examples as they are. The draws never change.
+
+    Examples with equal `groups` are drawn together, since they are right or wrong together.
+    """
     statistics, count = task.statistics(predictions, targets), len(targets)
+    names, owners = np.unique(np.arange(count) if groups is None else groups, return_inverse=True)
     rng, sums = np.random.default_rng(0), [np.ones((1, count)) @ statistics]
     for _ in range(resamples // _AT_ONCE):
-        times = [
-            np.bincount(x, minlength=count) for x in rng.integers(count, size=(_AT_ONCE, count))
-        ]
-        sums.append(np.array(times, float) @ statistics)
+        draws = rng.integers(len(names), size=(_AT_ONCE, len(names)))
+        times = np.array([np.bincount(x, minlength=len(names))[owners] for x in draws])
+        sums.append(times * (count / times.sum(axis=1, keepdims=True)) @ statistics)
     return task.summarize(np.concatenate(sums), count)
 
 
@@ -324,20 +331,31 @@ def evaluation(task: Task, predictions: np.ndarray, data: Labelled) -> Metrics:
 
 
 def overlap(task: Task, predictions: np.ndarray, data: Labelled, train: Labelled) -> Metrics:
-    """If some of `data` is in `train` too: how much, and the scores without it."""
+    """If some of `data` is in `train` too: those rows, and `evaluation` without them.
+
+    It replaces the evaluation on all rows. If no row is left, that one is marked as on training.
+    """
     if not (copied := data.are_in(train)).any():
         return {}
-    fresh = np.flatnonzero(~copied)
-    scores = task.metrics(predictions[fresh], data.targets[fresh]) if len(fresh) else {}
-    return {"overlap": {"rows": int(copied.sum()), "without": plain_scores(scores)}}
+    places = [data.places[i] for i in np.flatnonzero(copied)[:_MISTAKES]]
+    named = {"rows": int(copied.sum()), "where": places, "without": {}}
+    if not len(fresh := np.flatnonzero(~copied)):
+        return {"overlap": named, ON_TRAINING_DATA: True}
+    without = plain_scores(task.metrics(predictions[fresh], data.targets[fresh]))
+    scores = evaluation(task, predictions[fresh], data.take(fresh))
+    return scores | {"overlap": named | {"without": without}}
 
 
 def compare(
-    ours: tuple[Task, np.ndarray], theirs: tuple[Task, np.ndarray], targets: np.ndarray, name: str
+    ours: tuple[Task, np.ndarray],
+    theirs: tuple[Task, np.ndarray],
+    targets: np.ndarray,
+    name: str,
+    groups: np.ndarray | None = None,
 ) -> Metrics:
     """The other side's scores, and our lead in the score `name`, on the same resamples."""
-    their_scores = _resampled(*theirs, targets)
-    lead = _resampled(*ours, targets)[name] - their_scores[name]
+    their_scores = _resampled(*theirs, targets, groups=groups)
+    lead = _resampled(*ours, targets, groups=groups)[name] - their_scores[name]
     comparison = {"metric": name, "difference": float(lead[0]), "interval": _interval(lead)}
     return {key: float(scores[0]) for key, scores in their_scores.items()} | comparison
 

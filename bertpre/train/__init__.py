@@ -19,7 +19,15 @@ from bertpre.errors import Stopped, TrainingError
 from bertpre.progress import Progress
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
-from bertpre.run.metrics import MetricsLog, format_metrics
+from bertpre.run.metrics import (
+    CHOOSING_LOSS,
+    CHOOSING_SCORE,
+    ON_TRAINING_DATA,
+    MetricsLog,
+    counted,
+    format_metrics,
+    scored_on,
+)
 from bertpre.train.devices import Devices, is_disk_full
 from bertpre.train.plugins import Event, Schedule, make_callbacks
 from bertpre.train.step import Objective, Totals, TrainStep
@@ -253,11 +261,15 @@ class Trainer:
         }
         record = self._record("train", metrics, "on_log")
         if has_diverged or (finished and in_a_row >= min(state.step, 3)):
-            raise self._diverged(f"{in_a_row} gradients in a row were not finite")
+            raise self._diverged(
+                f"{in_a_row} gradients in a row were not finite"
+                if in_a_row > 1
+                else "The gradient was not finite"
+            )
         if totals.skipped:
             log.warning(
-                "Skipped %d steps before step %d: their gradients were not finite.",
-                totals.skipped, state.step,
+                "Skipped %s before step %s, since the gradients were not finite.",
+                counted(totals.skipped, "step"), f"{state.step:,}",
             )  # fmt: skip
         return record
 
@@ -271,21 +283,22 @@ class Trainer:
 
     def _evaluate(self) -> None:
         state, objective = self.state, self._objective
-        metrics = objective.evaluate()
-        own_score = metrics[objective.score_name]
-        score = self._devices.from_chief(math.nan if own_score is None else own_score)
+        metrics = objective.evaluate() | ({} if objective.has_heldout else {ON_TRAINING_DATA: True})
+        own = metrics.get(CHOOSING_SCORE, metrics[objective.score_name]), metrics.get(CHOOSING_LOSS)
+        score, loss = (self._devices.from_chief(math.nan if x is None else x) for x in own)
         if state.step:  # the initial weights have no checkpoint, so they cannot be the best
             sign, best = 1 if objective.higher_is_better else -1, state.best_score
-            if math.isfinite(score) and (best is None or sign * score > sign * best):
+            is_better = math.isfinite(score) and (best is None or sign * score > sign * best)
+            if is_better or (score == best and loss < (state.best_loss or 0)):
                 state.best_step, state.best_score = state.step, score
-                state.evaluations_without_best = 0
-            else:
-                state.evaluations_without_best += 1
+                state.best_loss = loss if math.isfinite(loss) else None
+            # A loss can fall for ever at one score, so only a better score renews the patience.
+            state.evaluations_without_best = 0 if is_better else state.evaluations_without_best + 1
             state.rate_reduction *= self._schedule.reduction_after(state.evaluations_without_best)
         record = self._record("eval", metrics, "on_evaluate")
         state.evaluation = {name: record[name] for name in ("step", *metrics)}
         state.stopped_early |= bool(self._devices.from_chief(self._callback_stops))
-        log.info("Step %s, held out: %s", f"{state.step:,}", format_metrics(metrics))
+        log.info("Step %s, %s: %s", f"{state.step:,}", scored_on(metrics), format_metrics(metrics))
 
     def _save(self, is_last: bool) -> None:
         state, devices, updaters = self.state, self._devices, self.step.updaters

@@ -14,6 +14,7 @@ from typing import Any
 
 from bertpre.config import OptimizerConfig
 from bertpre.errors import UserError, suggest
+from bertpre.run.metrics import counted
 
 log = logging.getLogger(__name__)
 
@@ -186,7 +187,9 @@ class EarlyStopping:
 
     def on_evaluate(self, event: Event) -> None:
         if event.evaluations_without_best >= self.patience:
-            log.info("Stopping early: %d evaluations brought no new best.", self.patience)
+            log.info(
+                "Stopping early: %s brought no new best.", counted(self.patience, "evaluation")
+            )
             event.stop = True
 
 

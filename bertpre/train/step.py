@@ -27,6 +27,7 @@ class Objective(abc.ABC):
     loss_weights: Mapping[str, float]  # which of them make the training loss
     score_name: str  # the held-out metric that tells which checkpoint is best
     higher_is_better = False
+    has_heldout = True  # otherwise `evaluate` reads training data
     couples_examples = False  # its loss compares examples, so a micro-batch cannot have it alone
     transform: GradientTransform | None = None
 

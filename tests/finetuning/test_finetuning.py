@@ -82,7 +82,8 @@ def test_a_resumed_run_ends_in_the_same_weights_and_unused_embeddings_stay(
 
 def test_a_run_with_no_export_yet_is_used_at_its_best_step(tuned, tmp_path):
     run = shutil.copytree(tuned, tmp_path / "run", ignore=shutil.ignore_patterns("export"))
-    assert json.loads((run / "results.json").read_text())["step"] < 60
+    best = max(records(run, "eval")[1:], key=lambda x: (x["accuracy"], -x["loss"]))
+    assert json.loads((run / "results.json").read_text())["step"] == best["step"]
     assert_same_weights(open_model(run).weights, open_model(tuned / "export").weights)
 
 

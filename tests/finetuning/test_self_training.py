@@ -83,11 +83,13 @@ def test_a_model_behind_tfidf_gets_a_student_which_is_exported_and_compared(taug
     assert found["baseline"]["difference"] == pytest.approx(found["accuracy"] - 1)
     assert "TF-IDF has accuracy 100.0%" in printed
     assert re.search("match a held-out row: [1-9]", printed)
-    assert found["overlap"]["rows"] == 1
+    assert (found["overlap"]["rows"], found["eval_rows"], found["train_rows"]) == (1, 99, 202)
+    assert re.search("in windows of .*: 20 texts", printed)
+    assert len(self_training.read_lesson(Run(taught).student.labels).rivals) == 3
     assert any(x["where"].endswith("line 203") for x in found["suspect_labels"])
     report = (taught / "report.html").read_text("utf-8")
     assert all(
-        x in report for x in ["Labels that look wrong", "The student is exported", "too, the"]
+        x in report for x in ["Labels that look wrong", "The student is exported", "has too, the"]
     )
 
 

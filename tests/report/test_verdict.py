@@ -1,6 +1,7 @@
 """Curves drawn by hand, whose verdict is plain to the eye."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from bertpre.report import _comparison_page, _CorpusFacts, _run_page
 from bertpre.report.history import History
 from bertpre.report.samples import Samples
 from bertpre.report.verdict import judge, remarks
+from bertpre.run.metrics import counted, format_metrics
 
 
 def where(index):
@@ -171,7 +173,8 @@ def finished(scores, results, task="classification", name="accuracy", **settings
 
 def tfidf(accuracy, lead):
     comparison = {"metric": "accuracy", "difference": lead, "interval": [lead - 0.05, lead + 0.05]}
-    return {"baseline": {"name": "TF-IDF", "accuracy": accuracy} | comparison}
+    judged = {"rows": 150, "model": accuracy + lead, "baseline": accuracy} | comparison
+    return {"baseline": {"name": "TF-IDF", "accuracy": accuracy, "verdict": judged} | comparison}
 
 
 @pytest.mark.parametrize("logged", [0.927, 0.3])
@@ -201,15 +204,15 @@ def test_a_run_that_the_clock_cut_short_is_told_so(accuracy, lead, state):
     run = finished([0.3, accuracy], tfidf(0.9, lead), max_minutes=0.1, num_train_epochs=3)
     verdict = judge(ending_at(run, 6, epoch=0.04))
     assert verdict.state == state
-    assert verdict.advice.startswith("--max_minutes ended training at step 6, after 4% of an")
+    assert verdict.advice.startswith("--max_minutes ended training at step 6, after 0.04 epochs")
     assert "same command with a larger" in verdict.advice
     assert "columns" not in verdict.advice
 
 
-@pytest.mark.parametrize(("epoch", "steps"), [(2.0, 1000), (0.04, 6)])
-def test_the_clock_is_not_blamed_after_whole_epochs_or_the_last_step(epoch, steps):
+@pytest.mark.parametrize(("step", "epoch", "steps"), [(600, 2.0, 1000), (6, 0.04, 6)])
+def test_the_clock_is_not_blamed_after_whole_epochs_or_the_last_step(step, epoch, steps):
     run = finished([0.3, 0.7], {}, max_minutes=5, num_train_steps=steps)
-    verdict = judge(ending_at(run, 6, epoch=epoch))
+    verdict = judge(ending_at(run, step, epoch=epoch))
     assert verdict.state == "guessing"
     assert verdict.advice.startswith("Check that the text and label columns")
 
@@ -239,3 +242,39 @@ def test_an_embedding_model_is_judged_against_the_one_it_started_from(start, sta
     verdict = judge(finished([start, 0.8], results, "embedding", "ndcg_at_10"))
     assert (verdict.state, advice in verdict.advice) == (state, True)
     assert "--pooling" not in verdict.advice
+
+
+def test_only_rows_that_made_no_choice_can_show_a_gap_beyond_the_noise():
+    results = tfidf(0.95, -0.1)
+    assert judge(finished([0.3, 0.85], results)).headline == "Behind TF-IDF"
+    results["baseline"]["verdict"] = tfidf(0.87, -0.02)["baseline"]["verdict"]
+    assert "2.0 points worse, which is within" in judge(finished([0.3, 0.85], results)).reason
+    del results["baseline"]["verdict"]
+    verdict = judge(finished([0.3, 0.85], results))
+    assert "10.0 points worse" in verdict.reason
+    assert "noise" not in verdict.reason
+    assert verdict.state != "behind"
+
+
+def test_a_headline_names_its_baseline():
+    assert judge(pretraining([9, 7], [8])).headline == "No better than the unigram baseline"
+    assert judge(finished([0.3, 0.7], {})).headline.endswith("than the majority-class baseline")
+
+
+def test_scores_on_training_data_are_not_judged_or_called_held_out():
+    run = ending_at(pretraining([7.0, 2.0], [2.0]), 400, on_training_data=True)
+    assert judge(run).headline == "Not judged"
+    page = _run_page(run, [], _CorpusFacts([], []), Samples([], []))
+    assert "On the training data, at step 400" in page
+    assert not re.search("held.out", page.replace("Nothing is held out", ""), re.I)
+
+
+def test_hundreds_of_epochs_are_remarked_on_in_plain_numbers():
+    run = ending_at(pretraining([7.0, 2.0], [2.0]), 400, epoch=3580.2)
+    assert "the same text 3,580 times" in remarks(run)[0]
+    assert [counted(x, "step") for x in (1, 0.405376, 3580)] == [
+        "1 step",
+        "0.41 steps",
+        "3,580 steps",
+    ]
+    assert format_metrics({"mse": 123456.7}) == "MSE 123,457"
