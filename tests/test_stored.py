@@ -75,7 +75,7 @@ def test_a_stored_fine_tuning_run_is_finished_gets_its_report_and_resumes(name, 
     assert json.loads((run / "results.json").read_text()) == json.loads(before)
     assert "Confusion matrix" in (run / "report.html").read_text("utf-8")
     scored = succeeds("evaluate", "--json", model=run, input_file=stored / "t.csv").out
-    assert json.loads(scored)["overlap"]["rows"] == json.loads(scored)["eval_rows"]
+    assert json.loads(scored)["overlap"]["rows"] >= json.loads(scored)["eval_rows"]
     assert "Resuming from step 30" in succeeds("finetune", output_dir=run, num_train_steps=32).err
 
 

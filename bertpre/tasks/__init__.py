@@ -109,10 +109,15 @@ def _repeats(texts: Sequence[str], most: float) -> np.ndarray:
     holders.eliminate_zeros()
     sizes, links = ours.sum(axis=1), []
     needed = np.maximum(sizes / 2, sizes.clip(1, _SHINGLE))
+    rare = ours @ (counts <= _MOST_HOLDERS)  # [texts] how many are looked for in every holder
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         shared = (ours[start : start + _TEXTS_AT_ONCE] @ holders).tocoo()
-        found = np.c_[shared.row + start, shared.col, -shared.data]
-        found = found[(shared.data >= needed[found[:, 0]]) & (found[:, 0] != found[:, 1])]
+        rows = shared.row + start
+        found = np.c_[rows, shared.col, -shared.data]
+        is_link = shared.data >= needed[rows]
+        unsure = ~is_link & (shared.data >= rare[rows])  # its other shingles may have been missed
+        is_link[unsure] = [texts[a] in texts[b] for a, b in order[found[unsure, :2]].tolist()]
+        found = found[is_link & (rows != shared.col)]
         links.append(found[np.lexsort(found.T[[1, 2, 0]]), :2])  # each text's closest comes first
     return order[np.concatenate(links)]
 
@@ -133,6 +138,8 @@ def _groupings(task: Task, data: Labelled, most: float) -> list[np.ndarray]:
     phrases can chain those into a group of over `most` rows, which then keeps only each row's
     closest link. In the first grouping, a row that is related to another group's is in none.
     """
+    from scipy import sparse
+
     count, rows = len(data), np.arange(len(data))
     keys = [list(map(text_key, column)) for column in data.texts[:2]]  # further ones are negatives
     whole = list(map(" ".join, zip(*keys, strict=True)))
@@ -150,11 +157,13 @@ def _groupings(task: Task, data: Labelled, most: float) -> list[np.ndarray]:
     for links in (closest[1:], closest, (repeats, shares[is_rare])):
         larger = _joined(count, same, *links)
         groups = np.where(np.bincount(larger)[larger] <= most, larger, groups)
-    ours, theirs = np.r_[repeats, shares[is_rare]].T
-    bridges = ours[groups[ours] != groups[theirs]]
-    bridges = np.r_[bridges, ours[np.isin(theirs, bridges)]]  # as those are trained on
-    sharing = _joined(count, same, shares[is_rare])
-    return [np.where(np.isin(sharing, sharing[bridges]), -1, groups), groups, exact]
+    # Such a row must be trained on, and so must any that it would give away in turn.
+    both_ways = np.r_[same, shares[is_rare]]
+    ours, theirs = np.r_[repeats, both_ways, both_ways[:, ::-1]].T
+    graph = sparse.csr_array((np.ones(len(ours)), (theirs, ours)), (count, count))
+    bridges = np.unique(ours[groups[ours] != groups[theirs]])
+    is_free = np.isinf(sparse.csgraph.dijkstra(graph, indices=bridges, min_only=True))
+    return [np.where(is_free, groups, -1), groups, exact]
 
 
 def _some_groups(groups: np.ndarray, allowed: np.ndarray, wanted: int) -> np.ndarray:

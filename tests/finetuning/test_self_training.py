@@ -104,7 +104,7 @@ def test_evaluate_gives_the_scores_of_the_run_with_their_intervals(taught):
     assert found["overlap"]["without"] == pytest.approx(expected["overlap"]["without"], abs=1e-6)
     printed = succeeds("evaluate", **flags | {"model": taught / "export"})
     assert "95% intervals" in printed.out
-    assert re.search("1 of the 100 rows are in the file .*e.tsv, line 3", printed.err)
+    assert re.search("1 of the 100 rows.* the first at .*e.tsv, line 3", printed.err)
 
 
 def test_the_card_pools_windows_in_transformers_as_predict_does(taught):

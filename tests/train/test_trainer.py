@@ -114,7 +114,7 @@ def test_a_second_ctrl_c_stops_at_once(fit, folder, before_step):
 
 def test_one_bad_step_is_skipped(fit, folder, caplog):
     assert fit(bad_steps=[12]).skipped_steps == 1
-    assert "before step 15: their gradients were not finite" in caplog.text
+    assert "1 step before step 15, since the gradients were not finite" in caplog.text
     assert_trained_on(folder, [step for step in range(40) if step != 12])
 
 
@@ -245,3 +245,13 @@ def test_a_callback_sees_the_weights_adds_to_the_log_and_ends_the_run(fit, folde
 def test_a_warm_up_longer_than_the_run_is_warned_of(fit, caplog):
     fit(num_train_steps=2, num_warmup_steps=3)
     assert "--num_warmup_steps=3 is longer than the run" in caplog.text
+
+
+def test_of_equal_choosing_scores_the_one_with_the_lower_loss_is_best(fit, monkeypatch):
+    choices = iter([(9, 9), (1, 0.5), (1, 0.3), (2, 0.1), (1, 0.4)])
+    keys = ("choosing_score", "choosing_loss")
+    monkeypatch.setattr(
+        "tests.train.line.Line.evaluate",
+        lambda _: {"loss": 1.0} | dict(zip(keys, next(choices), strict=True)),
+    )
+    assert fit(num_train_steps=4, eval_steps=1).best_step == 2
