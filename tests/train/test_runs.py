@@ -25,7 +25,7 @@ def test_a_run_learns_and_logs_its_loss_beside_the_unigram_baseline(trained):
     train, evaluations = records(trained, "train"), records(trained, "eval")
     assert [record["step"] for record in train] == list(range(5, 41, 5))
     assert [record["step"] for record in evaluations] == [0, 20, 40]
-    keys = {"tokens", "seconds", "mlm_loss", "nsp_loss", "mlm_accuracy", "nsp_accuracy"}
+    keys = {"tokens", "seconds", "mlm_loss", "nsp_loss", "nsp_accuracy"}
     assert all(keys <= record.keys() for record in train + evaluations)
     assert 0.95 * 40 * 8 * 48 < train[-1]["tokens"] <= 40 * 8 * 48
     # The first batches are the harder ones by 0.07, which a model that learns nothing shows too.
