@@ -56,7 +56,7 @@ class Verdict(NamedTuple):
         return _HEADLINES[self.state].format(self.rival)
 
 
-class _Facts:
+class _Signs:
     """What the rules ask about a run. Only the thresholds depend on the kind of run."""
 
     diverged = worse = overfits = rises_for_now = guesses = cut_short = False
@@ -132,7 +132,7 @@ class _Words(NamedTuple):
     check: str = ""  # what to do about a model that only guesses
 
 
-def _words(run: History, facts: _Facts) -> _Words:
+def _words(run: History, facts: _Signs) -> _Words:
     first, last = facts.first, facts.last
     if run.distils:
         is_close = last["teacher_cosine"] >= _CLOSE_COSINE
@@ -184,7 +184,7 @@ def _go_on(run: History) -> str:
     return f"run the same command with a larger {flags}" if run.done >= 1 else "let it run"
 
 
-def _against_simple_model(run: History, facts: _Facts) -> tuple[str, str]:
+def _against_simple_model(run: History, facts: _Signs) -> tuple[str, str]:
     """How a finished run stands against TF-IDF or its like, and advice if it is no better."""
     if not (simple := run.results.get("baseline")):
         return "", ""
@@ -215,7 +215,7 @@ def _against_simple_model(run: History, facts: _Facts) -> tuple[str, str]:
     return reason, f"{choice} In a new run, {tries}."
 
 
-def _overfitting(run: History, facts: _Facts, risen: str) -> tuple[str, str]:
+def _overfitting(run: History, facts: _Signs, risen: str) -> tuple[str, str]:
     """The reason and the advice."""
     if run.task:
         return (
@@ -254,7 +254,7 @@ def judge(run: History) -> Verdict:
         advice = "To see what it has learned, give `bertpre evaluate` data that it has not seen."
         return Verdict("unjudged", reason, advice)
 
-    facts = _Facts(run)
+    facts = _Signs(run)
     words, step = _words(run, facts), facts.last["step"]
     risen = (
         f"The held-out loss has risen from {facts.lowest[name]:.3g} at step "
