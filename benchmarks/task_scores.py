@@ -13,8 +13,6 @@ import subprocess
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from benchmarks import common
 from benchmarks.labelled import open_table
 from bertpre.config import FinetuneConfig
@@ -120,13 +118,13 @@ def baselines(
     asked = with_length(FinetuneConfig(), start, resumes=False).finetuning
     task_name = task_name or guess_task(table)
     spec, data = task_class(task_name).from_table(table, task_name, asked, start)
-    task, rows = make_task(spec), np.arange(len(data))
+    task = make_task(spec)
     heldout, metric = task.read(open_table(test)), task.headline
     if isinstance(task, WholeTextTask) and (others := task.teaching_models()):
-        scores = task.tfidf(data).fit(rows, others)(heldout.texts)
+        scores = task.tfidf(data).fit(others)(heldout.texts)
         found = dict(zip((task.baseline_name, "weighted", "naive Bayes"), scores, strict=True))
     else:
-        found = {task.baseline_name: task.baseline(data, rows)(heldout)}
+        found = {task.baseline_name: task.baseline(data)(heldout)}
     return metric, {name: task.metrics(x, heldout.targets)[metric] for name, x in found.items()}
 
 

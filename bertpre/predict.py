@@ -35,7 +35,7 @@ from bertpre.runner import (
     measure_pretraining,
     token_probabilities,
 )
-from bertpre.tasks import task_of, training_file
+from bertpre.tasks import split_of, task_of
 from bertpre.tasks.base import Labelled, Metrics, Task, evaluation, overlap
 
 if TYPE_CHECKING:
@@ -393,14 +393,18 @@ def _overlap_with_training(
     if not (path and path.is_file() and run.checkpoints.steps()):
         return {}
     try:
-        _, train, _ = training_file(run, copy.deepcopy(task))
+        train, _ = split_of(run, copy.deepcopy(task))
     except UserError as error:
         log.warning("Rows that the model was fine-tuned on are not looked for: %s", error)
         return {}
     if found := overlap(task, predictions, data, train):
+        result = (
+            "These are training scores."
+            if not found["overlap"]["without"]
+            else "They are left out."
+        )
         log.warning(
-            "%s of the %s rows are in the file that %s was fine-tuned on, the first at %s. They "
-            "flatter the scores.", f"{found['overlap']['rows']:,}", f"{len(data):,}", run,
-            data.places[int(data.are_in(train).argmax())],
+            "%s was fine-tuned on %s of the %s rows, the first at %s. %s", run,
+            f"{found['overlap']['rows']:,}", f"{len(data):,}", found["overlap"]["where"][0], result,
         )  # fmt: skip
     return found

@@ -22,7 +22,7 @@ from bertpre.predict import Guess
 from bertpre.read.columns import Row
 from bertpre.read.corpus import describe_corpus
 from bertpre.run import Result, Run
-from bertpre.run.metrics import format_metrics
+from bertpre.run.metrics import ON_TRAINING_DATA, counted, format_metrics, scored_on
 
 if TYPE_CHECKING:
     from bertpre.pretraining.data import Forecast
@@ -59,13 +59,12 @@ def metrics_table(metrics: Mapping[str, Any]) -> str:
 
 def scores(results: Mapping[str, Any]) -> str:
     """Of a fine-tuned model."""
-    lines = [f"{results['task']}, on {results['eval_rows']:,} rows, with 95% intervals"]
+    rows = counted(results["eval_rows"], "training row" if results.get(ON_TRAINING_DATA) else "row")
+    lines = [f"{results['task']}, on {rows}, with 95% intervals"]
     for name, (low, high) in results["intervals"].items():
         lines.append(f"{name:<22} {results[name] or 0:.4f}  ({low:.4f} to {high:.4f})")
     if "calibration_error" in results:
         lines.append(metrics_table({"calibration_error": results["calibration_error"]}))
-    if without := results.get("overlap", {}).get("without"):
-        lines += ["", "Without the rows that it was fine-tuned on:", metrics_table(without)]
     lines += ["", "The worst mistakes:"] if results["mistakes"] else []
     for row in results["mistakes"][:10]:
         sure = f" ({row['probability']:.0%})" if row.get("probability") else ""
@@ -76,13 +75,13 @@ def scores(results: Mapping[str, Any]) -> str:
 
 def trained(result: Result) -> str:
     metrics = result.metrics
-    if "distillation_loss" in metrics:
+    if "distillation_loss" in metrics or metrics.get(ON_TRAINING_DATA):
         return f"{_judged(Run(result.output_dir)).reason}\n{_verdict_and_report(result)}"
     if metrics.get("mlm_loss") is None:
         return f"No held-out loss could be measured at step {result.step:,}."
     lines = [
-        f"Held-out MLM loss {metrics['mlm_loss']:.2f} after {result.step:,} steps; the unigram "
-        f"baseline is {metrics['frequency_loss']:.2f}.",
+        f"Held-out MLM loss {metrics['mlm_loss']:.2f} after {counted(result.step, 'step')}; the "
+        f"unigram baseline is {metrics['frequency_loss']:.2f}.",
         f"MLM accuracy: {metrics['mlm_accuracy']:.1%}.",
     ]
     if metrics["nsp_accuracy"] is not None:
@@ -132,7 +131,8 @@ def finetuned(result: Result) -> str:
     if result.metrics["task"] == "embedding":
         example = f"embed {model} --input_file=texts.txt --output_file=texts.npy"
     return (
-        f"Held out, at the best step ({result.step:,}): {format_metrics(result.metrics)}\n"
+        f"{scored_on(result.metrics).capitalize()}, at the best step ({result.step:,}): "
+        f"{format_metrics(result.metrics)}\n"
         f"{_verdict_and_report(result)}\n"
         f"The metrics are in {result.output_dir / 'results.json'}, and the model in "
         f"{result.export_dir}. Next, try:\n"

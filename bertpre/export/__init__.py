@@ -25,6 +25,7 @@ from bertpre.models.bert import Bert
 from bertpre.pretrained import PretrainedModel
 from bertpre.run import EXPORT_MANIFEST, EXPORT_VERSION, ExportManifest, Run
 from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.metrics import ON_TRAINING_DATA
 from bertpre.train.devices import device_errors_explained
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.files import TOKENIZER_JSON, check_same_ids, read_tokenizer, write_tokenizer
@@ -124,6 +125,7 @@ def _export(
     # Only the results have a fine-tuned model's scores with its temperature and thresholds.
     results = run.current_results() if run.outcome_of(checkpoint).weights_sha256 else {}
     heldout = state.evaluation if state.evaluation.get("step") == state.step else {}
+    heldout = {} if heldout.get(ON_TRAINING_DATA) else heldout
     start = settings.get("init_checkpoint") or settings.get("model") or ""
     manifest = ExportManifest(
         format_name,

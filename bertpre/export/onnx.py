@@ -12,16 +12,16 @@ import numpy as np
 import tensorflow as tf
 import tokenizers
 
+from bertpre.config import FinetuneConfig
 from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
 from bertpre.export.huggingface import write_config_json
 from bertpre.export.tensorflow_formats import check_outputs, probe, signature_of, trained_forward
 from bertpre.models.architecture import Tokens
 from bertpre.pretrained import PretrainedModel
-from bertpre.progress import without_notices
 from bertpre.run import ExportManifest, Run
 from bertpre.runner import Runner
-from bertpre.tasks import make_task, split, task_of, training_file
+from bertpre.tasks import make_task, split_of, task_of
 from bertpre.tasks.base import Task
 from bertpre.vocab.files import TOKENIZER_JSON
 
@@ -211,12 +211,9 @@ def _compare(pretrained: PretrainedModel, trial: Int8Trial, sessions: list[Any])
 
 
 def _scores(run: Run, task: Task, runners: list[Runner]) -> str:
-    table, rows, config = training_file(run, task)
-    asked = config.finetuning
-    eval_path = run.table_copy("eval_file") or (Path(asked.eval_file) if asked.eval_file else None)
-    with without_notices():
-        _, heldout = split(task, table, rows, eval_path, asked.label_column)
-    name = make_task(task.spec, asked).headline
+    assert run.manifest
+    _, heldout = split_of(run, task)
+    name = make_task(task.spec, FinetuneConfig(**run.manifest.settings).finetuning).headline
     before, after = (
         task.metrics(task.predict_labelled(x, heldout), heldout.targets)[name] for x in runners
     )

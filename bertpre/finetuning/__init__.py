@@ -102,6 +102,7 @@ class TaskObjective(Objective):
         scored, choosing = ((predictions[x], heldout.targets[x]) for x in roles[:2])
         metrics = task.metrics(*scored)
         metrics.pop("calibration_error", None)  # only the calibrated model's matters
+        metrics.pop("confusion_cells", None)
         if len(task.labels) > _MOST_LOGGED_LABELS:
             metrics.pop("confusion_matrix", None)
         loss, choosing_loss = task.heldout_loss(*scored), task.heldout_loss(*choosing)

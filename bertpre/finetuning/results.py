@@ -79,7 +79,7 @@ class Judge:
         """Its predictions for the held-out rows."""
         data = self._data
         log.info("Training the baseline, %s", data.task.baseline_name)
-        return data.task.baseline(data.train, np.arange(len(data.train)))(data.heldout)
+        return data.task.baseline(data.train)(data.heldout)
 
     def against_rival(self, ours: Scored, others: Mapping[str, np.ndarray]) -> Metrics:
         """The rival is the best simple model: the baseline, or one with these predictions."""

@@ -137,12 +137,12 @@ def _ensemble(
     groups: list[Callable[[Columns], list[np.ndarray]]]
     groups = [lambda texts: [task.predict(judge.runner(first), texts)]]
     if asked.baseline:
-        groups.append(task.tfidf(data.train).fit(rows, others := task.teaching_models()))
+        groups.append(task.tfidf(data.train).fit(others := task.teaching_models()))
         names += _TEACHING_MODELS[: len(others)]
     if len(corpus) >= _FEWEST_FOR_VECTORS and _may_learn_vectors(asked, task):
         log.info("Learning word vectors from --unlabeled_file, for the teacher.")
         vectors = WordVectors(corpus, data.encoding.tokenizer)
-        groups.append(task.tfidf(data.train, vectors).fit(rows))
+        groups.append(task.tfidf(data.train, vectors).fit())
         names.append("a linear model on word vectors")
 
     def members(texts: Columns) -> list[np.ndarray]:

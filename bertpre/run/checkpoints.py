@@ -120,12 +120,13 @@ class Checkpoint:
     def optimizer_state(self, shapes: Mapping[str, Any]) -> Weights:
         """For an optimizer whose variables have these shapes."""
         stored = safetensors.numpy.load_file(self.folder / _OPTIMIZER)
-        if self.token_rows is None:
-            return stored
-        return {
-            k: v if v.shape == shapes.get(k, v.shape) else v[self.token_rows]
-            for k, v in stored.items()
-        }
+        for name, shape in shapes.items():
+            if stored[name].shape != shape and self.token_rows is not None:
+                stored[name] = stored[name][self.token_rows]
+            elif stored[name].shape != shape:
+                log.info("The table now gives other tokens, so their moments start from zero.")
+                stored[name] = np.zeros(shape, stored[name].dtype)
+        return stored
 
     @property
     def weights_sha256(self) -> str:

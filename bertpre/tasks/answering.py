@@ -256,7 +256,7 @@ class QuestionAnswering(Task):
             for x in predictions
         ]
 
-    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
+    def baseline(self, train: Labelled) -> Predictor:
         return lambda data: objects(
             [FoundAnswer(0, 0, x, 0) for x in overlap_baseline(list(data.targets))]
         )

@@ -202,8 +202,8 @@ class Task(abc.ABC):
         """What `predict` adds to each row."""
 
     @abc.abstractmethod
-    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
-        """A simple model, trained on these rows."""
+    def baseline(self, train: Labelled) -> Predictor:
+        """Trains a simple model."""
 
     @abc.abstractmethod
     def usage(self, folder: str) -> str:
@@ -303,12 +303,16 @@ def _resampled(
     """
     statistics, count = task.statistics(predictions, targets), len(targets)
     names, owners = np.unique(np.arange(count) if groups is None else groups, return_inverse=True)
-    rng, sums = np.random.default_rng(0), [np.ones((1, count)) @ statistics]
+    rng, blocks = (
+        np.random.default_rng(0),
+        [task.summarize(np.ones((1, count)) @ statistics, count)],
+    )
     for _ in range(resamples // _AT_ONCE):
         draws = rng.integers(len(names), size=(_AT_ONCE, len(names)))
         times = np.array([np.bincount(x, minlength=len(names))[owners] for x in draws])
-        sums.append(times * (count / times.sum(axis=1, keepdims=True)) @ statistics)
-    return task.summarize(np.concatenate(sums), count)
+        sums = times * (count / times.sum(axis=1, keepdims=True)) @ statistics
+        blocks.append(task.summarize(sums, count))  # the sums of many labels are large
+    return {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def _interval(values: np.ndarray) -> list[float]:

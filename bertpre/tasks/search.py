@@ -182,7 +182,7 @@ class Embedding(Task):
         name = "similarity" if predictions.ndim == 1 else "embedding"
         return [{name: x} for x in predictions.astype(float).round(6).tolist()]
 
-    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
+    def baseline(self, train: Labelled) -> Predictor:
         def predict(data: Labelled) -> np.ndarray:
             if _are_scored(data.targets):
                 return lexical_similarities(*data.texts)

@@ -254,9 +254,9 @@ class Tagging(Task):
 
         return [{"entities": [entity(x.text, *span) for span in x.spans]} for x in predictions]
 
-    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
+    def baseline(self, train: Labelled) -> Predictor:
         def predict(data: Labelled) -> np.ndarray:
-            found = crf_baseline(list(train.targets[rows]), list(data.targets))
+            found = crf_baseline(list(train.targets), list(data.targets))
             return objects([x._replace(spans=y) for x, y in zip(data.targets, found, strict=True)])
 
         return predict

@@ -107,19 +107,14 @@ class Tfidf:
         parts = features(sample) if features else own.fit_transform(sample, most)
         self._matrix = _joined(parts, count)
         self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
-        self._own: tuple[np.ndarray, Any] | None = None  # the rows, and its estimator on them
+        self._own: Any = None  # its estimator, once it is fitted
 
-    def fit(
-        self, rows: np.ndarray, others: Sequence[Any] = ()
-    ) -> Callable[[Columns], list[np.ndarray]]:
-        """Its own estimator and others, on those of these rows that are in the sample.
-
-        They share the features, which are the slow part.
-        """
-        wanted = np.isin(self.rows, rows)
-        if self._own is None or not np.array_equal(self._own[0], wanted):
-            self._own = wanted, self._fitted(wanted, self._estimator)
-        models = [self._own[1], *(self._fitted(wanted, x) for x in others)]
+    def fit(self, others: Sequence[Any] = ()) -> Callable[[Columns], list[np.ndarray]]:
+        """Its own estimator and others. They share the features, which are the slow part."""
+        every_row = np.ones(len(self.rows), bool)
+        if self._own is None:
+            self._own = self._fitted(every_row, self._estimator)
+        models = [self._own, *(self._fitted(every_row, x) for x in others)]
 
         def scores(columns: Columns) -> list[np.ndarray]:
             matrix = self._matrix_of(columns)

@@ -268,8 +268,8 @@ class WholeTextTask(Task):
                 log.info("TF-IDF is trained on a sample of %s rows.", f"{len(tfidf.rows):,}")
         return tfidf
 
-    def baseline(self, train: Labelled, rows: np.ndarray) -> Predictor:
-        scores = self.tfidf(train).fit(rows)
+    def baseline(self, train: Labelled) -> Predictor:
+        scores = self.tfidf(train).fit()
         return lambda data: scores(data.texts)[0]
 
     def suspect_rows(self, train: Labelled, asks_baseline: bool) -> np.ndarray | None:

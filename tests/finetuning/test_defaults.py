@@ -238,13 +238,13 @@ def test_tags_are_those_of_the_pipeline_and_of_onnx(tuned):
     assert len(entities) == 2
     theirs = [(x["entity_group"], x["end"]) for x in card(run)["model"](texts[0])]
     assert theirs == [(x["type"], x["end"]) for x in entities]
-    (served,) = serve(run)(texts[:1])
-    assert {x["end"] for x in entities} <= {end for _, end, tag in served if tag != "O"}
 
     text = "\u200e  " + "\n ".join(texts[:20])  # many windows long
     (found,) = api.load(run).predict([text])
     assert all(text[x["start"] : x["end"]] == x["text"] for x in found["entities"])
     assert found["entities"][-1]["end"] > 0.8 * len(text)
+    (served,) = serve(run)([text])
+    assert served["entities"] == [pytest.approx(x, abs=1e-4) for x in found["entities"]]
 
 
 def test_answers_are_slices_of_the_context_and_the_exports_give_the_same(tuned):
@@ -253,7 +253,7 @@ def test_answers_are_slices_of_the_context_and_the_exports_give_the_same(tuned):
     rows = predicted(run, new_file)
     assert all(x["context"][x["start"] : x["end"]] == x["prediction"] for x in rows)
     pairs = [(x["question"], x["context"]) for x in rows[:5]]
-    assert [x.strip() for x in serve(run)(pairs)] == [x["prediction"] for x in rows[:5]]
+    assert [x["prediction"] for x in serve(run)(pairs)] == [x["prediction"] for x in rows[:5]]
     assert api.load(run).predict(rows[:1])[0]["prediction"] == rows[0]["prediction"]
 
     names = card(run)

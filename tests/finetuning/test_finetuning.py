@@ -237,21 +237,14 @@ def test_a_cnn_head_learns_several_labels_and_its_export_says_it_is_not_stock(tr
     )
 
 
-@pytest.mark.parametrize(
-    ("heldout", "message"),
-    [
-        ("", "line 3: the label is empty"),
-        ("한국아", "line 3: the label '한국아' is not in the training file"),
-    ],
-)
-def test_an_empty_or_unseen_label_is_named_with_its_row(trained, tuned, tmp_path, heldout, message):
-    table = write_csv(tmp_path / "e.csv", [("sentence", "topic"), ROWS[0], ("text", heldout)])
-    flags = {
-        "train_file": tuned.with_name("train.csv"),
-        "eval_file": table,
-        "output_dir": tmp_path / "r",
-    }
-    assert f"e.csv, {message}" in refusal("finetune", model=trained, **flags)
+def test_an_empty_label_is_left_out_and_an_unseen_one_is_an_error(tuned, tmp_path):
+    rows = [("sentence", "topic"), ROWS[0], ("one text", ""), ("another", "한국아")]
+    done = succeeds(
+        "evaluate", "--json", model=tuned, input_file=write_csv(tmp_path / "e.csv", rows)
+    )
+    scores = json.loads(done.out)
+    assert (scores["eval_rows"], scores["per_class"]["한국아"]["recall"]) == (2, 0)
+    assert "e.csv, line 3" in done.err and "'한국아'" in done.err
 
 
 @pytest.mark.parametrize(("pooling", "layer"), [("mean", -1), ("cls", 1), ("mean", 0)])

@@ -150,4 +150,4 @@ def test_bm25_and_its_ndcg_match_arithmetic():
     assert bm25_scorer(search)(slice(1))[0] == pytest.approx(scores)
     task, data = make_task(TaskSpec("embedding", [])), Labelled([], np.full(1, np.nan), [], search)
     expected = (1 + 2 / np.log2(3)) / (2 + 1 / np.log2(3))
-    assert task.baseline(data, np.arange(1))(data) == pytest.approx([expected])
+    assert task.baseline(data)(data) == pytest.approx([expected])

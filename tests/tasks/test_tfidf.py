@@ -35,7 +35,7 @@ def test_a_word_that_no_labelled_row_has_is_known_by_its_company(tokenizer, name
     own = task(name, "ab")
     data = Labelled([words], np.arange(24)[:, None] % 2, words)
     train, heldout = data.take(np.arange(12)), data.take(np.arange(12, 24))
-    model = own.tfidf(train, features=vectors).fit(np.arange(12))
+    model = own.tfidf(train, features=vectors).fit()
     assert own.metrics(model(heldout.texts)[0], heldout.targets)[own.headline] > 0.9
 
 
@@ -46,7 +46,7 @@ def test_tfidf_learns_a_word_in_a_script_without_spaces(name):
     texts = [f"今天{'猫狗鸟'[mark]}很好{number}" for number, mark in enumerate(marks)]
     targets = {"classification": marks[:, None], "multi_label": marks[:, None]}
     data = Labelled([texts], targets.get(name, 1.0 * marks[:, None]), texts)
-    found = task(name).baseline(data, np.arange(45))(heldout := data.take(np.arange(45, 60)))
+    found = task(name).baseline(data.take(np.arange(45)))(heldout := data.take(np.arange(45, 60)))
     assert task(name).metrics(found, heldout.targets)[task(name).headline] > 0.95
 
 
@@ -71,7 +71,7 @@ def test_each_linear_teacher_learns_and_scores_a_label_that_it_never_saw_lowest(
     marks = np.arange(60) % 2 * 2
     texts = [f"{['cat', '', 'dog'][mark]} number {number}" for number, mark in enumerate(marks)]
     own, data = task("classification"), Labelled([texts] * columns, marks[:, None], texts)
-    members = own.tfidf(data).fit(np.arange(40), own.teaching_models())
+    members = own.tfidf(data.take(np.arange(40))).fit(own.teaching_models())
     found = np.stack(members([texts[40:]] * columns))  # [members, texts, labels]
     assert found.argmax(axis=2).tolist() == [marks[40:].tolist()] * 3
     assert (found.argmin(axis=2) == 1).all()
