@@ -15,14 +15,17 @@ import numpy as np
 import tokenizers
 from sentencepiece import sentencepiece_model_pb2 as schema
 
-from bertpre.config import Budget
+from bertpre.config import Budget, VocabConfig
 from bertpre.config.hardware import Hardware, Workload
 from bertpre.models.architecture import Architecture, Shapes, Weights
 from bertpre.models.bert_init import classic_weights
-from bertpre.pretrained import PretrainedModel
-from bertpre.read.text import UNSPACED
+from bertpre.pretrained import LAST_LAYER, PretrainedModel
+from bertpre.progress import without_notices
+from bertpre.read.text import UNSPACED, clean
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.run.metrics import counted
 from bertpre.vocab import SPACE, Tokenizer
-from bertpre.vocab.spiece import SentencePieceTokenizer
+from bertpre.vocab.spiece import SMALLEST_SIZE, SentencePieceTokenizer, train_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ SAMPLED_TEXTS = 500
 _FEWEST_STEPS, _MANY_MINUTES = 200, 120
 # Of UTF-8, which compares across scripts. A vocabulary made for the text gives about 4.
 _FEWEST_BYTES_PER_TOKEN, _MOST_UNKNOWN = 2.5, 0.02
+_BETTER_SPLIT = 1.25  # times as many tokens
 _USUAL_VOCABULARY, _LARGE_VOCABULARY = 16384, 100_000
 # Other terms must not match inside longer words. Korean ones have particles attached.
 _JOINS_ON = re.compile(f"[가-힣{UNSPACED}]")
@@ -68,19 +72,78 @@ def continued_weights(
     tokenizer: Tokenizer,
     seed: int,
     unread: Collection[str] = (),
+    head: Weights | None = None,
 ) -> Weights:
-    """What `start` has, but for a task's head, fitted to the model's tables. The rest is new.
+    """What `start` has, fitted to the model's tables, and a task's `head`. The rest is new.
 
     `unread` are weights that the model holds only for transformers' sake.
     """
     own = model.encoder_shapes() | model.pooler_shapes() | model.pretraining_shapes()
     kept = {name: start.weights[name] for name in shapes if name in own and name in start.weights}
     _fit_tables(kept, start, model, tokenizer)
+    kept |= head or {}
     missing = start.missing(kept, shapes)
-    if named := [name for name in missing if name not in unread]:
+    if named := [name for name in missing if name not in unread and name not in start.weights]:
         log.info("Not in %s, so freshly initialised: %s", start.name, start.layers_of(named))
     fresh = {name: shapes[name] for name in missing}
     return kept | classic_weights(fresh, model.initializer_range, seed)
+
+
+def fitting_head(
+    start: PretrainedModel,
+    theirs: TaskSpec | None,
+    ours: TaskSpec,
+    names: Collection[str],
+    target_scale: tuple[float, float],
+) -> Weights:
+    """The weights of these `names` with which our task predicts as `start` does in its own.
+
+    It is empty, and says so, where the trained head does not fit.
+    """
+    if not theirs or theirs.task == "embedding":  # which has no weights of its own
+        return {}
+    rows = _label_rows(theirs, ours, is_published=not start.task)
+    if rows is None or theirs.head != ours.head or not start.weights.keys() >= set(names):
+        trained, wanted = (
+            f"{x.task} with a {x.head} head" + f" ({_some(x.labels)})" * bool(x.labels)
+            for x in (theirs, ours)
+        )
+        log.warning(
+            "The trained head of %s is replaced: it is for %s, and this run is for %s.",
+            start.name, trained, wanted,
+        )  # fmt: skip
+        return {}
+    log.info("Training goes on from the trained head of %s.", start.name)
+    head, (mean, deviation) = {name: start.weights[name] for name in names}, target_scale
+    for name in filter(LAST_LAYER.fullmatch, names):  # it has any temperature in it already
+        own = np.stack([sign * head[name][index] for index, sign in rows])
+        head[name] = ((own - mean * name.endswith("bias")) / deviation).astype(np.float32)
+    return head
+
+
+def _some(labels: list[str]) -> str:
+    return ", ".join(labels[:5]) + ", ..." * (len(labels) > 5)
+
+
+def _label_rows(
+    theirs: TaskSpec, ours: TaskSpec, is_published: bool
+) -> list[tuple[int, float]] | None:
+    """For each of our labels, their output and its factor. None unless they have them all."""
+    if theirs.task == ours.task == "regression":
+        return [(0, 1.0)]
+    is_yes_or_no = (ours.task, ours.labels) == ("classification", ["0", "1"])
+    if is_published and theirs.task == "regression" and is_yes_or_no:
+        return [(0, -0.5), (0, 0.5)]  # the softmax of these is the sigmoid of a reranker's score
+    numbers = [str(index) for index in range(len(theirs.labels))]
+    for known, wanted in [
+        (theirs.labels, ours.labels),
+        ([x.casefold() for x in theirs.labels], [x.casefold() for x in ours.labels]),
+        (numbers if is_published and len(numbers) == len(ours.labels) else [], ours.labels),
+    ]:
+        index_of = {label: index for index, label in enumerate(known)}
+        if theirs.task == ours.task and len(index_of.keys() & set(wanted)) == len(wanted):
+            return [(index_of[label], 1.0) for label in wanted]
+    return None
 
 
 def _fit_tables(
@@ -114,7 +177,8 @@ def warn_if_too_large(
     if possible < min(wanted, _FEWEST_STEPS, 3 * steps_in_epoch):
         problem = (
             f"is large for --max_minutes={budget.minutes:g}, which allows about "
-            f"{math.ceil(possible):,} steps here ({possible / steps_in_epoch:.2g} epochs)"
+            f"{counted(math.ceil(possible), 'step')} here "
+            f"({counted(possible / steps_in_epoch, 'epoch')})"
         )
         fixes = ["give it more minutes"]
     elif math.isinf(budget.minutes) and wanted / speed > _MANY_MINUTES:
@@ -144,10 +208,10 @@ def warn_if_split_badly(
     if (unknown := (ids == start.tokenizer.special.unk).mean()) > _MOST_UNKNOWN:
         problem = f"{unknown:.0%} of the tokens are unknown to it"
         fix = "Start from a model that knows this language, such as a multilingual one."
-    elif bytes_per_token < _FEWEST_BYTES_PER_TOKEN:
+    elif bytes_per_token < _FEWEST_BYTES_PER_TOKEN and _has_better_split(start.tokenizer, texts):
         problem = (
             f"{_tokens_per_word(start.tokenizer, texts):.1f} tokens a word and "
-            f"{bytes_per_token:.1f} bytes a token, where 4 bytes are usual"
+            f"{bytes_per_token:.1f} bytes a token"
         )
         flags = f"--vocab_size={_USUAL_VOCABULARY}"
         if is_finetuning:
@@ -156,6 +220,22 @@ def warn_if_split_badly(
     else:
         return
     log.warning("%s splits this text badly: %s. %s", start.name, problem, fix)
+
+
+def _has_better_split(tokenizer: Tokenizer, texts: Sequence[str]) -> bool:
+    """Whether a vocabulary that is learned from half of the texts splits the others far better.
+
+    Some texts, such as chemical formulas, have short tokens in any vocabulary.
+    """
+    texts = [line for text in texts if (line := clean(text)[0][:1000])]
+    if len(texts) < 2:
+        return False
+    size = min(max(len(tokenizer), SMALLEST_SIZE), _USUAL_VOCABULARY)
+    with without_notices():
+        model = train_vocabulary(texts[::2], VocabConfig(vocab_size=size), seed=0)
+    learned = SentencePieceTokenizer(model, lower_case=False)
+    now, possible = (len(x.encode_texts(texts[1::2]).ids) for x in (tokenizer, learned))
+    return now > _BETTER_SPLIT * possible
 
 
 def announce_change(

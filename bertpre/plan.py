@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, cast
@@ -12,7 +13,7 @@ from typing import Any, Generic, cast
 import numpy as np
 
 from bertpre import storage
-from bertpre.config import BUDGETS, Config, FinetuneConfig
+from bertpre.config import BUDGETS, PRESETS, Config, FinetuneConfig
 from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
 from bertpre.config.recipes import choose_sizes
 from bertpre.config.resolve import (
@@ -96,12 +97,14 @@ def plan_pretraining(
     if asked.model.init_checkpoint:
         start = open_model(asked.model.init_checkpoint)
         asked = _for_start(asked, start)
+        asked = asked.replace(init_checkpoint=start.pinned_name or asked.model.init_checkpoint)
         return Plan(run, asked, start.read_now() if trains else start)
     if asked.examples.objective == "distillation":
         raise UserError("--objective=distillation needs a model: name one with --init_checkpoint.")
     if asked.vocab.add_tokens:
         raise UserError("--add_tokens extends a trained model: name one with --init_checkpoint.")
-    if not reads_text and run.vocab.exists():  # whatever the preset, the vocabulary is made
+    names_a_size = asked.model.preset in PRESETS or asked.model.bert_config_file
+    if run.vocab.exists() and not (reads_text and names_a_size):  # the learned vocabulary stays
         learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
         size = asked.vocab.vocab_size or learned.get("vocab_size")
         asked = asked.with_derived({"vocab_size": size})
@@ -119,16 +122,14 @@ def _for_start(asked: Config, start: PretrainedModel) -> Config:
         upper, lower = start.tokenizer.encode_texts(["The", "the"]).rows()
         derived["do_lower_case"] = np.array_equal(upper, lower)
     is_cut = (asked.model.num_hidden_layers or math.inf) < start.architecture.num_hidden_layers
-    if is_cut or (has_new_vocabulary and start.sentence_options):
+    changes = is_cut or has_new_vocabulary or asked.vocab.add_tokens
+    if is_cut or (changes and start.sentence_options):
         derived["objective"] = "distillation"
     if (derived | given).get("objective") != "distillation":
         asked = _for_masked_lm(asked, start)
-    elif is_cut or has_new_vocabulary or asked.vocab.add_tokens:
+    elif changes:
+        start.check_vectors()
         derived["short_seq_prob"] = _SHORT_TEXTS_IN_DISTILLATION
-        if start.sentence_options.get("pooling") == "other":
-            log.warning(
-                "%s has a pooling that bertpre lacks, so only its encoder is kept.", start.name
-            )
     else:
         raise UserError(
             f"--objective=distillation has nothing to teach a copy of {start.name}. Give fewer "
@@ -138,16 +139,17 @@ def _for_start(asked: Config, start: PretrainedModel) -> Config:
 
 
 def _for_masked_lm(asked: Config, start: PretrainedModel) -> Config:
+    if start.sentence_options and "objective" not in asked.given():
+        raise UserError(
+            f"{start.name} is an embedding model, and masked LM would ruin its vectors. To adapt "
+            "it to your text, use `bertpre finetune --task=embedding`. To make a plain masked "
+            "language model of it, give --objective=mlm."
+        )
     if not start.architecture.has_nsp_head:
         if asked.given().get("objective", "mlm") != "mlm":
             raise UserError(f"{start.name} has no NSP head. Leave out --objective, or use mlm.")
         log.info("%s has no NSP head, so it continues with masked LM alone.", start.name)
         asked = asked.with_derived({"objective": "mlm"})
-    if start.sentence_options:
-        log.warning(
-            "%s is an embedding model, and masked LM damages its vectors. To adapt it to your "
-            "text, use `bertpre finetune --task=embedding`.", start.name,
-        )  # fmt: skip
     if start.objective != asked.examples.objective and "objective" not in asked.given():
         log.warning(
             "%s was trained with --objective=%s, and this run has the default, %s.",
@@ -165,7 +167,8 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[FinetuneConfig]:
         find_files(asked.finetuning.unlabeled_file, "unlabeled_file")
     if newest := run.checkpoints.newest_record():
         return Plan(run, asked, PretrainedModel.from_checkpoint(run, newest))
-    return Plan(run, asked, open_model(asked.finetuning.model).read_now())
+    start = open_model(asked.finetuning.model).read_now()
+    return Plan(run, asked.replace(model=start.pinned_name or asked.finetuning.model), start)
 
 
 def examples_config(
@@ -288,7 +291,17 @@ def _for_resuming(run: Run, given: dict[str, Any], recorded: Mapping[str, Any]) 
                 "and does not read --%s.", run, start, flag,
             )  # fmt: skip
             given[flag] = start
+        elif start and _is_pinned(start, given[flag]):
+            log.info("%s began from %s, and resumes from its own checkpoint.", run, start)
+            given[flag] = start
     return given
+
+
+def _is_pinned(stored: str, given: str) -> bool:
+    """Whether a run stores this Hub model with its commit. A branch may have moved since."""
+    name, _, revision = given.partition("@")
+    commit = revision if re.fullmatch("[0-9a-f]{7,40}", revision) else ""
+    return not os.path.isabs(name) and stored.startswith(f"{name}@{commit}")
 
 
 def _shown(value: Any) -> str:
@@ -347,12 +360,9 @@ def text_tokens(plan: Plan[Config]) -> int:
 
 
 def choose_auto_sizes(plan: Plan[Any], hardware: Hardware) -> None:
-    """For a plan that `is_unsized`. A vocabulary that the run has already learned stays."""
+    """For a plan that `is_unsized`."""
     values, tokens = plan.asked.as_dict(), text_tokens(plan)
     sizes = choose_sizes(values, tokens, hardware)
-    if plan.run.vocab.exists() and not values["vocab_size"]:
-        learned = read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
-        sizes["vocab_size"] = learned.get("vocab_size", sizes["vocab_size"])
     plan.asked = plan.asked.with_derived(sizes | {"preset": "auto"})
     model = plan.config.model
     log.info(

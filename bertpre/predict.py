@@ -22,7 +22,7 @@ from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
 from bertpre.models.architecture import Array, Ops, Shapes, Tokens
 from bertpre.models.heads import Head, MaskedLmHead, PoolingHead
-from bertpre.pretrained import PretrainedModel
+from bertpre.pretrained import PretrainedModel, prompt_of
 from bertpre.progress import Progress
 from bertpre.read.columns import Row, choose_text_columns, has_columns
 from bertpre.read.records import items_of, write_json_lines
@@ -95,12 +95,13 @@ class Model:
 
     def tokenize(self, texts: Any, second_texts: Any = None) -> dict[str, np.ndarray]:
         """Padded `input_ids`, `attention_mask` and, if the model has segments, `token_type_ids`,
-        cut to the model's length."""
+        cut to the model's length. An embedding model's prompt comes first."""
         pretrained = self._pretrained
         parts, _ = _from_memory(texts, second_texts, None, self._untasked_parts)
         by_column = zip(*(part.texts for part in parts), strict=True)
         columns = [[text for part in column for text in part] for column in by_column]
-        sequences = Encoding(pretrained.tokenizer, pretrained.max_length).cut(columns)
+        encoding = Encoding(pretrained.tokenizer, pretrained.embedding_length)
+        sequences = encoding.cut(columns, pretrained.prompt)
         tokens = sequences.inputs(np.arange(len(sequences)), sequences.lengths.max())
         return tokens.for_transformers(pretrained.architecture.input_names)
 
@@ -159,16 +160,15 @@ class Model:
         options: dict[str, Any] = {"pooling": pooling or "mean"}
         length, depth = pretrained.max_length, layer % (layers + 1)
         if pooling == "model" or (not pooling and pretrained.sentence_options):
+            pretrained.check_vectors()
             options, length = pretrained.sentence_options, pretrained.embedding_length
-            if options.get("pooling", "other") == "other":
-                raise UserError(
-                    f"{pretrained.name} states no pooling that bertpre has. "
-                    "Use --pooling=mean or cls."
-                )
-        head = PoolingHead(**options, depth=None if depth == layers else depth)
+            if not options:
+                raise UserError(f"{pretrained.name} states no pooling. Use --pooling=mean or cls.")
+        head = PoolingHead.of(options, depth=None if depth == layers else depth)
         runner = self._runner(head, length)
         for part in _with_progress(parts, rows, runner, "Embedding"):
-            yield runner(runner.encoding.cut([list(map(" ".join, zip(*part.texts, strict=True)))]))
+            texts = list(map(" ".join, zip(*part.texts, strict=True)))
+            yield runner(runner.encoding.cut([texts], prompt_of(options)))
 
     def predict(
         self, texts: Any, second_texts: Any = None, *, text_column: str | None = None
@@ -217,6 +217,7 @@ class Model:
     @property
     def _is_scored_on_labels(self) -> bool:
         """Otherwise it is scored by masked LM."""
+        self._pretrained.check_vectors()
         is_tuned = self._pretrained.task or not self._pretrained.has_mlm_head
         return bool(is_tuned and task_of(self._pretrained))
 
@@ -280,6 +281,7 @@ class Model:
     def _task(self) -> Task:
         if task := task_of(self._pretrained):
             return task
+        self._pretrained.check_vectors()
         name = self._pretrained.name
         raise UserError(f"{name} has no task head. Train one with `bertpre finetune`.")
 
@@ -293,7 +295,7 @@ def named_outputs(
 
     def outputs(ops: Ops, tokens: Tokens) -> dict[str, Array]:
         if task:
-            return {task.output_name: task.head(ops, model, tokens)}
+            return task.head.exported(ops, model, tokens, task.output_name)
         found = {"last_hidden_state": (states := model.encode(ops, tokens))}
         return found | {"pooler_output": model.pool(ops, states[:, 0])} if has_pooler else found
 
@@ -369,7 +371,7 @@ def _with_progress(parts: Iterable[Part], rows: int, runner: Runner, label: str)
         so_far = done + int(fraction * size)
         progress.update(so_far / rows if rows else 0.0, f"{so_far:,} rows")
 
-    with Progress(label) as progress, runner.encoding.counting_cuts():
+    with Progress(label) as progress, runner.encoding.counting_long_texts():
         try:
             for part in parts:
                 size = len(part.texts[0])

@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,12 +31,35 @@ log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_LAST_LAYER = re.compile(r"(cnn\.)?classifier\.(weight|bias)")  # of a head that scores labels
-# Where sentence-transformers states a model's pooling, normalization and length.
-_SENTENCE_FILES = ("modules.json", "sentence_bert_config.json", "1_Pooling/config.json")
-_MODULES, _LENGTH, _POOLING = _SENTENCE_FILES
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", re.ASCII)
+LAST_LAYER = re.compile(r"(cnn\.)?classifier\.(weight|bias)")  # of a head that scores labels
+_OTHER_WEIGHTS = {".onnx": "ONNX", ".gguf": "GGUF", ".h5": "TensorFlow", ".msgpack": "Flax"}
+
+# Where sentence-transformers states how a model makes its vectors.
+_MODULES, _ENCODER, _POOLING = "modules.json", "sentence_bert_config.json", "1_Pooling/config.json"
+_LIBRARY = "config_sentence_transformers.json"
+_SENTENCE_FILES = (_MODULES, _ENCODER, _POOLING, _LIBRARY)
 _MODES = {"mean": "mean_tokens", "cls": "cls_token", "max": "max_tokens"}
+# The settings that bertpre follows or carries, and writes back, with their defaults.
+_FOLLOWED: dict[str, dict[str, Any]] = {
+    _ENCODER: {"do_lower_case": False},
+    _POOLING: {"include_prompt": True},
+    _LIBRARY: {
+        "prompts": {},
+        "default_prompt_name": None,
+        "truncate_dim": None,
+        "similarity_fn_name": "cosine",
+    },
+}
+_DEFAULTS = {name: value for of_file in _FOLLOWED.values() for name, value in of_file.items()}
+_SIZES = ("__version__", "max_seq_length", "word_embedding_dimension", "embedding_dimension")
+# Any other setting must be empty, or have this value.
+_USUAL = {
+    "model_type": "SentenceTransformer",
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
 
 
 @dataclasses.dataclass
@@ -51,10 +74,12 @@ class PretrainedModel:
     objective: str = "mlm_nsp"
     task: TaskSpec | None = None  # if bertpre fine-tuned it
     config_json: dict[str, Any] = dataclasses.field(default_factory=dict)  # if it has one
-    # `pooling` and `normalize`, if it is an embedding model. A pooling that we lack is "other".
+    # Of an embedding model: `pooling`, `normalize`, and those of `_FOLLOWED` that it sets. If it
+    # states something that bertpre lacks, its pooling is "other", and `unknown` names that.
     sentence_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     sentence_length: int | None = None
     is_distilled: bool = False  # known for a run's checkpoint alone
+    pinned_name: str = ""  # NAME@COMMIT, if it is from the Hub
 
     def __post_init__(self) -> None:
         if self.is_distilled or not self.architecture.has_nsp_head:
@@ -62,11 +87,34 @@ class PretrainedModel:
         if self.task:
             self.tokenizer = self.tokenizer.for_fine_tuning(self.task.opens_with_space)
         if self.task and "pooling" in self.task.options:
-            self.sentence_options = {k: self.task.options[k] for k in ("pooling", "normalize")}
+            names = ("pooling", "normalize", *_DEFAULTS)
+            self.sentence_options = {k: v for k, v in self.task.options.items() if k in names}
+        if not self.sentence_options.get("include_prompt", True):
+            self.sentence_options = _with_prompt_length(self.sentence_options, self.tokenizer)
+
+    @property
+    def prompt(self) -> str:
+        """What an embedding model puts before every text."""
+        return prompt_of(self.sentence_options)
+
+    def check_vectors(self) -> None:
+        """Refuses an embedding model whose vectors bertpre cannot make."""
+        if unknown := self.sentence_options.get("unknown"):
+            raise UserError(
+                f"{self.name} makes its vectors with {unknown}, which bertpre lacks. Use another "
+                "model. For the vectors of its encoder alone, give `bertpre embed` --pooling=mean."
+            )
+
+    def options_to_tune(self) -> dict[str, Any]:
+        """The `sentence_options` that fine-tuning for embedding trains with."""
+        self.check_vectors()
+        options = {"pooling": "mean", "normalize": True} | self.sentence_options
+        options.pop("similarity_fn_name", None)  # it is trained by the cosine
+        return _with_prompt_length(options, self.tokenizer.for_fine_tuning(False))
 
     @property
     def embedding_length(self) -> int:
-        """The longest text that its vectors are meant for."""
+        """The longest text that its vectors, or its scores, are meant for."""
         return min(
             self.sentence_length or self.max_length, self.architecture.max_position_embeddings
         )
@@ -140,13 +188,24 @@ class PretrainedModel:
         )
 
 
+def prompt_of(options: dict[str, Any]) -> str:
+    return options.get("prompts", {}).get(options.get("default_prompt_name")) or ""
+
+
+def _with_prompt_length(options: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """`skipped` counts the tokens that pooling leaves out: `[CLS]` and the prompt's."""
+    if options.get("include_prompt", True) or not (prompt := prompt_of(options)):
+        return options
+    return options | {"skipped": 1 + len(tokenizer.encode_texts([prompt]).ids)}
+
+
 def _in_the_labels_units(checkpoint: Checkpoint, temperature: float) -> Weights:
     """The scale of standardized targets, and the temperature, go into the head's last layer."""
     weights = checkpoint.weights()
     if isinstance(checkpoint.manifest, FinetuningManifest):
         mean, deviation = checkpoint.manifest.target_scale
         deviation /= temperature
-        for name in filter(_LAST_LAYER.fullmatch, list(weights)):
+        for name in filter(LAST_LAYER.fullmatch, list(weights)):
             weights[name] = weights[name] * deviation + (mean if name.endswith("bias") else 0.0)
     return weights
 
@@ -166,7 +225,9 @@ def open_model(name: str | os.PathLike[str]) -> PretrainedModel:
         raise UserError(f"{name} is a file. Name the folder that holds the model's {CONFIG}.")
     if not _HUB_NAME.fullmatch(str(name)) or Path(path.parts[0]).exists():
         raise UserError(f"{name} does not exist. Name a run, an exported folder or a Hub model.")
-    return read_folder(_download(str(name)), str(name))
+    model = read_folder(folder := _download(str(name)), str(name))
+    model.pinned_name = f"{str(name).partition('@')[0]}@{folder.name}"
+    return model
 
 
 def model_of(run: Run, says_which: bool = False) -> PretrainedModel:
@@ -190,19 +251,26 @@ def _has_altered_weights(folder: Path) -> bool:
 def _download(name: str) -> Path:
     """Only the Hub's list of a model's files says that it lacks one. A failed request does not."""
     import huggingface_hub as hub  # slow to import
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+    from huggingface_hub import errors
     from huggingface_hub.utils import tqdm
+
+    repository, _, revision = name.partition("@")
 
     def fetch(*files: str) -> None:
         for file in files:
             if file in listed:  # one that is cached takes no request, and shows no bar
-                hub.hf_hub_download(name, file, revision=folder.name)
+                hub.hf_hub_download(repository, file, revision=folder.name)
 
     try:
         # This caches the list too. Without the Hub, it returns whatever the cache has.
         no_bar = functools.partial(tqdm, disable=True)
-        folder = Path(hub.snapshot_download(name, allow_patterns=CONFIG, tqdm_class=no_bar))
-        listed = {file.path for file in hub.get_cached_repo_tree(name, revision=folder.name)}
+        folder = Path(
+            hub.snapshot_download(
+                repository, revision=revision or None, allow_patterns=CONFIG, tqdm_class=no_bar
+            )
+        )
+        listed = {file.path for file in hub.get_cached_repo_tree(repository, revision=folder.name)}
+        _check_has_weights(name, listed)
         if CONFIG in listed:
             _read_architecture(folder / CONFIG, name)  # before the large files
             fetch(WEIGHTS if WEIGHTS in listed else _INDEX)
@@ -210,17 +278,45 @@ def _download(name: str) -> Path:
         return folder
     except UserError:
         raise
-    except CachedRepoTreeNotFoundError:
+    except errors.CachedRepoTreeNotFoundError:
         raise UserError(
             f"The Hugging Face Hub did not list the files of {name}, so the downloaded copy may "
             f"lack some. Check the connection or, to use that copy as it is, name {folder}."
         ) from None
     except Exception as error:  # a download that is cut off raises the HTTP library's own
-        cause = str(error).strip().partition("\n")[0][:120]
+        log_in = "log in with `hf auth login`, or set HF_TOKEN"
+        fixes: dict[type, str] = {
+            errors.GatedRepoError: f"It is gated: ask for access on its page. Then {log_in}.",
+            errors.RepositoryNotFoundError: f"Check the name. If the model is private, {log_in}.",
+            errors.RevisionNotFoundError: "After the @, name a branch, a tag or a commit of it.",
+        }
+        answers = (x for x in (error, error.__cause__) if isinstance(x, errors.HfHubHTTPError))
+        answer = next(answers, None)
+        cause = (answer and answer.server_message) or str(answer or error).strip().split("\n")[0]
+        is_refused = answer and answer.response.status_code == 404
+        fix = fixes.get(type(answer), f"Check the {'name' if is_refused else 'connection'}.")
         raise UserError(
             f"{name} is no folder here, and could not be fetched from the Hugging Face Hub "
-            f"({cause}). Check the name and the connection."
+            f"({cause}). {fix}"
         ) from None
+
+
+def _check_has_weights(name: str, files: Collection[str]) -> None:
+    """`files` are all that the model has."""
+    if WEIGHTS in files or _INDEX in files:
+        return
+    if any(file.startswith("pytorch_model") for file in files):
+        raise UserError(
+            f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they "
+            "are not read: load the model in transformers, and convert it with save_pretrained()."
+        )
+    if kinds := [v for k, v in _OTHER_WEIGHTS.items() if any(x.endswith(k) for x in files)]:
+        raise UserError(
+            f"{name} has no {WEIGHTS}: its weights are only for {' and '.join(kinds)}, which "
+            "bertpre does not read. Name the model that it was converted from."
+        )
+    if CONFIG in files:
+        raise UserError(f"{name} has no {WEIGHTS}. Name a model that has its weights.")
 
 
 def _read_architecture(path: Path, name: str) -> Architecture:
@@ -251,18 +347,16 @@ def _weight_files(folder: Path) -> list[str]:
 
 
 def read_folder(folder: Path, name: str) -> PretrainedModel:
+    files = [*folder.glob("*"), *folder.glob("onnx/*")]
+    _check_has_weights(name, [x.relative_to(folder).as_posix() for x in files if x.exists()])
     if not (folder / CONFIG).exists():
         raise UserError(f"{name} has no {CONFIG}. Name a run, an exported folder or a Hub model.")
     model = _read_architecture(folder / CONFIG, name)
     paths = [folder / file for file in _weight_files(folder)]
     if lost := next((path.name for path in paths if not path.exists()), None):
-        if lost != WEIGHTS:
-            raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")
-        raise UserError(
-            f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they "
-            "are not read: load the model in transformers, and convert it with save_pretrained()."
-        )
-    tokenizer = read_tokenizer(folder)
+        raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")
+    of_encoder = _read_if_there(folder / _ENCODER)
+    tokenizer = read_tokenizer(folder, lower_case=bool(of_encoder.get("do_lower_case")))
     if len(tokenizer) > model.vocab_size:
         raise UserError(
             f"{name}: its tokenizer has {len(tokenizer):,} tokens, but its model only "
@@ -281,7 +375,7 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
         manifest.task_head,
         config_json,
         _read_sentence_options(folder),
-        _read_sentence_length(folder),
+        of_encoder.get("max_seq_length"),
     )
 
 
@@ -299,31 +393,48 @@ def _read_shards(paths: list[Path]) -> Weights:
     return {name: array.astype(np.float32, copy=False) for name, array in weights.items()}
 
 
+def _read_if_there(path: Path) -> dict[str, Any]:
+    return storage.read_json(path, "Restore it.") if path.exists() else {}
+
+
 def _read_sentence_options(folder: Path) -> dict[str, Any]:
-    """Empty for any other model."""
-    if not (folder / _MODULES).exists() or not (folder / _POOLING).exists():
+    """Empty for a model that is no embedding model."""
+    if not (folder / _MODULES).exists():
         return {}
     try:
         modules = json.loads((folder / _MODULES).read_text("utf-8"))
-        kinds = {module["type"].rpartition(".")[2] for module in modules}
-    except (ValueError, LookupError, TypeError, AttributeError):
+        kinds = [re.sub(r"^sentence_transformers\.(.*\.)?", "", x["type"]) for x in modules]
+    except (ValueError, LookupError, TypeError):
         raise UserError(f"{folder / _MODULES} is not a list of modules. Restore it.") from None
-    stated = storage.read_json(folder / _POOLING, "Restore it.")
-    modes = [k.removeprefix("pooling_mode_") for k, v in stated.items() if "_mode_" in k and v]
-    pooling = stated.get("pooling_mode") or next((k for k, v in _MODES.items() if modes == [v]), "")
-    is_known = pooling in list(_MODES) and kinds <= {"Transformer", "Pooling", "Normalize"}
-    return {"pooling": pooling if is_known else "other", "normalize": "Normalize" in kinds}
+    if kinds == ["Transformer"]:  # as a reranker has it
+        return {}
+    stated = {k: v for file in _FOLLOWED for k, v in _read_if_there(folder / file).items()}
+    flags = [name for name in stated if name.startswith("pooling_mode_")]
+    modes = [name.removeprefix("pooling_mode_") for name in flags if stated.pop(name)]
+    mode = stated.pop("pooling_mode", None) or modes
+    mode = mode if isinstance(mode, str) else " and ".join(mode)
+    pooling = next((name for name, old in _MODES.items() if mode in (name, old)), None)
+    options = {k: v for k, v in stated.items() if k in _DEFAULTS and v not in (None, _DEFAULTS[k])}
+    others = {k: v for k, v in stated.items() if v and k not in (*_DEFAULTS, *_SIZES)}
+    for name, known in [
+        ("similarity_fn_name", ["dot", "dot_product"]),
+        ("default_prompt_name", options.get("prompts", {})),
+    ]:
+        if name in options and options[name] not in known:
+            others[name] = options[name]
+
+    usual = ["Transformer", "Pooling", "Normalize"]
+    unknown = [f"the module {x}" for i, x in enumerate(kinds) if [x] != usual[i : i + 1]][:1]
+    if not unknown and not pooling:
+        unknown.append(f"the pooling {mode}" if mode else f"a pooling that is not in {_POOLING}")
+    unknown += [f"{name}={value!r}" for name, value in others.items() if value != _USUAL.get(name)]
+    if unknown:
+        return {"pooling": "other", "unknown": " and ".join(unknown)}
+    return {"pooling": pooling, "normalize": "Normalize" in kinds, **options}
 
 
-def _read_sentence_length(folder: Path) -> int | None:
-    path = folder / _LENGTH
-    return storage.read_json(path, "Restore it.").get("max_seq_length") if path.exists() else None
-
-
-def write_sentence_files(
-    folder: Path, options: Mapping[str, Any], hidden_size: int, length: int
-) -> None:
-    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+def write_sentence_files(folder: Path, model: PretrainedModel) -> None:
+    options, paths = model.sentence_options, {"Transformer": "", "Pooling": "1_Pooling"}
     if options["normalize"]:
         paths["Normalize"] = "2_Normalize"
     modules = [
@@ -336,10 +447,14 @@ def write_sentence_files(
         for index, (kind, path) in enumerate(paths.items())
     ]
     pooling = {f"pooling_mode_{mode}": name == options["pooling"] for name, mode in _MODES.items()}
+    contents: dict[str, Any] = {
+        _MODULES: modules,
+        _ENCODER: {"max_seq_length": model.embedding_length},
+        _POOLING: {"word_embedding_dimension": model.architecture.hidden_size, **pooling},
+        _LIBRARY: {},
+    }
+    for name, defaults in _FOLLOWED.items():
+        contents[name] |= {key: options.get(key, default) for key, default in defaults.items()}
     (folder / _POOLING).parent.mkdir()
-    for name, content in [
-        (_MODULES, modules),
-        (_LENGTH, {"max_seq_length": length, "do_lower_case": False}),
-        (_POOLING, {"word_embedding_dimension": hidden_size, **pooling}),
-    ]:
+    for name, content in contents.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

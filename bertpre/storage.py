@@ -112,13 +112,32 @@ def set_aside(path: Path) -> Path:
     return path.rename(target)
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Makes the folder and keeps other processes out. A killed holder does not keep the lock."""
-    path = folder / LOCK_NAME
+    return _holding(folder / LOCK_NAME, folder, "output_dir")
+
+
+@contextlib.contextmanager
+def claimed(path: Path, flag: str) -> Iterator[None]:
+    """Refuses a second writer of the file or folder that this flag names. It leaves no trace."""
+    if path.exists() and not (path.is_file() or path.is_dir()):  # a pipe or a device
+        yield
+        return
+    real = Path(os.path.realpath(path))
+    lock = real.with_name(f".{real.name}.lock")
+    with _holding(lock, path, flag):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # on Windows, filelock removes it
+                lock.unlink()
+
+
+@contextlib.contextmanager
+def _holding(path: Path, target: Path, flag: str) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             try:
                 held.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
             except OSError as error:
@@ -127,12 +146,12 @@ def locked(folder: Path) -> Iterator[None]:
                 held.enter_context(_heartbeat_lock(path))
         except filelock.Timeout:
             raise UserError(
-                f"Another process is working in {folder}, and holds {path}. Stop it (it may be on "
-                "another machine), wait for it to end, or choose another --output_dir."
+                f"Another process is working in {target}, and holds {path}. Stop it (it may be on "
+                f"another machine), wait for it to end, or choose another --{flag}."
             ) from None
         except OSError as error:
             raise UserError(
-                f"--output_dir={folder} cannot be written to: {error.strerror or error}."
+                f"--{flag}={target} cannot be written to: {error.strerror or error}."
             ) from None
         yield
 

@@ -12,7 +12,9 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 import bertpre as api
+from bertpre.plan import plan_finetuning, plan_pretraining
 from bertpre.pretrained import open_model
+from bertpre.run import Run
 from tests.helpers import assert_same_weights, start
 
 NAME, COMMIT = "someone/model", "c" * 40
@@ -21,6 +23,7 @@ NAME, COMMIT = "someone/model", "c" * 40
 class Hub:
     def __init__(self, files):
         self.files, self.fetched = files, []
+        self.refusal = None  # part of the addresses, the status and the Hub's code
         self.failing = self.cut = (
             None  # part of the addresses that give 503; a file that ends early
         )
@@ -29,6 +32,9 @@ class Hub:
         path = request.url.path
         if self.failing and self.failing in path:
             return httpx2.Response(503)
+        if self.refusal and self.refusal[0] in path:
+            headers = {"X-Error-Code": self.refusal[2], "X-Error-Message": "The Hub's words."}
+            return httpx2.Response(self.refusal[1], headers=headers)
         if "/tree/" in path:
             sizes = {name: len(content) for name, content in self.files.items()}
             listed = [{"type": "file", "path": k, "size": v, "oid": "0"} for k, v in sizes.items()]
@@ -123,3 +129,31 @@ def test_another_family_is_refused_before_its_weights_are_fetched(hub):
     with pytest.raises(api.UserError, match=rf"{NAME} has model_type='deberta-v2'.*ELECTRA"):
         open_model(NAME)
     assert hub.fetched == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("refusal", "fix"),
+    [
+        (("/resolve/", 401, "GatedRepo"), "ask for access"),
+        (("/", 401, "RepoNotFound"), "If the model is private"),
+        (("/v2", 404, "RevisionNotFound"), "a branch, a tag or a commit"),
+    ],
+)
+def test_a_refusal_gives_the_hubs_own_reason(hub, refusal, fix):
+    hub.refusal = refusal
+    with pytest.raises(api.UserError, match=f"The Hub's words.*{fix}"):
+        open_model(f"{NAME}@v2")
+
+
+def test_a_run_stores_the_commit_of_its_starting_model(hub, tmp_path):
+    run, pinned = Run(tmp_path / "run"), f"{NAME}@{COMMIT}"
+    plan = plan_finetuning(run, {"model": f"{NAME}@v2", "train_file": "t.csv"})
+    assert plan.config.finetuning.model == pinned
+    plan = plan_pretraining(run, {"init_checkpoint": NAME}, reads_text=False)
+    assert plan.config.model.init_checkpoint == pinned
+
+
+def test_a_repository_with_only_onnx_is_named_as_that(hub):
+    hub.files["onnx/model.onnx"] = hub.files.pop("model.safetensors")
+    with pytest.raises(api.UserError, match="only for ONNX"):
+        open_model(NAME)

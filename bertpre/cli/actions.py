@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bertpre import storage
 from bertpre.cli import output
 from bertpre.cli.commands import Arguments
 from bertpre.cli.process import load_tensorflow
@@ -33,6 +34,7 @@ from bertpre.read.files import find_files, split_at_commas
 from bertpre.read.sources import Source
 from bertpre.read.tables import Table
 from bertpre.run import Run
+from bertpre.run.metrics import counted
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +136,10 @@ def report(arguments: Arguments) -> None:
 
     names = [x for given in arguments("output_dir") for x in split_at_commas(given)]
     runs = [Run(name) for name in names]
-    path = write_report(runs, arguments("output_file"))
+    name = arguments("output_file")
+    claim = storage.claimed(Path(name).expanduser(), "output_file") if name else None
+    with claim or contextlib.nullcontext():
+        path = write_report(runs, name)
     for run in runs:
         print(f"{run}: {output.verdict(run)}")
     print(f"The report is {path}")
@@ -213,11 +218,14 @@ def fill_mask(arguments: Arguments) -> None:
     print(output.guesses_as_json(filled) if arguments("json") else output.guesses(filled))
 
 
+def _output_path(arguments: Arguments) -> contextlib.AbstractContextManager[Path | None]:
+    return output.output_path(arguments("output_file"), arguments("overwrite"))
+
+
 def embed(arguments: Arguments) -> None:
-    path = output.output_path(arguments("output_file"), arguments("overwrite"))
-    if path and path.suffix.lower() in _NOT_NUMPY:
-        raise UserError(f"--output_file={path}: vectors are written for NumPy. End it in .npy.")
-    with _input_table(arguments) as table:
+    if Path(name := arguments("output_file")).suffix.lower() in _NOT_NUMPY:
+        raise UserError(f"--output_file={name}: vectors are written for NumPy. End it in .npy.")
+    with _output_path(arguments) as path, _input_table(arguments) as table:
         rows, _, table = table.survey()
         model = _load(arguments)
         found = model._untasked_parts(table)
@@ -226,7 +234,7 @@ def embed(arguments: Arguments) -> None:
             if not path:
                 return output.write_json_arrays(file, parts)
             size = output.write_npy(file, rows, parts)
-    print(f"{rows:,} vectors of {size} numbers in {path}")
+    print(f"{counted(rows, 'vector')} of {size} numbers in {path}")
 
 
 def finetune(arguments: Arguments) -> None:
@@ -241,12 +249,13 @@ def finetune(arguments: Arguments) -> None:
 
 
 def predict(arguments: Arguments) -> None:
-    path = output.output_path(arguments("output_file"), arguments("overwrite"))
-    suffix, model = output.table_suffix(path) if path else ".jsonl", _load(arguments)
-    with _input_table(arguments, model._task.spec.text_columns) as table:
-        rows, columns, table = model._task.as_inputs(table).survey()
-        parts = model._predict_parts(model._task_parts(table), rows)
-        with output.output_file(path) as file:
-            output.write_predictions(file, suffix, columns, parts)
+    with _output_path(arguments) as path:
+        suffix, model = output.table_suffix(path) if path else ".jsonl", _load(arguments)
+        with _input_table(arguments, model._task.spec.text_columns) as table:
+            rows, columns, table = model._task.as_inputs(table).survey()
+            parts = model._predict_parts(model._task_parts(table), rows)
+            header = table.source.header if table.source else None
+            with output.output_file(path) as file:
+                output.write_predictions(file, suffix, columns, parts, header)
     if path:
-        print(f"{rows:,} predictions in {path}")
+        print(f"{counted(rows, 'prediction')} in {path}")

@@ -44,7 +44,8 @@ class _Options(Section):
     )
     export_dir: str | None = setting(None, "By default RUN/export, or RUN/export_FORMAT.")
     quantize: bool = setting(
-        False, "For onnx: write int8 weights, and report their size, speed and held-out score."
+        False,
+        "For onnx: add an int8 model, and report its size, speed and held-out score.",
     )
     top_k: int = setting(5, "How many tokens to show for each mask.", at_least=1)
     input_file: str | None = setting(

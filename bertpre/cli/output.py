@@ -10,7 +10,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 STANDARD = "-"  # standard input or output, in place of a file
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
-Formatter = Callable[[list[Row], list[str]], str]  # of rows, given all the columns
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
 
 
 def _program() -> str:
@@ -185,20 +185,23 @@ def forecast(plan: "Forecast", devices: str) -> str:
         f"# parameters: {resolved.model.parameters:,}\n"
         f"# tokens in the text: {about}{plan.corpus_tokens:,}\n"
         f"# tokens planned: about {plan.planned_tokens:,.0f}\n"
-        f"# epochs planned: about {plan.planned_tokens / plan.corpus_tokens:.3g}\n"
+        f"# planned: about {counted(plan.planned_tokens / plan.corpus_tokens, 'epoch')}\n"
         f"# memory on each device: about {plan.memory_bytes / 1e9:.1f} GB"
     )
 
 
-def output_path(name: str, overwrite: bool) -> Path | None:
-    """None for standard output."""
+@contextlib.contextmanager
+def output_path(name: str, overwrite: bool) -> Iterator[Path | None]:
+    """None for standard output. Within the block, no other command may write that file."""
     if name == STANDARD:
-        return None
-    path = Path(name).expanduser()
-    if path.is_dir() or (path.exists() and not overwrite):
-        raise UserError(f"--output_file={path} exists. Choose another name, or add --overwrite.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+        yield None
+        return
+    with storage.claimed(path := Path(name).expanduser(), "output_file"):
+        if path.is_dir() or (path.exists() and not overwrite):
+            raise UserError(
+                f"--output_file={path} exists. Choose another name, or add --overwrite."
+            )
+        yield path
 
 
 def output_file(path: Path | None) -> contextlib.AbstractContextManager[BinaryIO]:
@@ -207,19 +210,35 @@ def output_file(path: Path | None) -> contextlib.AbstractContextManager[BinaryIO
 
 
 def write_predictions(
-    file: BinaryIO, suffix: str, columns: list[str], parts: Iterable[tuple[list[Row], list[Row]]]
+    file: BinaryIO,
+    suffix: str,
+    columns: list[str],
+    parts: Iterable[tuple[list[Row], list[Row]]],
+    own_header: Mapping[str, str] | None = None,
 ) -> None:
-    """Each part is rows of the input, which has these `columns`, and what to add to each."""
-    format_rows, names = _FORMATTERS[suffix], dict[str, str]()
+    """Each part is rows of the input, which has these `columns`, and what to add to each.
+
+    An input in CSV or TSV has its `own_header`, with each name as it was spelled. Its cells were
+    a spreadsheet's already, and stay as they are. No other text may become a formula here.
+    """
+    delimiter, names = _DELIMITERS[suffix], dict[str, str]()
+    unchanged = set(() if own_header is None else columns)
     for rows, added in parts:
+        header = []
         if not names:
             names = _free_names(list(added[0]), columns)
             columns = [*columns, *names.values()]
-            if format_rows is not _json_lines:
-                header = dict(zip(columns, columns, strict=True))
-                file.write(format_rows([header], columns).encode(errors="replace"))
-        joined = (x | {names[k]: v for k, v in y.items()} for x, y in zip(rows, added, strict=True))
-        file.write(format_rows(list(joined), columns).encode(errors="replace"))
+            header = [dict(zip(columns, columns, strict=True)) | dict(own_header or {})]
+        joined = [x | {names[k]: v for k, v in y.items()} for x, y in zip(rows, added, strict=True)]
+        text = io.StringIO()
+        if delimiter:
+            csv.DictWriter(text, columns, delimiter=delimiter).writerows(
+                {k: v if k in unchanged else _cell(v) for k, v in row.items()}
+                for row in header + joined
+            )
+        else:
+            text.writelines(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in joined)
+        file.write(text.getvalue().encode(errors="replace"))
         file.flush()
 
 
@@ -243,27 +262,8 @@ def _cell(value: Any) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def _delimited(rows: list[Row], columns: list[str], delimiter: str) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, columns, delimiter=delimiter)
-    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-    return text.getvalue()
-
-
-def _json_lines(rows: list[Row], columns: list[str]) -> str:
-    return "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
-
-
-_FORMATTERS: dict[str, Formatter] = {
-    ".csv": lambda rows, columns: _delimited(rows, columns, ","),
-    ".tsv": lambda rows, columns: _delimited(rows, columns, "\t"),
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-}
-
-
 def table_suffix(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATTERS:
+    if path.suffix.lower() not in _DELIMITERS:
         raise UserError(f"--output_file={path} must end in .csv, .tsv or .jsonl.")
     return path.suffix.lower()
 

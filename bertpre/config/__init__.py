@@ -362,7 +362,7 @@ class DeviceConfig(Section):
 class TaskConfig(Section):
     """Task"""
 
-    model: str | None = setting(None, "A run, an exported folder or a Hub name.")
+    model: str | None = setting(None, "A run, an exported folder, or a Hub NAME[@REVISION].")
     train_file: str | None = setting(
         None, "The labelled examples: a table, tagged text, questions or pairs.", may_change=True
     )

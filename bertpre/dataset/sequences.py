@@ -21,6 +21,7 @@ Columns = Sequence[Sequence[str]]  # the texts, or the first and the second text
 
 
 _CUT = "%s of %s texts are cut to %d tokens."
+_WINDOWED = "%s of %s texts are longer than %d tokens, and are read whole, in windows."
 _MOST_UNKNOWN = 0.005  # of the tokens
 NO_TARGET = -100
 MOST_TRAINED_WINDOWS = 16
@@ -133,7 +134,7 @@ class Encoding:
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
         self.tokenizer, self.length = tokenizer, length
         self._said: set[str] = set()
-        self._cuts: np.ndarray | None = None
+        self._long: dict[str, np.ndarray] | None = None
 
     def room(self, texts: int) -> int:
         """For the tokens of one text, or of a pair."""
@@ -169,33 +170,48 @@ class Encoding:
         self._check_known((encoded := Encoded.of([x.ids for x in located])).ids)
         return located, encoded
 
-    def cut(self, columns: Columns) -> Sequences:
-        """One sequence for each text or pair."""
+    def cut(self, columns: Columns, prompt: str = "") -> Sequences:
+        """One sequence for each text or pair, which begins with the `prompt`."""
+        columns = [[prompt + text for text in columns[0]], *columns[1:]]
         encoded = [self.encode(texts) for texts in columns]
         full = np.stack([lengths for _, lengths in encoded])  # [columns, examples]
         kept = _cut_longest_first(full, self.room(len(columns)))
-        count, total = int((kept < full).any(axis=0).sum()), full.shape[1]
-        if self._cuts is not None:
-            self._cuts += [count, total]
-        elif count:
-            self.warn_once(_CUT, f"{count:,}", f"{total:,}", self.length)
-        texts = (sliced(x, np.arange(total), 0, n) for x, n in zip(encoded, kept, strict=True))
+        self._count(_CUT, (kept < full).any(axis=0))
+        owners = np.arange(full.shape[1])
+        texts = (sliced(x, owners, 0, n) for x, n in zip(encoded, kept, strict=True))
         return Sequences(self.tokenizer, *texts)
 
+    def count_windows(self, windows: Windows) -> None:
+        self._count(_WINDOWED, windows.counts > 1)
+
+    def _count(self, message: str, is_long: Any) -> None:
+        counts = np.array([is_long.sum(), len(is_long)])
+        if self._long is not None:
+            self._long[message] = self._long.get(message, 0) + counts
+        elif counts[0] and message not in self._said:
+            self._said.add(message)
+            self._say(message, *counts)
+
+    def _say(self, message: str, count: int, total: int) -> None:
+        level = logging.WARNING if message is _CUT else logging.INFO  # windows lose nothing
+        log.log(level, message, f"{count:,}", f"{total:,}", self.length)
+
     @contextlib.contextmanager
-    def counting_cuts(self) -> Iterator[None]:
-        """For texts that come in parts: one warning at the end counts them all."""
-        self._cuts = cuts = np.zeros(2, int)
+    def counting_long_texts(self) -> Iterator[None]:
+        """For texts that come in parts: one message at the end counts them all."""
+        self._long = found = dict[str, np.ndarray]()
         try:
             yield
         finally:
-            self._cuts = None
-        if cuts[0]:
-            log.warning(_CUT, f"{cuts[0]:,}", f"{cuts[1]:,}", self.length)
+            self._long = None
+        for message, counts in found.items():
+            if counts[0]:
+                self._say(message, *counts)
 
     def windows(self, texts: Sequence[str]) -> tuple[Sequences, np.ndarray]:
         """Each text in windows that follow each other, and [texts] how many each has."""
         windows = cut_windows((encoded := self.encode(texts)).lengths, self.room(1))
+        self.count_windows(windows)
         return Sequences(self.tokenizer, windows.of(encoded)), windows.counts
 
 

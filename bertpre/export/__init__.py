@@ -22,7 +22,7 @@ from bertpre.export.tensorflow_formats import (
     write_tfrecord,
 )
 from bertpre.models.bert import Bert
-from bertpre.pretrained import PretrainedModel
+from bertpre.pretrained import PretrainedModel, write_sentence_files
 from bertpre.run import EXPORT_MANIFEST, EXPORT_VERSION, ExportManifest, Run
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import ON_TRAINING_DATA
@@ -105,6 +105,8 @@ def write_model(
     has_segments = "token_type_ids" in pretrained.architecture.input_names
     write_tokenizer(folder, pretrained.tokenizer, pretrained.max_length, has_segments)
     check_same_ids(pretrained.tokenizer, (folder / TOKENIZER_JSON).read_text("utf-8"), texts)
+    if pretrained.sentence_options:
+        write_sentence_files(folder, pretrained)
     with full_precision():
         if trial:
             write_onnx(pretrained, folder, manifest, trial)
@@ -168,12 +170,18 @@ def _destination(run: Run, format_name: str, given: str | None) -> Path:
     return path
 
 
+def _lock_for(run: Run, path: Path) -> contextlib.AbstractContextManager[None]:
+    """An export to somewhere else only reads the run, which may be read-only."""
+    is_inside = path.resolve().is_relative_to(run.path.resolve())
+    return run.locked() if is_inside else storage.claimed(path, "export_dir")
+
+
 def export_model(
     run: Run, format_name: str, which: str | None, destination: str | None, quantize: bool = False
 ) -> Path:
     """The `export` command, for a model."""
     path = _destination(run, format_name, destination)
-    with run.locked(), device_errors_explained():
+    with _lock_for(run, path), device_errors_explained():
         return _export(run, run.checkpoint(which), format_name, path, quantize=quantize)
 
 
@@ -182,7 +190,7 @@ def export_examples(run: Run, config: Config, destination: str | None) -> Path:
     path = _destination(run, "tfrecord", destination)
     examples = dataclasses.replace(config.examples, pack=False)
     fields = {"format": "tfrecord", **vars(examples)}
-    with run.locked(), device_errors_explained(), _export_folder(path, fields) as folder:
+    with _lock_for(run, path), device_errors_explained(), _export_folder(path, fields) as folder:
         store, tokenizer = run.open_store(), read_tokenizer(run.vocab)
         for name, text in [("train", store.train), ("heldout", store.heldout)]:
             if len(text.tokens):

@@ -12,9 +12,9 @@ from bertpre.models.architecture import ENCODER, PRETRAINING, Tokens
 from bertpre.models.keras_ops import padded_tokens
 from bertpre.models.numpy_ops import NumpyOps
 from bertpre.predict import named_outputs
-from bertpre.pretrained import CONFIG, WEIGHTS, PretrainedModel, read_folder, write_sentence_files
+from bertpre.pretrained import CONFIG, WEIGHTS, PretrainedModel, read_folder
 from bertpre.run import ExportManifest
-from bertpre.run.metrics import describe_metrics
+from bertpre.run.metrics import counted, describe_metrics
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Task
 
@@ -46,8 +46,6 @@ def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: Expor
     write_config_json(pretrained, folder)
     weights = model.write_weights(pretrained.weights, _class_kind(pretrained), special)
     (folder / WEIGHTS).write_bytes(safetensors.numpy.save(weights, {"format": "pt"}))
-    if options := pretrained.sentence_options:
-        write_sentence_files(folder, options, model.hidden_size, pretrained.embedding_length)
     (folder / "README.md").write_text(_model_card(pretrained, manifest), encoding="utf-8")
 
     # NumPy, on the files as they were written, must give what TensorFlow gives on the checkpoint.
@@ -66,13 +64,14 @@ def _class_kind(pretrained: PretrainedModel) -> str:
     return PRETRAINING if pretrained.has_mlm_head else ENCODER
 
 
-def write_config_json(pretrained: PretrainedModel, folder: Path) -> None:
+def write_config_json(pretrained: PretrainedModel, folder: Path, **more: Any) -> None:
     model = pretrained.architecture.for_fine_tuning()
     config: dict[str, Any] = {
         "architectures": [model.transformers_class(_class_kind(pretrained))],
         "model_type": model.model_type,
         **model.write_config(pretrained.tokenizer.special),
         "tie_word_embeddings": True,
+        **more,
     }
     if (task := task_of(pretrained)) and task.labels:
         config["problem_type"] = task.problem_type
@@ -118,7 +117,7 @@ def _model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
         "Labels": _plain(", ".join(task.labels)) if task else "",
         "Their thresholds": ", ".join(f"{x:.3f}" for x in thresholds),
         "Started from": _plain(manifest.started_from),
-        "Training": f"{manifest.step:,} steps, {manifest.tokens:,} tokens",
+        "Training": f"{counted(manifest.step, 'step')}, {manifest.tokens:,} tokens",
         "Held out": describe_metrics(manifest.heldout),
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items() if value)

@@ -28,7 +28,9 @@ from bertpre.vocab.files import TOKENIZER_JSON
 log = logging.getLogger(__name__)
 
 
-_MODEL = "onnx/model.onnx"  # where Hugging Face's tools look for it
+# Where Optimum and transformers.js look for them.
+_MODEL, _QUANTIZED = "onnx/model.onnx", "onnx/model_quantized.onnx"
+_MOST_BYTES = 2_000_000_000  # of the weights in one file, since protobuf stops at 2 GiB
 _LARGE_LOSS = 0.01  # of a score that is 1 at best
 _README = """\
 # A model for ONNX Runtime
@@ -43,7 +45,7 @@ import onnxruntime
 from tokenizers import Tokenizer
 
 tokenizer = Tokenizer.from_file("tokenizer.json")
-session = onnxruntime.InferenceSession("onnx/model.onnx")
+session = onnxruntime.InferenceSession("{file}")
 with open("labels.json", encoding="utf-8") as file:
     labels = json.load(file)
 
@@ -66,7 +68,7 @@ print(predict([{texts}]))
 
 | file | |
 | --- | --- |
-| `onnx/model.onnx` | takes {inputs} as int64, `[batch, length]` |
+| `{file}` | takes {inputs} as int64, `[batch, length]` |
 | `tokenizer.json` | cuts each input to {length} tokens, and pads a batch to its longest |
 | `config.json`, `labels.json` | the model's sizes, and its labels if it has any |
 {notes}"""
@@ -90,7 +92,7 @@ def write_onnx(
     manifest: ExportManifest,
     trial: Int8Trial | None = None,
 ) -> None:
-    """With `trial`, the weights are quantized."""
+    """With `trial`, there is a quantized model too."""
     try:
         import onnxruntime  # noqa: F401
         import tf2onnx
@@ -100,22 +102,33 @@ def write_onnx(
         ) from None
     signature = signature_of(pretrained, "int64")
     function = tf.function(trained_forward(pretrained), input_signature=signature)
-    model, _ = tf2onnx.convert.from_function(function, signature, opset=17)
+    is_large = sum(array.nbytes for array in pretrained.weights.values()) > _MOST_BYTES
+    vars(np).setdefault("product", np.prod)  # tf2onnx calls it for a large model; NumPy 2 lacks it
+    model, apart = tf2onnx.convert.from_function(
+        function, signature, opset=17, large_model=is_large
+    )
+    for tensor in model.graph.initializer:
+        if tensor.external_data:  # tf2onnx would give each a file of its own
+            tensor.raw_data = apart.name_to_tensor_data.pop(tensor.external_data[0].value)
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
     _name_axes(model)
-    exact, names = _session(model), [output.name for output in model.graph.output]
+    (folder / _MODEL).parent.mkdir()
+    size, names = _save(model, folder / _MODEL), [output.name for output in model.graph.output]
+    exact = _session(folder / _MODEL)
     found = exact.run(names, {name: x.astype(np.int64) for name, x in probe(pretrained).items()})
     check_outputs(dict(zip(names, found, strict=True)), pretrained, "ONNX")
 
     notes = []
     if trial:
-        size, model = model.ByteSize(), _quantized(model)
-        notes = [f"Size: {model.ByteSize() / 1e6:.1f} MB, against {size / 1e6:.1f} MB in float32."]
-        notes += _compare(pretrained, trial, [exact, _session(model)])
+        small = _save(_quantized(folder / _MODEL), folder / _QUANTIZED)
+        notes = [f"Size: {small / 1e6:,.1f} MB, against {size / 1e6:,.1f} MB in float32."]
+        notes += _compare(pretrained, trial, [exact, _session(folder / _QUANTIZED)])
         for note in notes:
             log.info("%s", note)
-    (folder / _MODEL).parent.mkdir()
-    (folder / _MODEL).write_bytes(model.SerializeToString())
-    write_config_json(pretrained, folder)
+    with_data = {path.name.removesuffix("_data"): True for path in folder.glob("onnx/*_data")}
+    for_browsers = {"dtype": "q8" if trial else "fp32", "use_external_data_format": with_data}
+    write_config_json(pretrained, folder, **{"transformers.js_config": for_browsers})
     _ready_tokenizer(pretrained, folder / TOKENIZER_JSON)
     task = task_of(pretrained)
     labels = json.dumps(task.labels if task else [], indent=2, ensure_ascii=False)
@@ -123,14 +136,22 @@ def write_onnx(
     (folder / "README.md").write_text(_readme(pretrained, task, notes), "utf-8")
 
 
-def _session(model: Any) -> Any:
+def _save(model: Any, path: Path) -> int:
+    """Returns the size of the weights. Large ones go into a file beside it, as in Optimum."""
+    import onnx
+
+    size = sum(tensor.ByteSize() for tensor in model.graph.initializer)
+    onnx.save(model, path, save_as_external_data=size > _MOST_BYTES, location=f"{path.name}_data")
+    return size
+
+
+def _session(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     # Or an idle session's threads would take cores from the one that is being timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    content = model.SerializeToString()
-    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def _name_axes(model: Any) -> None:
@@ -141,7 +162,7 @@ def _name_axes(model: Any) -> None:
                 axis.dim_param = name
 
 
-def _quantized(model: Any) -> Any:
+def _quantized(exact: Path) -> Any:
     """Weights of 7 bits with a scale for each column: 8 would overflow on a CPU without VNNI."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -151,7 +172,14 @@ def _quantized(model: Any) -> Any:
         disabled = logging.root.manager.disable
         logging.disable(logging.WARNING)  # it gives advice that a user cannot act on
         try:
-            quantize_dynamic(model, path, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+            quantize_dynamic(
+                exact,
+                path,
+                ["MatMul", "Gather"],
+                per_channel=True,
+                reduce_range=True,
+                use_external_data_format=True,
+            )
         finally:
             logging.disable(disabled)
         return onnx.load(path)
@@ -174,14 +202,15 @@ def _readme(pretrained: PretrainedModel, task: Task | None, notes: list[str]) ->
     texts = '"Your text", "Another, which is longer"'
     if task and len(task.spec.text_columns) == 2:
         texts = '("A question, or a first text", "Its context, or a second text")'
-    heading = "\nThe weights are int8. As measured when they were exported:\n\n" if notes else ""
+    heading = f"\nThose weights are int8, and `{_MODEL}` has float32. As measured at export:\n\n"
     return _README.format(
+        file=_QUANTIZED if notes else _MODEL,
         output=task.output_name if task else "last_hidden_state",
         usage=task.onnx_usage() if task else _ENCODER_USAGE,
         texts=texts,
         inputs=", ".join(f"`{name}`" for name in pretrained.architecture.input_names),
         length=pretrained.embedding_length,
-        notes=heading + "".join(f"- {note}\n" for note in notes),
+        notes=heading * bool(notes) + "".join(f"- {note}\n" for note in notes),
     )
 
 
@@ -203,7 +232,7 @@ def _compare(pretrained: PretrainedModel, trial: Int8Trial, sessions: list[Any])
         if task and pretrained.task:
             change = _scores(trial.run, task, runners)
         else:
-            change = _cosine(trial.sentences, runners, bool(task))
+            change = _cosine([pretrained.prompt + x for x in trial.sentences], runners, bool(task))
     except UserError as error:
         log.warning("The held-out data cannot be read: %s", error)
         return ["The speed and the score were not measured."]
@@ -218,7 +247,7 @@ def _scores(run: Run, task: Task, runners: list[Runner]) -> str:
         task.metrics(task.predict_labelled(x, heldout), heldout.targets)[name] for x in runners
     )
     if before - after > _LARGE_LOSS:
-        log.warning("int8 loses more than a point here. Consider exporting without --quantize.")
+        log.warning("int8 loses more than a point here. Consider serving %s.", _MODEL)
     return (
         f"Held-out {name} on {len(heldout):,} rows: {after:.4f}, against {before:.4f} in "
         f"float32 ({100 * (after - before):+.2f} points)."

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from bertpre.models.architecture import (
     NSP_HEAD,
@@ -17,6 +18,7 @@ from bertpre.models.architecture import (
 )
 
 _CNN_WIDTHS, _CNN_FILTERS = (1, 3, 5), 128
+Named = dict[str, Array]
 
 
 class Head(abc.ABC):
@@ -27,6 +29,10 @@ class Head(abc.ABC):
     @abc.abstractmethod
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
         """In float32."""
+
+    def exported(self, ops: Ops, model: Architecture, tokens: Tokens, name: str) -> Named:
+        """Its output under this name, and any others that Hugging Face's tools look for."""
+        return {name: self(ops, model, tokens)}
 
 
 def _first_states(ops: Ops, model: Architecture, tokens: Tokens) -> Array:
@@ -109,6 +115,10 @@ class SpanHead(Head):
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
         return ops.dense("qa_outputs", ops.cast(model.encode(ops.fold(0), tokens), "float32"))
 
+    def exported(self, ops: Ops, model: Architecture, tokens: Tokens, name: str) -> Named:
+        both = self(ops, model, tokens)
+        return {name: both, "start_logits": both[:, :, 0], "end_logits": both[:, :, 1]}
+
 
 @dataclasses.dataclass(frozen=True)
 class PoolingHead(Head):
@@ -117,32 +127,46 @@ class PoolingHead(Head):
     pooling: str  # mean, max or cls
     normalize: bool = False
     depth: int | None = None  # of the layer that it reads; by default, the last
+    skipped: int = 0  # a text's first tokens that are not pooled, since they are a prompt
+    size: int | None = None  # of the vector, which is cut after it is normalized
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], depth: int | None = None) -> Self:
+        """From a model's `sentence_options`."""
+        skipped, size = options.get("skipped", 0), options.get("truncate_dim")
+        return cls(options["pooling"], options.get("normalize", False), depth, skipped, size)
 
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
-        if self.pooling == "cls" and self.depth is None:
+        if self.pooling == "cls" and self.depth is None and not self.skipped:
             return self._scaled(ops, ops.cast(_first_states(ops, model, tokens), "float32"))
+        return self.exported(ops, model, tokens, "vectors")["vectors"]
+
+    def exported(self, ops: Ops, model: Architecture, tokens: Tokens, name: str) -> Named:
         states = model.encode(ops, tokens, depth=self.depth)
-        return self._pooled(ops, states, tokens, tokens.sequence_ids)
+        vectors = self._pooled(ops, states, tokens, tokens.sequence_ids)
+        return {name: vectors, "last_hidden_state": states}
 
     def by_text(self, ops: Ops, model: Architecture, tokens: Tokens, texts: int) -> Array:
-        """[batch, texts, hidden] For so many texts packed in each row."""
-        states, numbers = model.encode(ops, tokens), range(1, texts + 1)
+        """[batch, texts, size] For so many texts packed in each row. It cuts, then normalizes."""
+        states, numbers = model.encode(ops, tokens)[:, :, : self.size], range(1, texts + 1)
         vectors = [self._pooled(ops, states, tokens, tokens.sequence_ids == n) for n in numbers]
         return ops.concatenate([vector[:, None] for vector in vectors], axis=1)
 
     def _pooled(self, ops: Ops, states: Array, tokens: Tokens, is_own: Array) -> Array:
         states, own = ops.cast(states, "float32"), ops.cast(is_own, "float32")
+        if self.skipped:
+            own = own * ops.cast(tokens.position_ids >= self.skipped, "float32")
         if self.pooling == "cls":
-            own = own * ops.cast(tokens.position_ids < 1, "float32")
+            own = own * ops.cast(tokens.position_ids <= self.skipped, "float32")
         own = own[:, :, None]  # [batch, length, 1]
         if self.pooling == "max":
             return self._scaled(ops, ops.max(states + 1e4 * (own - 1), axis=1))
         return self._scaled(ops, ops.sum(states * own, axis=1) / (ops.sum(own, axis=1) + 1e-9))
 
     def _scaled(self, ops: Ops, vectors: Array) -> Array:
-        if not self.normalize:
-            return vectors
-        return vectors * (ops.sum(vectors * vectors, axis=1)[:, None] + 1e-24) ** -0.5
+        if self.normalize:
+            vectors = vectors * (ops.sum(vectors * vectors, axis=1)[:, None] + 1e-24) ** -0.5
+        return vectors[:, : self.size] if self.size else vectors
 
 
 @dataclasses.dataclass(frozen=True)

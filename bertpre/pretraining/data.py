@@ -131,7 +131,8 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
 def check_vocabulary_settings(plan: Plan[Config]) -> None:
     """For `train`, whose --init_checkpoint may imply another vocabulary."""
     before = read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
-    if before["init_checkpoint"] != plan.config.model.init_checkpoint:
+    start = plan.config.model.init_checkpoint
+    if before["init_checkpoint"] not in (start, start and start.partition("@")[0]):
         raise UserError(
             f"{plan.run.vocab} is not the tokenizer of --init_checkpoint. Use `bertpre pretrain`, "
             "which prepares the text again."

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -47,6 +47,7 @@ class Teacher:
     spelling_lengths: np.ndarray  # [the student's vocabulary]
     shares_tokens: bool  # with the student, whose token table then needs no training
     lends_mlm_head: bool  # which fits the student too, since it reads the same states
+    prompt: Sequence[int] = ()  # an embedding model's, in the student's tokens
 
     def save(self, folder: Path) -> str:
         """Returns the hash of its weights."""
@@ -63,6 +64,7 @@ class Teacher:
                 "model": self.architecture.to_record(),
                 "shares_tokens": self.shares_tokens,
                 "lends_mlm_head": self.lends_mlm_head,
+                "prompt": list(self.prompt),
             }
             return storage.seal(building, FORMAT_VERSION, fields)[_WEIGHTS]
 
@@ -79,6 +81,7 @@ class Teacher:
             spellings["lengths"],
             record["shares_tokens"],
             record["lends_mlm_head"],
+            record.get("prompt", ()),
         )
 
 
@@ -87,7 +90,8 @@ def teacher_of(start: PretrainedModel, tokenizer: Tokenizer, store: Store) -> Te
     model = start.architecture
     is_used = store.counts > 0
     is_used[store.heldout.tokens] = True
-    is_used[list(tokenizer.special)] = True
+    prompt = tokenizer.encode_texts([start.prompt.rstrip()]).ids.tolist()
+    is_used[[*tokenizer.special, *prompt]] = True
     spelled = [x if is_used[i] else [] for i, x in enumerate(spellings(start.tokenizer, tokenizer))]
     old_ids, rows = np.unique([i for ids in spelled for i in ids], return_inverse=True)
     weights = start.weights_for(model.encoder_shapes())
@@ -100,6 +104,7 @@ def teacher_of(start: PretrainedModel, tokenizer: Tokenizer, store: Store) -> Te
         np.array([len(ids) for ids in spelled], np.int32),
         shares_tokens,
         lends_mlm_head=shares_tokens and start.has_mlm_head and not start.sentence_options,
+        prompt=prompt,
     )
 
 
@@ -119,22 +124,36 @@ class PairedBatch(NamedTuple):
     text_weights: np.ndarray  # [rows, slots] 1 for each packed text
 
 
+def _unmasked(batch: PretrainingBatch, prompt: Sequence[int]) -> np.ndarray:
+    """[rows, length] The prompt takes the place of each text's first tokens."""
+    token_ids, positions = batch.token_ids.copy(), batch.position_ids
+    row, slot = np.nonzero(batch.mlm_weights)
+    token_ids[row, batch.mlm_positions[row, slot]] = batch.mlm_targets[row, slot]
+    goes_on = (np.roll(positions, -1, axis=1) > positions) & (batch.sequence_ids > 0)  # no `[SEP]`
+    is_prompt = goes_on & (positions > 0) & (positions <= len(prompt))
+    token_ids[is_prompt] = np.array(prompt)[positions[is_prompt] - 1]
+    return token_ids
+
+
 class Respeller:
     def __init__(
-        self, ids: np.ndarray, lengths: np.ndarray, counts: np.ndarray, most_positions: int
+        self,
+        ids: np.ndarray,
+        lengths: np.ndarray,
+        counts: np.ndarray,
+        most_positions: int,
+        prompt: Sequence[int] = (),
     ) -> None:
         """`ids` are the tokens' spellings, end to end; `lengths` and `counts` are [vocabulary]."""
         self._ids, self._lengths, self._starts = ids, lengths, lengths.cumsum() - lengths
-        self._most_positions = most_positions
+        self._most_positions, self._prompt = most_positions, prompt
         usual = max(1.0, float(np.average(lengths, weights=counts)))
         self._stretch = _SPARE_ROOM * usual if lengths.max() > 1 else 1.0
 
     def __call__(self, batch: PretrainingBatch) -> PairedBatch:
         """A token whose spelling does not fit the teacher's row or positions has no weight."""
-        token_ids, (rows, length) = batch.token_ids.copy(), batch.token_ids.shape
-        row, slot = np.nonzero(batch.mlm_weights)
-        token_ids[row, batch.mlm_positions[row, slot]] = batch.mlm_targets[row, slot]
-
+        token_ids = _unmasked(batch, self._prompt)
+        rows, length = token_ids.shape
         teacher_length = math.ceil(self._stretch * length)
         sizes = self._lengths[token_ids] * (batch.sequence_ids > 0)  # [rows, length]
         starts = sizes.cumsum(axis=1) - sizes  # in the teacher's row
@@ -235,7 +254,7 @@ class DistillationObjective(Objective):
         self._teacher = functools.partial(StatesHead(), TensorFlowOps(network), full)
 
         spellings = teacher.spelling_rows, teacher.spelling_lengths
-        self._respell = Respeller(*spellings, counts, full.max_position_embeddings)
+        self._respell = Respeller(*spellings, counts, full.max_position_embeddings, teacher.prompt)
         batches = heldout.one_pass(self._config.eval_batch_size, self._config.max_eval_sequences)
         self._heldout = [self._respell(batch) for batch in batches]
         self._measure = self.network.function(

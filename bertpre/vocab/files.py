@@ -109,7 +109,8 @@ def _special_tokens(spec: dict[str, Any], config: dict[str, Any]) -> list[str]:
     return [name["content"] if isinstance(name, dict) else name for name in names]
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
+def read_tokenizer(folder: Path, lower_case: bool = False) -> Tokenizer:
+    """With `lower_case`, it lowers a text first, as sentence-transformers makes it do."""
     config = read_tokenizer_config(folder)
     if config.get("tokenizer_class", "").startswith("BertJapanese"):
         raise UserError(f"{folder} needs an outside word splitter, which bertpre does not run.")
@@ -136,12 +137,15 @@ def read_tokenizer(folder: Path) -> Tokenizer:
             ("handle_chinese_chars", "tokenize_chinese_chars"),
         ]:
             normalizer[ours] = config.get(theirs, normalizer[ours])
+    if lowers := lower_case and '{"type": "Lowercase"}' not in json.dumps(normalizer):
+        steps = [{"type": "Lowercase"}, *([normalizer] if normalizer else [])]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
     splitter = spec.get("pre_tokenizer") or {}
     if splitter.get("type") == "ByteLevel" and "add_prefix_space" in config:
         splitter["add_prefix_space"] = bool(config["add_prefix_space"])
     tokenizer: Tokenizer | None = None
     try:
-        if (folder / _SPIECE).exists():
+        if (folder / _SPIECE).exists() and not lowers:
             lower_case = {"type": "Lowercase"} in normalizer.get("normalizers", [])
             faster = SentencePieceTokenizer((folder / _SPIECE).read_bytes(), lower_case)
             same = json.loads(faster.exported_spec() if cleans else faster.spec) == stated

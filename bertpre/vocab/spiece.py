@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _CONTROL_PIECES = ["[MASK]", "[CLS]", "[SEP]", "[SEG_A]", "[SEG_B]"]  # ids 4 to 8
 _FIXED_PIECES = 4 + len(_CONTROL_PIECES) + 256  # with <pad>, <s>, </s>, <unk> and the bytes
-_SMALLEST_SIZE = _FIXED_PIECES + 2  # a space and one character
+SMALLEST_SIZE = _FIXED_PIECES + 2  # a space and one character
 _LARGEST_SIZE = 10_000_000
 _SAMPLE_CHARACTERS_PER_PIECE = 600
 _LONGEST_LINE = 1000  # the trainer skips lines over 4,192 bytes
@@ -49,10 +49,10 @@ _TURKISH = "+turkish_casing"
 
 
 def check_size(size: int) -> None:
-    if size < _SMALLEST_SIZE:
+    if size < SMALLEST_SIZE:
         raise UserError(
             f"--vocab_size={size} is too small: special tokens and bytes take {_FIXED_PIECES} "
-            f"ids. The smallest possible is {_SMALLEST_SIZE}."
+            f"ids. The smallest possible is {SMALLEST_SIZE}."
         )
     if size > _LARGEST_SIZE:
         raise UserError(

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -11,6 +12,12 @@ import transformers
 
 import bertpre as api
 from bertpre.dataset.store import open_store
+from bertpre.export import write_model
+from bertpre.export.onnx import Int8Trial
+from bertpre.pretrained import open_model
+from bertpre.run import ExportManifest, Run
+from bertpre.run.checkpoints import TaskSpec
+from bertpre.storage import LOCK_NAME, hash_files
 from tests.helpers import serve, succeeds
 
 ODD_TEXTS = [
@@ -130,3 +137,30 @@ def test_tfrecords_have_the_features_of_googles_run_pretraining(run):
     assert (np.bincount(ids[ids > 8], minlength=len(counts)) <= counts).all()
     assert (ids > 8).sum() > 0.5 * counts.sum()
     assert json.loads((folder / "bert_config.json").read_text())["max_position_embeddings"] >= 64
+
+
+def test_an_export_to_elsewhere_only_reads_the_run(run, tmp_path):
+    (run / LOCK_NAME).unlink()  # to take the lock would be to write it
+    before = hash_files(run)
+    succeeds("export", output_dir=run, export_dir=tmp_path / "elsewhere")
+    assert hash_files(run) == before
+
+
+def test_a_large_int8_answering_model_has_the_usual_files_and_outputs(
+    trained, inputs, expected, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("bertpre.export.onnx._MOST_BYTES", 1000)
+    monkeypatch.setattr("bertpre.export.onnx._compare", lambda *_: [])
+    head = {"qa_outputs.weight": np.eye(2, 32, dtype="f"), "qa_outputs.bias": np.zeros(2, "f")}
+    start = open_model(trained)
+    model = dataclasses.replace(
+        start, task=TaskSpec("question_answering", []), read_weights=lambda: start.weights | head
+    )
+    write_model(model, tmp_path, ExportManifest("onnx"), [], Int8Trial(Run(trained), []))
+    feed = {name: x.astype(np.int64) for name, x in inputs.items()}
+    states = expected.last_hidden_state.numpy()
+    for name, tolerance in [("model", 1e-4), ("model_quantized", 0.2)]:
+        assert (tmp_path / "onnx" / f"{name}.onnx_data").exists()
+        session = onnxruntime.InferenceSession(tmp_path / "onnx" / f"{name}.onnx")
+        found = np.stack(session.run(["start_logits", "end_logits"], feed), axis=2)
+        np.testing.assert_allclose(found, states[:, :, :2], atol=tolerance)

@@ -91,3 +91,9 @@ def test_a_run_of_the_first_release_keeps_its_recipe():
     run = Run(ROOT / "tests" / "stored" / "v1" / "pretrained")
     config = plan_pretraining(run, {}, reads_text=False).config
     assert (config.examples.softmax_samples, config.model.cooccurrence_init) == (0, False)
+
+
+def test_a_prepared_vocabulary_stays_unless_a_size_is_named(tmp_path):
+    succeeds("vocab", input_file=SAMPLE, output_dir=tmp_path)
+    for given, size in [({"num_train_steps": 5}, 1024), ({"preset": "tiny"}, 8192)]:
+        assert plan_pretraining(Run(tmp_path), given).config.vocab.vocab_size == size

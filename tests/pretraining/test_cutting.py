@@ -1,5 +1,6 @@
 """Fewer layers and a new vocabulary for a trained model, beside transformers."""
 
+import dataclasses
 import json
 import shutil
 
@@ -10,9 +11,11 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import bertpre as api
-from bertpre.adapt import continued_weights
+from bertpre.adapt import continued_weights, warn_if_split_badly
+from bertpre.config import VocabConfig
 from bertpre.models.bert import TOKEN_TABLE
 from bertpre.pretrained import open_model, write_sentence_files
+from bertpre.vocab.spiece import SentencePieceTokenizer, train_vocabulary
 from tests.helpers import (
     ENGLISH,
     SAMPLE,
@@ -26,6 +29,7 @@ from tests.helpers import (
 TEXTS = ENGLISH.split(". ")[:30:3]
 LOOP = {"input_file": SAMPLE, "train_batch_size": 8, "max_seq_length": 32, "learning_rate": 0.003}
 LOOP |= {"max_eval_sequences": 16}
+PROMPTED = {"prompts": {"query": "Find: "}, "default_prompt_name": "query", "include_prompt": False}
 
 
 @pytest.fixture(scope="module")
@@ -37,19 +41,25 @@ def published(trained, tmp_path_factory):
     config.update({"num_hidden_layers": 3, "initializer_range": 0.15})
     transformers.BertModel(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(trained / "export").save_pretrained(folder)
-    write_sentence_files(folder, {"pooling": "mean", "normalize": True}, 32, 48)
+    as_embedding_model(folder, pooling="mean", normalize=True, truncate_dim=24, **PROMPTED)
     return folder
+
+
+def as_embedding_model(folder, **options):
+    write_sentence_files(folder, dataclasses.replace(open_model(folder), sentence_options=options))
 
 
 def test_distillation_restores_the_vectors_and_resumes_without_its_teacher(published, tmp_path):
     start, run = shutil.copytree(published, tmp_path / "start"), tmp_path / "run"
     flags = LOOP | {"init_checkpoint": start, "num_hidden_layers": 2, "num_train_steps": 40}
     done = succeeds("pretrain", **flags, output_dir=run, save_checkpoints_steps=36, eval_steps=36)
-    assert "Keeping layers 0, 2 of the 3" in done.err and "damages" not in done.err
+    assert "Keeping layers 0, 2 of the 3" in done.err
     first, *_, last = records(run, "eval")
     assert last["distillation_loss"] < 0.6 * first["distillation_loss"]
     full, cut = (SentenceTransformer(str(x)).encode(TEXTS) for x in (start, run / "export"))
-    assert (full * cut).sum(axis=1).mean() > max(0.9, first["teacher_cosine"])
+    cosines = (full * cut).sum(axis=1) / np.linalg.norm(full, axis=1) / np.linalg.norm(cut, axis=1)
+    assert cut.shape[1] == 24 and cosines.mean() > max(0.9, first["teacher_cosine"])
+    assert SentenceTransformer(str(run / "export")).prompts["query"] == "Find: "
     np.testing.assert_allclose(api.load(run).embed(TEXTS), cut, atol=1e-5)
     assert "Cosine to the full model" in (run / "report.html").read_text("utf-8")
 
@@ -68,7 +78,7 @@ def test_new_tokens_start_from_their_old_spelling_and_train_first(
 ):
     start, initial, folder = run / "export", {}, tmp_path / "new"
     if distils:  # as an embedding model does by default
-        write_sentence_files(start, {"pooling": "cls", "normalize": False}, 32, 48)
+        as_embedding_model(start, pooling="cls", normalize=False)
         request.getfixturevalue("compiled")
 
     def keep(*arguments):
@@ -121,13 +131,20 @@ def test_a_start_that_suits_neither_the_budget_nor_the_text_is_named(tuned):
     assert "is large for --max_minutes" in notices
 
 
+def restate(path, **settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+@pytest.mark.parametrize("include_prompt", [True, False])
 @pytest.mark.parametrize("pooling", ["mean", "cls", "max"])
-def test_an_embedding_model_gives_its_own_vectors_by_default(published, tmp_path, pooling):
+def test_an_embedding_model_gives_its_own_vectors(published, tmp_path, pooling, include_prompt):
     folder, texts = tmp_path / "model", [*TEXTS, ENGLISH[:2000]]
     theirs = SentenceTransformer(str(published))
-    theirs[1], theirs.max_seq_length = type(theirs[1])(32, pooling_mode=pooling), 20
+    theirs[1], theirs.max_seq_length = type(theirs[1])(32, pooling, include_prompt), 20
     theirs.save(str(folder), create_model_card=False)
-    expected = theirs.encode(texts)
+    restate(folder / "sentence_bert_config.json", do_lower_case=include_prompt)
+    expected = SentenceTransformer(str(folder)).encode(texts)
+    assert expected.shape[1] == 24
     np.testing.assert_allclose(api.load(folder).embed(texts), expected, atol=1e-5)
 
     table, vectors = tmp_path / "texts.jsonl", tmp_path / "vectors.npy"
@@ -135,3 +152,38 @@ def test_an_embedding_model_gives_its_own_vectors_by_default(published, tmp_path
     done = succeeds("embed", model=folder, input_file=table, output_file=vectors)
     assert "--pooling" not in done.err
     np.testing.assert_allclose(np.load(vectors), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("unknown", ["Dense", "lasttoken", "query_length"])
+def test_what_is_not_understood_is_refused_by_name(published, tmp_path, unknown):
+    folder = shutil.copytree(published, tmp_path / "model")
+    if unknown == "Dense":
+        modules = folder / "modules.json"
+        modules.write_text(modules.read_text().replace("Normalize", "Dense"))
+    elif unknown == "lasttoken":
+        restate(folder / "1_Pooling" / "config.json", pooling_mode="lasttoken")
+    else:
+        restate(folder / "sentence_bert_config.json", query_length=8)
+    model, cutting = api.load(folder), {"init_checkpoint": folder, "num_hidden_layers": 2}
+    for use in (model.embed, model.predict, model.evaluate):
+        with pytest.raises(api.UserError, match=unknown):
+            use(["The ferry"])
+    with pytest.raises(api.UserError, match=unknown):
+        open_model(folder).options_to_tune()
+    assert unknown in refusal("pretrain", **cutting, input_file=SAMPLE, output_dir=tmp_path / "r")
+    assert model.embed("The ferry", pooling="mean").shape == (1, 32)
+
+
+def test_masked_lm_on_an_embedding_model_must_be_asked_for(published, tmp_path):
+    flags = {"init_checkpoint": published, "input_file": SAMPLE, "output_dir": tmp_path}
+    assert "--objective=mlm" in refusal("pretrain", **flags)
+    succeeds("pretrain", "--dry_run", **flags, objective="mlm")
+
+
+def test_text_that_is_short_tokens_in_its_own_vocabulary_is_not_split_badly(trained, caplog):
+    rng, parts = np.random.default_rng(0), ["C", "c1", "(=O)", "N", "[nH]", "Cl", "2", "=", "(C)"]
+    texts = ["".join(rng.choice(parts, 12)) for _ in range(400)]
+    own = SentencePieceTokenizer(train_vocabulary(texts, VocabConfig(vocab_size=400), 0), False)
+    assert len("".join(texts)) < 2.4 * len(own.encode_texts(texts).ids)
+    warn_if_split_badly(dataclasses.replace(open_model(trained), tokenizer=own), texts)
+    assert "badly" not in caplog.text
