@@ -270,11 +270,9 @@ def _download(name: str) -> Path:
             )
         )
         listed = {file.path for file in hub.get_cached_repo_tree(repository, revision=folder.name)}
-        _check_has_weights(name, listed)
-        if CONFIG in listed:
-            _read_architecture(folder / CONFIG, name)  # before the large files
-            fetch(WEIGHTS if WEIGHTS in listed else _INDEX)
-            fetch(*_weight_files(folder), *TOKENIZER_FILES, *_SENTENCE_FILES, EXPORT_MANIFEST)
+        _check_files(folder, name, listed)  # before the large files
+        fetch(WEIGHTS if WEIGHTS in listed else _INDEX)
+        fetch(*_weight_files(folder), *TOKENIZER_FILES, *_SENTENCE_FILES, EXPORT_MANIFEST)
         return folder
     except UserError:
         raise
@@ -301,22 +299,24 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def _check_has_weights(name: str, files: Collection[str]) -> None:
-    """`files` are all that the model has."""
-    if WEIGHTS in files or _INDEX in files:
-        return
-    if any(file.startswith("pytorch_model") for file in files):
+def _check_files(folder: Path, name: str, files: Collection[str]) -> Architecture:
+    """Of the model that has these `files`. Only its config.json need be in the folder yet."""
+    model = _read_architecture(folder / CONFIG, name) if CONFIG in files else None
+    if model and (WEIGHTS in files or _INDEX in files):
+        return model
+    if model and any(file.startswith("pytorch_model") for file in files):
         raise UserError(
             f"{name} has no {WEIGHTS}. Pickled weights (pytorch_model.bin) can run code, so they "
             "are not read: load the model in transformers, and convert it with save_pretrained()."
         )
-    if kinds := [v for k, v in _OTHER_WEIGHTS.items() if any(x.endswith(k) for x in files)]:
+    kinds = [v for k, v in _OTHER_WEIGHTS.items() if any(x.endswith(k) for x in files)]
+    if kinds and WEIGHTS not in files:
         raise UserError(
             f"{name} has no {WEIGHTS}: its weights are only for {' and '.join(kinds)}, which "
             "bertpre does not read. Name the model that it was converted from."
         )
-    if CONFIG in files:
-        raise UserError(f"{name} has no {WEIGHTS}. Name a model that has its weights.")
+    lost = WEIGHTS if model else CONFIG
+    raise UserError(f"{name} has no {lost}. Name a run, an exported folder or a Hub model.")
 
 
 def _read_architecture(path: Path, name: str) -> Architecture:
@@ -348,10 +348,7 @@ def _weight_files(folder: Path) -> list[str]:
 
 def read_folder(folder: Path, name: str) -> PretrainedModel:
     files = [*folder.glob("*"), *folder.glob("onnx/*")]
-    _check_has_weights(name, [x.relative_to(folder).as_posix() for x in files if x.exists()])
-    if not (folder / CONFIG).exists():
-        raise UserError(f"{name} has no {CONFIG}. Name a run, an exported folder or a Hub model.")
-    model = _read_architecture(folder / CONFIG, name)
+    model = _check_files(folder, name, [x.name for x in files if x.exists()])
     paths = [folder / file for file in _weight_files(folder)]
     if lost := next((path.name for path in paths if not path.exists()), None):
         raise UserError(f"{name} lacks {lost}, which its {_INDEX} lists. Restore it.")

@@ -132,7 +132,7 @@ def test_the_onnx_example_reads_windows_as_we_do_and_int8_moves_the_odds_little(
     moved = np.abs(logit(sure) - logit([x for _, x in ours]))
     assert 1e-4 < moved.mean() < 0.02
     assert "Held-out accuracy" in (run / "export_onnx" / "README.md").read_text("utf-8")
-    graph = onnx.load(run / "export_onnx" / "onnx" / "model.onnx").graph
+    graph = onnx.load(run / "export_onnx" / "onnx" / "model_quantized.onnx").graph
     assert {x.type.tensor_type.elem_type for x in graph.input} == {onnx.TensorProto.INT64}
     largest = max(graph.initializer, key=lambda x: np.prod(x.dims))
     assert largest.data_type in (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
