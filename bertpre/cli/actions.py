@@ -68,6 +68,7 @@ def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
     load_tensorflow(arguments("verbose"))
     if arguments("dry_run"):
         from bertpre.pretraining import data
+        from bertpre.report.verdict import repeats_warning
         from bertpre.stage import settle
         from bertpre.train.devices import Devices
 
@@ -75,6 +76,8 @@ def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
         settle(plan, devices)
         forecast = data.forecast(plan, devices.hardware())
         devices.keep(forecast.resolved.replicas)
+        if warning := repeats_warning(forecast.planned_tokens / forecast.corpus_tokens):
+            log.warning("%s", warning)
         print(output.forecast(forecast, str(devices)))
     return bool(arguments("dry_run"))
 
@@ -196,11 +199,10 @@ def _input_table(arguments: Arguments, text_columns: Sequence[str] = ()) -> Iter
     """Its results must line up with it, so empty rows stay, and plain text has a row a line."""
     name, reading = arguments("input_file"), _section(arguments, ReadingConfig)
     if name != output.STANDARD:
-        if not (path := Path(name).expanduser()).is_file():
-            raise UserError(
-                f"--input_file: {name} is not a file. Name a table, such as a CSV file."
-            )
-        yield Table.of_source(Source(path, reading, keeps_empty_rows=True), "input_file")
+        if (path := Path(name).expanduser()).is_file():
+            yield Table.of_source(Source(path, reading, keeps_empty_rows=True), "input_file")
+        else:  # a saved dataset, or a mistake
+            yield Table.open(name, reading, "input_file")
         return
     with tempfile.TemporaryDirectory() as folder:  # it is read more than once
         with (path := Path(folder, "stdin")).open("wb") as file:

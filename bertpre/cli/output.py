@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 STANDARD = "-"  # standard input or output, in place of a file
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+# Without a call, a link or a sum, `@name` or `- item` runs nothing.
+_LIVE_FORMULA = re.compile(r"\s*(=|[+\-@]([\d.]+[+*]|.*(\w\(|\|)))", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
 
@@ -219,10 +221,10 @@ def write_predictions(
     """Each part is rows of the input, which has these `columns`, and what to add to each.
 
     An input in CSV or TSV has its `own_header`, with each name as it was spelled. Its cells were
-    a spreadsheet's already, and stay as they are. No other text may become a formula here.
+    a spreadsheet's already, and stay as they are unless they would run as a formula.
     """
     delimiter, names = _DELIMITERS[suffix], dict[str, str]()
-    unchanged = set(() if own_header is None else columns)
+    own = set(() if own_header is None else columns)
     for rows, added in parts:
         header = []
         if not names:
@@ -233,7 +235,7 @@ def write_predictions(
         text = io.StringIO()
         if delimiter:
             csv.DictWriter(text, columns, delimiter=delimiter).writerows(
-                {k: v if k in unchanged else _cell(v) for k, v in row.items()}
+                {k: _cell(v, _LIVE_FORMULA if k in own else _FORMULA) for k, v in row.items()}
                 for row in header + joined
             )
         else:
@@ -252,14 +254,14 @@ def _free_names(ours: list[str], taken: list[str]) -> dict[str, str]:
     return {name: name + suffix for name in ours}
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, formula: re.Pattern[str]) -> str:
     """An apostrophe keeps a spreadsheet from running text as a formula."""
     if isinstance(value, float):
         return str(value)
     if isinstance(value, list | dict):
         value = json.dumps(value, ensure_ascii=False, default=str)
     text = "" if value is None else str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return f"'{text}" if formula.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def table_suffix(path: Path) -> str:

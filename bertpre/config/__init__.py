@@ -73,7 +73,7 @@ class ReadingConfig(Section):
         "auto",
         "The files' format. Compression is recognised by itself.",
         ["auto", "text", "wikiextractor", "jsonl", "json", "csv", "tsv", "parquet", "xlsx",
-         "fasttext"],
+         "arrow", "fasttext"],
     )  # fmt: skip
     encoding: str | None = setting(None, "The files' encoding, such as utf-8 or cp949.")
     text_column: str | None = setting(

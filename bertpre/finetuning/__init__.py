@@ -16,6 +16,7 @@ from bertpre.adapt import (
     SAMPLED_TEXTS,
     continued_weights,
     cut,
+    fitting_head,
     warn_if_split_badly,
     warn_if_too_large,
 )
@@ -34,6 +35,7 @@ from bertpre.run import Outcome, Result, Run
 from bertpre.run.checkpoints import FinetuningManifest
 from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, counted, read_records
 from bertpre.runner import Runner
+from bertpre.tasks import task_of
 from bertpre.tasks.base import Metrics
 from bertpre.train.devices import Devices
 from bertpre.train.optimizers import Tensors
@@ -190,7 +192,15 @@ class _Job:
             log.warning(
                 "This run has one stage, so --unlabeled_file is not read. See --self_training."
             )
+        self._head: Weights = {}
         if not plan.resumes:
+            model, theirs = self.resolved.model, task_of(plan.start)
+            own = task.head.shapes(model).keys() - (model.encoder_shapes() | model.pooler_shapes())
+            self._head = fitting_head(
+                plan.start, theirs.spec if theirs else None, task.spec, own, task.target_scale
+            )
+            if self._head:
+                task.spec.options["kept_head"] = True
             self._check_before_training(usual)
         devices.keep(self.resolved.replicas)
 
@@ -206,11 +216,6 @@ class _Job:
         rows = range(0, len(data.train), math.ceil(len(data.train) / SAMPLED_TEXTS))
         texts = [" ".join(column[row] for column in data.train.texts) for row in rows]
         warn_if_split_badly(start, texts, is_finetuning=True)
-        if data.task.spec.options.get("windows") or len(self._examples) > len(data.train):
-            lengths = sum(data.encoding.encode(column).lengths for column in data.train.texts)
-            if long := int(np.sum(lengths > data.encoding.room(len(data.train.texts)))):
-                message = "Read in windows of %d tokens, since they are longer: %s to train on."
-                log.info(message, data.encoding.length, counted(long, "text"))
         step = resolved.step._replace(length=usual_length)
         steps_in_epoch = math.ceil(len(self._examples) / step.batch_size)
         warn_if_too_large(start.name, step, budget, steps_in_epoch, resolved.hardware)
@@ -226,9 +231,12 @@ class _Job:
             task, model = self._data.task, resolved.model
             seed = resolved.config.training.random_seed
             # A new head learns to read the first layers.
-            start = cut(self._start, model.num_hidden_layers, spreads=not task.has_new_head)
+            spreads = bool(self._head) or not task.has_new_head
+            start = cut(self._start, model.num_hidden_layers, spreads)
             unread = shapes.keys() - task.head.shapes(model).keys()
-            weights = continued_weights(start, model, shapes, start.tokenizer, seed, unread)
+            weights = continued_weights(
+                start, model, shapes, start.tokenizer, seed, unread, self._head
+            )
             if self.may_self_train and self._devices.is_chief:
                 with storage.new_folder(self._run.start) as folder:
                     safetensors.numpy.save_file(weights, folder / _START)
@@ -327,7 +335,7 @@ class _Job:
             }
             if is_student:
                 best, scored, rows = last, student, len(data.train)
-        if not data.task.has_new_head:  # so step 0 is a model too
+        if data.task.spec.options.get("kept_head") or not data.task.has_new_head:  # step 0 counts
             first = next((x for x in read_records(run.metrics) if x["split"] == "eval"), {})
             more["starting_model"] = {data.task.headline: first.get(data.task.headline)}
         results = judge.results(best, scored, rows, rivals) | more

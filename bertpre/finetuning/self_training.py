@@ -133,7 +133,7 @@ def _ensemble(
     asked: TaskConfig, judge: Judge, data: TaskData, first: Checkpoint, corpus: list[str]
 ) -> tuple[Labeller, dict[str, Any], dict[str, np.ndarray]]:
     """The teacher, its record, and `Lesson.rivals`."""
-    task, rows, names = _teachable(data), np.arange(len(data.train)), list[str]()
+    task, names = _teachable(data), list[str]()
     groups: list[Callable[[Columns], list[np.ndarray]]]
     groups = [lambda texts: [task.predict(judge.runner(first), texts)]]
     if asked.baseline:

@@ -228,10 +228,14 @@ def read_delimited(source: Source, usual_delimiter: str) -> NumberedRows:
     dialect = find_dialect(source, usual_delimiter)
     _note_doubtful_header(source, dialect)
     source.guesses["delimiter"] = repr(dialect.delimiter)
+    above = source.head[dialect.lines_above - 1 : dialect.lines_above] if dialect.has_header else []
+    spelled = next(csv.reader(above, delimiter=dialect.delimiter or ","), [])
+    source.header = dict(zip(dialect.columns, spelled, strict=False))
     for number, line in enumerate(source.head[: max(0, dialect.lines_above - 1)], 1):
         if line.strip(_DELIMITERS + " \n"):
             source.drop("lines above the header", number)
-    lines = ((n, line) for n, line in source.lines(whole=True) if n > dialect.lines_above)
+    numbered = source.lines(whole=True, newline="")  # a line end inside quotes is text
+    lines = ((n, line) for n, line in numbered if n > dialect.lines_above)
     for number, cells in _records(source, lines, dialect):
         if dialect.has_header and _names(cells) == dialect.columns:
             source.drop("repeated headers", number)
@@ -280,13 +284,15 @@ def _records(
         return not _filled(cells[width:])
 
     while (line := take()) is not None:
-        cells = plain = line.rstrip("\n").split(dialect.delimiter)
+        cells = plain = line.rstrip("\r\n").split(dialect.delimiter)
         if quoted and '"' in line:
             rest = itertools.chain([line], iter(take, None))
+            # Spaces that open a cell are text, unless the file has them before its quotes.
+            spaced = bool(re.search(f'(^|{re.escape(dialect.delimiter)}) +"(?!")', line))
             try:
                 cells = next(
                     csv.reader(
-                        rest, delimiter=dialect.delimiter, strict=True, skipinitialspace=True
+                        rest, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced
                     )
                 )
             except csv.Error:
@@ -302,10 +308,10 @@ def _records(
                 )
         number = taken[0][0]
         taken.clear()
-        if not line.strip(" \n") and not keeps_blank_lines:
+        if not line.strip(" \r\n") and not keeps_blank_lines:
             continue
         if width == 1 and not fits(cells):
-            yield number, [line.rstrip("\n")]
+            yield number, [line.rstrip("\r\n")]
         elif fits(cells):
             yield number, cells[:width]
         else:

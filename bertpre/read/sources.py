@@ -73,6 +73,7 @@ class Source:
         self.keeps_empty_rows = keeps_empty_rows  # of CSV and TSV, where spreadsheets leave many
         self.config = config
         self.guesses: dict[str, str] = {}  # by the name of the flag that overrides each
+        self.header: dict[str, str] | None = None  # of CSV and TSV: each column's own spelling
         self.rewind()
         with path.open("rb") as file:
             start = file.read(16)
@@ -153,10 +154,15 @@ class Source:
                 break
         return head
 
-    def raw_lines(self, limit: int = _FRAGMENT_CHARACTERS) -> Iterator[str]:
-        """Lines with any line end as `\\n`, in fragments of at most `limit` characters."""
+    def raw_lines(
+        self, limit: int = _FRAGMENT_CHARACTERS, newline: str | None = None
+    ) -> Iterator[str]:
+        """Lines with any line end as `\\n`, in fragments of at most `limit` characters.
+
+        With `newline=""`, line ends stay as the file has them.
+        """
         with self.open_bytes() as (stream, file):
-            text = io.TextIOWrapper(stream, self.encoding, errors="bertpre.mark")
+            text = io.TextIOWrapper(stream, self.encoding, errors="bertpre.mark", newline=newline)
             unreported = 0
             try:
                 while line := text.readline(limit):
@@ -167,14 +173,14 @@ class Source:
             except UnicodeError as error:  # UTF-16 without a byte-order mark
                 raise UserError(f"{self.name}: {error}. Check --encoding.") from None
 
-    def lines(self, whole: bool) -> Iterator[tuple[int, str]]:
+    def lines(self, whole: bool, newline: str | None = None) -> Iterator[tuple[int, str]]:
         """Numbered lines without bad bytes. Unless `whole`, a long line comes in fragments."""
         limit = MAX_RECORD_CHARACTERS if whole else _FRAGMENT_CHARACTERS
         number = 1
-        for line in self.raw_lines(limit):
+        for line in self.raw_lines(limit, newline):
             if whole and len(line) == limit:
                 raise self.too_long(number)
-            ends = line.endswith("\n")
+            ends = line.endswith(("\n", "\r"))
             if _BAD not in line or (line := self._without_bad_bytes(line, number)):
                 yield number, line
             number += ends

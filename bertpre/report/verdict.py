@@ -169,10 +169,11 @@ def _words(run: History, facts: _Signs) -> _Words:
         scores.append(f"the starting model has {shown(start)}")
     if run.constant_score:
         scores.append(f"the {run.constant_name} has {shown({run.score_name: run.constant_score})}")
+    command = "embed" if run.results.get("task") == "embedding" else "predict"
     check = "Check" if facts.finished else "Let it run. If it stays here, check"
     return _Words(
         f"Held out, {'; '.join(scores)}.",
-        f"It is ready for `bertpre {'embed' if start else 'predict'}`.",
+        f"It is ready for `bertpre {command}`.",
         "more labelled rows or a better pretrained model",
         f"{check} that the text and label columns are the right ones. Then, in a new "
         "--output_dir, try another --learning_rate or more --num_train_epochs.",

@@ -177,6 +177,7 @@ class QuestionAnswering(Task):
         least = np.minimum(self.spec.options.get("least_overlap", 0), sizes * 3 // 4)
         overlaps = np.maximum(least, np.minimum(_MOST_OVERLAP, sizes * 3 // 8))
         windows = cut_windows(context_ids.lengths, sizes, overlaps)
+        encoding.count_windows(windows)
         firsts = sliced(questions, windows.owners, 0, kept[windows.owners])
         spans = [[range(windows.starts[i], windows.ends[i]) for i in x] for x in windows.by_text()]
         return Sequences(encoding.tokenizer, firsts, windows.of(context_ids)), contexts, spans

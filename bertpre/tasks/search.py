@@ -1,7 +1,6 @@
 """Search and similarity: vectors that are close for texts that belong together."""
 
 import dataclasses
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from bertpre.config.recipes import TaskRecipe
 from bertpre.dataset.sequences import Columns, Encoding, Examples, PackedExamples, TaskBatch
 from bertpre.models.architecture import ENCODER, Architecture, Array, Tokens
 from bertpre.models.heads import PoolingHead
-from bertpre.pretrained import PretrainedModel
+from bertpre.pretrained import PretrainedModel, prompt_of
 from bertpre.read.columns import Row, single_labels
 from bertpre.read.tables import Table
 from bertpre.read.text import clean, search_terms, text_key
@@ -39,9 +38,6 @@ from bertpre.tasks.search_files import (
     read_search_set,
 )
 
-log = logging.getLogger(__name__)
-
-
 _SCALE = 20.0  # from cosines to logits
 _USAGE = """\
 from sentence_transformers import SentenceTransformer
@@ -52,7 +48,7 @@ model.encode(["Your text", "Another"])"""
 
 _ONNX_USAGE = """\
 def predict(texts):
-    return run(tokenizer.encode_batch(texts))  # [texts, hidden]"""
+    return run(tokenizer.encode_batch({texts}))  # [texts, size]"""
 # Gives the scores [queries, documents] of a slice of the queries.
 Scorer = Callable[[slice], np.ndarray]
 _DEPTH = 10
@@ -82,10 +78,7 @@ class Embedding(Task):
     def from_table(
         cls, table: Table, name: str, asked: TaskConfig, start: PretrainedModel
     ) -> tuple[TaskSpec, Labelled]:
-        options = start.sentence_options or {"pooling": "mean", "normalize": True}
-        if options["pooling"] == "other":
-            log.warning("%s pools in a way that bertpre lacks, so this takes the mean.", start.name)
-            options = options | {"pooling": "mean"}
+        options = start.options_to_tune()
         found, columns = read_related(table, asked.label_column or "")
         named = [asked.label_column] if asked.label_column else []
         spec = TaskSpec(name, [], asked.head, [], named, options | {"columns": columns})
@@ -141,11 +134,15 @@ class Embedding(Task):
             [numbers.setdefault(text_key(x), len(numbers) + 1) if x else 0 for x in texts]
         )
         targets = np.c_[data.targets, same.reshape(len(data), -1)].astype(np.float32)
-        return PackedExamples(encoding.cut([texts]), targets, len(data.texts))
+        return PackedExamples(encoding.cut([texts], self._prompt), targets, len(data.texts))
 
     @property
     def head(self) -> PoolingHead:
-        return PoolingHead(self.spec.options["pooling"], self.spec.options["normalize"])
+        return PoolingHead.of(self.spec.options)
+
+    @property
+    def _prompt(self) -> str:
+        return prompt_of(self.spec.options)
 
     def outputs(self, ops: Any, model: Architecture, batch: TaskBatch, texts: int) -> Array:
         """[batch, texts, hidden] of length one."""
@@ -165,9 +162,11 @@ class Embedding(Task):
 
     def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
         """The cosines of pairs, or the vectors of single texts."""
-        vectors = [runner(runner.encoding.cut([column])) for column in texts]
+        vectors = [runner(runner.encoding.cut([column], self._prompt)) for column in texts]
         if len(vectors) == 1:
             return vectors[0]
+        if "similarity_fn_name" in self.spec.options:  # the dot product
+            return (vectors[0] * vectors[1]).sum(axis=1)
         first, second = (x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-12) for x in vectors)
         return (first * second).sum(axis=1)
 
@@ -175,8 +174,10 @@ class Embedding(Task):
         if _are_scored(data.targets):
             return self.predict(runner, data.texts)
         search = _search_set(data)
-        vectors = (self.predict(runner, [x]) for x in (search.queries, search.documents))
-        return ndcg_by_query(search, cosine_scorer(*vectors))
+        queries, documents = (self.predict(runner, [x]) for x in (search.queries, search.documents))
+        if "similarity_fn_name" in self.spec.options:
+            return ndcg_by_query(search, lambda block: queries[block] @ documents.T)
+        return ndcg_by_query(search, cosine_scorer(queries, documents))
 
     def decode(self, predictions: np.ndarray) -> list[Row]:
         name = "similarity" if predictions.ndim == 1 else "embedding"
@@ -194,7 +195,8 @@ class Embedding(Task):
         return _USAGE.format(folder=folder)
 
     def onnx_usage(self) -> str:
-        return _ONNX_USAGE
+        prompted = f"[{self._prompt!r} + text for text in texts]"
+        return _ONNX_USAGE.format(texts=prompted if self._prompt else "texts")
 
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
         if _are_scored(targets):

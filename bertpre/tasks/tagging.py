@@ -202,6 +202,7 @@ class Tagging(Task):
         words = [self._words(x) or [] for x in texts] if self.spec.options.get("by_word") else None
         located, ids = encoding.locate([x.text for x in texts], words)
         windows = cut_windows(ids.lengths, encoding.room(1), encoding.room(1) // 4)
+        encoding.count_windows(windows)
         return located, Sequences(encoding.tokenizer, windows.of(ids)), windows
 
     def recipe(self, start: PretrainedModel) -> TaskRecipe:

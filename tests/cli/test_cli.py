@@ -127,7 +127,7 @@ def test_the_demo_takes_only_text_from_a_wheel_with_the_right_hash(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
-def test_cells_pass_through_and_no_other_text_becomes_a_formula(tmp_path, suffix):
+def test_cells_pass_through_and_no_text_becomes_a_formula(tmp_path, suffix):
     text, path = ' @pier\r\nsay "hi"', tmp_path / f"in{suffix}"
     with path.open("w", newline="") as file:
         if suffix == ".csv":
@@ -141,7 +141,7 @@ def test_cells_pass_through_and_no_other_text_becomes_a_formula(tmp_path, suffix
     assert table.texts("text") == [text]
     assert list(csv.reader(io.StringIO(written.getvalue().decode()))) == [
         ["", "text", f"{mark}-n ", "prediction"],
-        [" 1", mark + text, f"{mark}=1+1", "'=2+2"],
+        [" 1", mark + text, "'=1+1", "'=2+2"],
     ]
 
 

@@ -142,7 +142,7 @@ def test_predictions_keep_the_table_and_equal_those_of_transformers(tuned, tmp_p
     assert "--overwrite" in refusal("predict", **flags, output_file=tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(newline="") as file:
         found = list(csv.DictReader(file))
-    assert [(x["n"], x["note"]) for x in found] == [("-1.5", "'=1+1"), ("2", "'@x"), ("3", "")]
+    assert [(x["n"], x["note"]) for x in found] == [("-1.5", "'=1+1"), ("2", "@x"), ("3", "")]
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [tuple(line.values())[:3] for line in lines] == rows[1:]
 
