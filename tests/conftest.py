@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -17,6 +18,7 @@ os.environ["TF_XLA_FLAGS"] = ""  # no compiled step is kept
 load_tensorflow(verbose=False)
 
 import tensorflow as tf  # noqa: E402
+from tensorflow.python.util import tf_stack  # noqa: E402
 
 # Two logical CPUs stand in for two GPUs.
 tf.config.set_logical_device_configuration(
@@ -26,12 +28,16 @@ tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})  
 # A tiny run ends before XLA would have compiled it, so only the modules that are marked compile.
 COMPILING = tf.function
 tf.function = lambda *args, **options: COMPILING(*args, **options | {"jit_compile": False})
+# Noting where each operation was made takes a tenth of the time to trace a step.
+STACK = tf_stack.extract_stack()
+tf_stack.extract_stack = lambda stacklevel=1: STACK
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
     """The slowest modules go first, so that no worker is left with one while the other waits."""
+    gc.freeze()  # what the modules have imported stays, and need not be searched again and again
     items.sort(
         key=lambda item: not (item.get_closest_marker("compiled") or "processes" in item.nodeid)
     )

@@ -70,7 +70,8 @@ def test_every_kind_of_table_is_read_by_the_column_that_was_trained_on(model, ki
     texts = list(FRAME["text"])
     assert model.predict(KINDS[kind](frame)) == model.predict(texts)
     np.testing.assert_array_equal(model.embed(KINDS[kind](frame)), model.embed(texts))
-    right = [x["prediction"] for x in model.predict(texts)] == FRAME["label"]
+    frame = frame.assign(text=frame["text"] + " too")  # rows that were trained on are not scored
+    right = [x["prediction"] for x in model.predict(frame["text"])] == frame["label"]
     assert model.evaluate(KINDS[kind](frame))["accuracy"] == pytest.approx(right.mean())
 
 

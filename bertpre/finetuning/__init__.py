@@ -33,7 +33,7 @@ from bertpre.plan import Plan
 from bertpre.progress import collected_warnings
 from bertpre.run import Outcome, Result, Run
 from bertpre.run.checkpoints import FinetuningManifest
-from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, counted, read_records
+from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, read_records
 from bertpre.runner import Runner
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Metrics

@@ -169,7 +169,7 @@ def _words(run: History, facts: _Signs) -> _Words:
         scores.append(f"the starting model has {shown(start)}")
     if run.constant_score:
         scores.append(f"the {run.constant_name} has {shown({run.score_name: run.constant_score})}")
-    command = "embed" if run.results.get("task") == "embedding" else "predict"
+    command = "embed" if run.task and not run.task.has_new_head else "predict"
     check = "Check" if facts.finished else "Let it run. If it stays here, check"
     return _Words(
         f"Held out, {'; '.join(scores)}.",

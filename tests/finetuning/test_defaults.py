@@ -20,7 +20,7 @@ import bertpre as api
 from bertpre.config import TASKS
 from bertpre.run import Run
 from bertpre.tasks import hold_out, make_task, training_file
-from tests.helpers import ENGLISH, SAMPLE, serve, succeeds
+from tests.helpers import ENGLISH, SAMPLE, refusal, serve, succeeds
 
 pytestmark = pytest.mark.compiled
 
@@ -279,4 +279,4 @@ def test_embeddings_improve_and_the_export_states_how_to_get_them(tuned, tmp_pat
     ):
         np.testing.assert_allclose(embed(texts), expected, atol=1e-5)
     flags = {"init_checkpoint": published, "input_file": SAMPLE, "output_dir": tmp_path / "r"}
-    assert "--task=embedding" in succeeds("pretrain", "--dry_run", **flags).err
+    assert "--task=embedding" in refusal("pretrain", "--dry_run", **flags)

@@ -238,7 +238,7 @@ def test_a_cnn_head_learns_several_labels_and_its_export_says_it_is_not_stock(tr
 
 
 def test_an_empty_label_is_left_out_and_an_unseen_one_is_an_error(tuned, tmp_path):
-    rows = [("sentence", "topic"), ROWS[0], ("one text", ""), ("another", "한국아")]
+    rows = [("sentence", "topic"), ("new", ROWS[0][1]), ("one text", ""), ("another", "한국아")]
     done = succeeds(
         "evaluate", "--json", model=tuned, input_file=write_csv(tmp_path / "e.csv", rows)
     )

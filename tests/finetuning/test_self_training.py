@@ -84,7 +84,7 @@ def test_a_model_behind_tfidf_gets_a_student_which_is_exported_and_compared(taug
     assert "TF-IDF has accuracy 100.0%" in printed
     assert re.search("match a held-out row: [1-9]", printed)
     assert (found["overlap"]["rows"], found["eval_rows"], found["train_rows"]) == (1, 99, 202)
-    assert re.search("in windows of .*: 20 texts", printed)
+    assert re.search("20 of 202 texts are longer than .* in windows", printed)
     assert len(self_training.read_lesson(Run(taught).student.labels).rivals) == 3
     assert any(x["where"].endswith("line 203") for x in found["suspect_labels"])
     report = (taught / "report.html").read_text("utf-8")
