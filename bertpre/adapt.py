@@ -21,6 +21,7 @@ from bertpre.models.architecture import Architecture, Shapes, Weights
 from bertpre.models.bert_init import classic_weights
 from bertpre.pretrained import LAST_LAYER, PretrainedModel
 from bertpre.progress import without_notices
+from bertpre.read.tables import some_of
 from bertpre.read.text import UNSPACED, clean
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.run.metrics import counted
@@ -105,7 +106,7 @@ def fitting_head(
     rows = _label_rows(theirs, ours, is_published=not start.task)
     if rows is None or theirs.head != ours.head or not start.weights.keys() >= set(names):
         trained, wanted = (
-            f"{x.task} with a {x.head} head" + f" ({_some(x.labels)})" * bool(x.labels)
+            f"{x.task} with a {x.head} head" + f" ({some_of(x.labels)})" * bool(x.labels)
             for x in (theirs, ours)
         )
         log.warning(
@@ -119,10 +120,6 @@ def fitting_head(
         own = np.stack([sign * head[name][index] for index, sign in rows])
         head[name] = ((own - mean * name.endswith("bias")) / deviation).astype(np.float32)
     return head
-
-
-def _some(labels: list[str]) -> str:
-    return ", ".join(labels[:5]) + ", ..." * (len(labels) > 5)
 
 
 def _label_rows(

@@ -391,8 +391,7 @@ def _overlap_with_training(
     """
     folder = Path(model).expanduser()
     run = Run(folder.parent if folder == Run(folder.parent).export else folder)
-    path = run.table_copy("train_file")
-    if not (path and path.is_file() and run.checkpoints.steps()):
+    if not (run.table_copy("train_file") and run.checkpoints.steps()):
         return {}
     try:
         train, _ = split_of(run, copy.deepcopy(task))

@@ -78,6 +78,8 @@ class PretrainedModel:
     # states something that bertpre lacks, its pooling is "other", and `unknown` names that.
     sentence_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     sentence_length: int | None = None
+    # What sentence-transformers states of a reranker: its prompts and its `activation_fn`.
+    reranker_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_distilled: bool = False  # known for a run's checkpoint alone
     pinned_name: str = ""  # NAME@COMMIT, if it is from the Hub
 
@@ -104,6 +106,20 @@ class PretrainedModel:
                 f"{self.name} makes its vectors with {unknown}, which bertpre lacks. Use another "
                 "model. For the vectors of its encoder alone, give `bertpre embed` --pooling=mean."
             )
+
+    def head_options(self, outputs: int) -> dict[str, Any]:
+        """Those of a published model's task. Refuses a reranker that bertpre cannot follow."""
+        stated = self.reranker_settings
+        activation = str(stated.get("activation_fn") or "Identity").rpartition(".")[2]
+        if prompt := prompt_of(stated):
+            unknown = f"the default prompt {prompt!r}"
+        elif outputs == 1 and activation not in ("Identity", "Sigmoid"):
+            unknown = f"activation_fn={activation}"
+        else:
+            return {"sigmoid": True} if (outputs, activation) == (1, "Sigmoid") else {}
+        raise UserError(
+            f"{self.name} scores with {unknown}, which bertpre lacks. Use another model."
+        )
 
     def options_to_tune(self) -> dict[str, Any]:
         """The `sentence_options` that fine-tuning for embedding trains with."""
@@ -189,7 +205,7 @@ class PretrainedModel:
 
 
 def prompt_of(options: dict[str, Any]) -> str:
-    return options.get("prompts", {}).get(options.get("default_prompt_name")) or ""
+    return (options.get("prompts") or {}).get(options.get("default_prompt_name")) or ""
 
 
 def _with_prompt_length(options: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
@@ -373,6 +389,9 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
         config_json,
         _read_sentence_options(folder),
         of_encoder.get("max_seq_length"),
+        {"activation_fn": config_json.get("sbert_ce_default_activation_function")}
+        | (config_json.get("sentence_transformers") or {})
+        | _read_if_there(folder / _LIBRARY),
     )
 
 

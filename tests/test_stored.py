@@ -6,6 +6,7 @@ The runs name the scratch folder they were made in, which is gone: so they also 
 whose inputs have moved. Those paths cannot be edited, because a checkpoint's state has a checksum.
 """
 
+import csv
 import json
 import shutil
 
@@ -126,3 +127,14 @@ def test_a_run_that_was_stopped_half_way_ends_in_the_weights_of_its_own_release(
     )
     assert_same_weights(found, expected, 1e-4)
     assert api.load(run / "export").predict("The ferry.")
+
+
+def test_rows_that_were_trained_on_are_left_out_where_the_table_was_a_folder(tmp_path):
+    run = shutil.copytree(STORED / "v3" / "finetuned", tmp_path / "run")
+    table = (run / "tables" / "train_file" / "t.csv").rename(tmp_path / "t.csv")
+    for number, row in enumerate(csv.DictReader(table.read_text("utf-8").splitlines())):
+        folder = run / "tables" / "train_file" / "t" / row["label"]
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.txt").write_text(row["text"], "utf-8")
+    found = json.loads(succeeds("evaluate", "--json", model=run, input_file=table).out)
+    assert (found["overlap"]["rows"], found["eval_rows"]) == (18, 2)

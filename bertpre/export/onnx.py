@@ -20,6 +20,7 @@ from bertpre.export.tensorflow_formats import check_outputs, probe, signature_of
 from bertpre.models.architecture import Tokens
 from bertpre.pretrained import PretrainedModel
 from bertpre.run import ExportManifest, Run
+from bertpre.run.metrics import counted
 from bertpre.runner import Runner
 from bertpre.tasks import make_task, split_of, task_of
 from bertpre.tasks.base import Task
@@ -241,7 +242,10 @@ def _compare(pretrained: PretrainedModel, trial: Int8Trial, sessions: list[Any])
 
 def _scores(run: Run, task: Task, runners: list[Runner]) -> str:
     assert run.manifest
-    _, heldout = split_of(run, task)
+    train, heldout = split_of(run, task)
+    copied = heldout.are_in(train)
+    if copied.any() and not copied.all():
+        heldout = heldout.take(np.flatnonzero(~copied))
     name = make_task(task.spec, FinetuneConfig(**run.manifest.settings).finetuning).headline
     before, after = (
         task.metrics(task.predict_labelled(x, heldout), heldout.targets)[name] for x in runners
@@ -249,8 +253,8 @@ def _scores(run: Run, task: Task, runners: list[Runner]) -> str:
     if before - after > _LARGE_LOSS:
         log.warning("int8 loses more than a point here. Consider serving %s.", _MODEL)
     return (
-        f"Held-out {name} on {len(heldout):,} rows: {after:.4f}, against {before:.4f} in "
-        f"float32 ({100 * (after - before):+.2f} points)."
+        f"{'Training' if copied.all() else 'Held-out'} {name} on {counted(len(heldout), 'row')}: "
+        f"{after:.4f}, against {before:.4f} in float32 ({100 * (after - before):+.2f} points)."
     )
 
 

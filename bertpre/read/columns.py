@@ -82,6 +82,12 @@ class ClassName(str):
     number: int
 
 
+class PlacedCell(str):
+    """One that may hold a shortened list, which is refused only if it is read as a list."""
+
+    where: str
+
+
 def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 
@@ -167,17 +173,18 @@ def nested(value: Any) -> Any:
     with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes
         for parse in (json.loads, _printed):
             try:
-                return parse(value.strip())
+                return parse(value)
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return value
 
 
 def _printed(text: str) -> Any:
-    found = ast.literal_eval(_NUMPY_PARTS.sub(lambda x: "," if x[2] else x[1] or "", text))
+    found = ast.literal_eval(_NUMPY_PARTS.sub(lambda x: "," if x[2] else x[1] or "", text).strip())
     if isinstance(found, list) and found[3:-3] == [...]:
+        what = f"{text.where}: the list" if isinstance(text, PlacedCell) else "The list"
         raise UserError(
-            f"The list {text[:60]!r} has lost its middle, as a long one does in `to_csv`. "
+            f"{what} {text[:60]!r} has lost its middle, as a long one does in `to_csv`. "
             "Save the table with `to_json` or `to_parquet`."
         )
     return found

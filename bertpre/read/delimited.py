@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bertpre.errors import UserError
-from bertpre.read.columns import NAMES, NumberedRows
+from bertpre.read.columns import NAMES, NumberedRows, PlacedCell
 from bertpre.read.sources import MAX_RECORD_CHARACTERS, Damage, Source
 
 _ONE_WORD = re.compile(r"[A-Za-z_]\w{0,29}")
@@ -19,6 +19,7 @@ _HEADER_NAMES = {*NAMES["text"], *NAMES["other"]}
 _ROWS_TO_GUESS_FROM = 2000
 _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
+_FENCE = re.compile(r"```\w*\s*")  # around a table that was pasted from Markdown
 
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
@@ -236,9 +237,16 @@ def read_delimited(source: Source, usual_delimiter: str) -> NumberedRows:
             source.drop("lines above the header", number)
     numbered = source.lines(whole=True, newline="")  # a line end inside quotes is text
     lines = ((n, line) for n, line in numbered if n > dialect.lines_above)
+    is_fenced = any(map(_FENCE.fullmatch, source.head[: max(1, dialect.lines_above)]))
     for number, cells in _records(source, lines, dialect):
+        for index, cell in enumerate(cells):
+            if cell.startswith("[") and "..." in cell:
+                cells[index] = placed = PlacedCell(cell)
+                placed.where = f"{source.name}, line {number}"
         if dialect.has_header and _names(cells) == dialect.columns:
             source.drop("repeated headers", number)
+        elif is_fenced and _FENCE.fullmatch("".join(cells)):
+            source.drop("Markdown fences", number)
         elif _filled(cells) or source.keeps_empty_rows:
             yield number, dict(itertools.zip_longest(dialect.columns, cells, fillvalue=""))
 

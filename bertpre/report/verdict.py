@@ -94,7 +94,8 @@ class _Signs:
             self.overfits &= self.drop > _STILL_RISING
             gains = by_curves and run.score(self.last) >= run.score(self.earlier) + _STILL_RISING
             is_early = self.too_short or run.latest["epoch"] < _FEWEST_EPOCHS
-            self.cut_short = run.ran_out_of_time and is_early
+            is_brief = self.finished and not run.stopped_early and run.latest["epoch"] < 1
+            self.cut_short = (run.ran_out_of_time and is_early) or (is_brief and self.too_short)
             self.too_short = self.cut_short and (self.guesses or (by_curves and self.too_short))
         elif run.distils:  # its loss has no baseline, so it is held against step 0
             self.worse = self.finished and loss > first
@@ -291,7 +292,8 @@ def judge(run: History) -> Verdict:
     _, state, reason, advice = next(rule for rule in rules if rule[0])
     if facts.cut_short:
         part = counted(run.latest["epoch"], "epoch")
-        advice = f"--max_minutes ended training at step {step:,}, after {part}. {advice}"
+        budget = "--max_minutes" if run.ran_out_of_time else "The budget"
+        advice = f"{budget} ended training at step {step:,}, after {part}. {advice}"
     rival = run.results["baseline"]["name"] if state == "behind" else f"the {run.constant_name}"
     return Verdict(state, " ".join(filter(None, [words.scores, reason, standing])), advice, rival)
 

@@ -6,6 +6,7 @@
 import copy
 import dataclasses
 import importlib
+import logging
 import math
 import zlib
 from collections.abc import Iterable, Sequence
@@ -24,6 +25,9 @@ from bertpre.read.text import split_words, text_key
 from bertpre.run import Run
 from bertpre.run.checkpoints import FinetuningManifest, TaskSpec
 from bertpre.tasks.base import Labelled, Task
+
+log = logging.getLogger(__name__)
+
 
 _HELDOUT_FRACTION, _MOST_HELDOUT_ROWS = 0.1, 5000
 _SHINGLE = 3  # words in a row, by which texts are compared
@@ -59,7 +63,8 @@ def task_of(model: PretrainedModel) -> Task | None:
             usual = "regression" if count == 1 else "single_label_classification"
             if kind.problem_type in (None, stated.get("problem_type") or usual):
                 labels = [names.get(str(i), f"LABEL_{i}") for i in range(count)]
-                return kind(TaskSpec(name, labels, text_columns=list(kind.input_columns)))
+                columns, options = list(kind.input_columns), model.head_options(count)
+                return kind(TaskSpec(name, labels, text_columns=columns, options=options))
     if model.sentence_options.get("pooling", "other") == "other":
         return None
     return make_task(TaskSpec("embedding", [], options=model.sentence_options))
@@ -177,10 +182,17 @@ def hold_out(task: Task, data: Labelled) -> np.ndarray:
     """[rows] True for those held out, whatever the seed. Related rows stay on one side."""
     wanted = min(_MOST_HELDOUT_ROWS, math.ceil(_HELDOUT_FRACTION * len(data)))
     needed = task.never_held_out(data.targets)
-    for groups in _groupings(task, data, max(len(data) / 20, min(10, len(data) / 4))):
+    strict, *looser = _groupings(task, data, max(len(data) / 20, min(10, len(data) / 4)))
+    for groups in (strict, *looser):
         held = _some_groups(groups, ~np.isin(groups, [-1, *groups[needed]]), wanted)
         if 2 * held.sum() >= wanted:
             break
+    if related := np.isin(strict[held], [-1, *strict[~held]]).sum():
+        log.warning(
+            "Too few rows stand apart from the rest: up to %s of the %s held out share text with "
+            "a training row, which raises the scores. Name an --eval_file of unrelated rows.",
+            f"{related:,}", f"{held.sum():,}",
+        )  # fmt: skip
     return held
 
 

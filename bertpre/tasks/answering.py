@@ -42,6 +42,7 @@ from bertpre.read.text import clean, is_by_character, search_terms, split_senten
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import Labelled, Predictor, Task, mistake, objects
+from bertpre.tasks.tagged_files import finished_annotations
 from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims, span_of, word_starts
 
 _MOST_QUESTION_TOKENS, _MOST_OVERLAP, _QUESTIONS_AT_ONCE = 64, 128, 2048
@@ -413,7 +414,11 @@ def read_questions(table: Table, with_answers: bool = True) -> list[Question]:
     questions: list[Question] = []
     moved: list[str] = []
     missing: list[str] = []
+    unfinished: list[str] = []
     for index, row in enumerate(table.rows):
+        if with_answers and finished_annotations(row) == []:
+            unfinished.append(table.where(index))
+            continue
         for record, where in _flatten(row, table.where(index)):
             question = _text(record, NAMES["question"], where, with_answers)
             context = _text(record, NAMES["context"], where, with_answers)
@@ -426,6 +431,9 @@ def read_questions(table: Table, with_answers: bool = True) -> list[Question]:
             "letter for letter, or remove it."
         )
     warn_of("Answers are not at their stated offset, so their nearest occurrence is used", moved)
+    warn_of(
+        f"Rows that were skipped or never annotated are left out ({len(unfinished):,})", unfinished
+    )
     if not questions:
         raise UserError(f"--{table.flag}: {table.name} has no questions. Add some under `qas`.")
     return questions
@@ -442,7 +450,20 @@ def _flatten(row: Any, where: str) -> Iterator[tuple[Row, str]]:
                     item = {"context": field(row, "context"), **item}
                 yield from _flatten(item, f"{where}, {level} {number}")
             return
-    yield row, where
+    yield _from_label_studio(row) if isinstance(row.get("data"), dict) else row, where
+
+
+def _from_label_studio(task: Row) -> Row:
+    """Any annotator's answer is right, unless one is marked as the ground truth."""
+    if (finished := finished_annotations(task)) is None:
+        return task["data"] | task
+    has_truth = any(field(x, "ground_truth") for x in task.get("annotations", ()))
+    answers = [  # it escapes the line breaks in a span's text
+        x | {"text": re.sub(r"\\[nr]", " ", x["text"])} if x and "text" in x else x
+        for own in finished[: 1 if has_truth else None]
+        for x in own
+    ]
+    return task["data"] | task | {"answers": answers}
 
 
 def _text(record: Row, names: tuple[str, ...], where: str, is_needed: bool) -> str:

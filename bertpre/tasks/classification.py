@@ -42,6 +42,10 @@ _MOST_IN_A_MATRIX = 100  # labels, of a dense confusion matrix
 _LEAST_ERROR = 1e-6  # of a label that the model lacks, so that other mistakes are listed first
 _BINS = 15
 _FEWEST_POSITIVES = 10
+_LOOKS_LIKE_SEVERAL = (
+    "{}: the label {!r} looks like several. Say what it is, with --task=multi_label or "
+    "--task=classification."
+)
 
 
 class Classification(WholeTextTask):
@@ -68,10 +72,7 @@ class Classification(WholeTextTask):
     def suits(cls, table: Table, columns: list[str]) -> bool:
         names = distinct_names(table, columns[0])
         if combined := [x for x in names if len(names_in(x)) > 1 and names & set(names_in(x))]:
-            raise UserError(
-                f"{table.name}: the label {combined[0]!r} looks like several. Say what it "
-                "is, with --task=multi_label or --task=classification."
-            )
+            raise UserError(_LOOKS_LIKE_SEVERAL.format(table.name, combined[0]))
         return True
 
     @classmethod
@@ -292,6 +293,7 @@ class MultiLabel(Classification):
 
     losses = ("binary_cross_entropy",)
     problem_type = "multi_label_classification"
+    constant_name = "constant baseline"  # which gives every label
     pipeline_options = ", top_k=None"
     link = "sigmoid"
     onnx_ending = """\
@@ -488,10 +490,7 @@ def _ask_about_joined_labels(table: Table, values: list[Any]) -> None:
     joined = [cell for cell, names in parts.items() if len(names) > 1 and names & shared]
     if not joined:
         return
-    message = (
-        f"{table.name}: the label {joined[0]!r} looks like several. Say what it is, with "
-        "--task=multi_label or --task=classification."
-    )
+    message = _LOOKS_LIKE_SEVERAL.format(table.name, joined[0])
     if not all(re.fullmatch(r"[^,;|]+(, [^,;|]+)+", cell) for cell in joined):
         raise UserError(message)
     if not uses.keys() & cells:  # as in `Lyon, France`, which is more often one name

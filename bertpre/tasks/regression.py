@@ -5,10 +5,13 @@ import re
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from bertpre.dataset.sequences import Encoding
+from bertpre.dataset.sequences import Columns, Encoding
 from bertpre.errors import UserError
+from bertpre.read.columns import ClassName, find_name
 from bertpre.read.tables import Table
+from bertpre.runner import Runner
 from bertpre.tasks.base import Labelled, correlation, correlation_statistics, ranks
 from bertpre.tasks.whole_text import (
     WholeTextTask,
@@ -20,7 +23,8 @@ from bertpre.tasks.whole_text import (
     spelled,
 )
 
-_MOST_NUMBERED_CLASSES = 20
+_MOST_NUMBERED_CLASSES, _MOST_CODES, _ROWS_FOR_EACH_CODE = 20, 100, 5
+_AMOUNTS = ("score", "rating", "similarity", "similarity_score", "relatedness")  # columns
 
 
 class Regression(WholeTextTask):
@@ -32,7 +36,9 @@ class Regression(WholeTextTask):
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
-        names = distinct_names(table, columns[0])
+        cells, names = cls.labels_in(table, columns[0]), distinct_names(table, columns[0])
+        if any(isinstance(x, ClassName) for x in cells):  # the file says that they are classes
+            return False
         if unclear := sorted(x for x in names if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", x)):
             raise UserError(
                 f"{table.name}: the comma in the label {unclear[0]!r} may mark decimals or "
@@ -47,10 +53,12 @@ class Regression(WholeTextTask):
                 f"{table.name}: the labels are {len(numbers)} different whole numbers. "
                 "Say what they are, with --task=classification or --task=regression."
             )
-        decimals = {x for x in map(spelled, cls.labels_in(table, columns[0])) if "." in x}
+        decimals = {x for x in map(spelled, cells) if "." in x}
         values = collections.Counter(map(as_number, decimals))
         codes = [x for x in decimals if as_number(x) and values[as_number(x)] > 1]
         codes = codes if len(values) <= _MOST_NUMBERED_CLASSES else []
+        if _repeat_like_codes(numbers, len(cells)) and not find_name(columns, _AMOUNTS):
+            codes = codes or list(decimals)
         if has_fractions and (codes := codes or [x for x in names if re.match(r"0\d", x)]):
             raise UserError(
                 f"{table.name}: labels such as {min(codes)!r} may be codes or amounts. Say what "
@@ -86,6 +94,10 @@ class Regression(WholeTextTask):
         from sklearn.linear_model import Ridge
 
         return Ridge(alpha=3.0)
+
+    def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
+        scores = super().predict(runner, texts)
+        return special.expit(scores) if self.spec.options.get("sigmoid") else scores
 
     def _values(self, logits: np.ndarray) -> np.ndarray:
         """[examples] in the labels' units."""
@@ -132,6 +144,12 @@ class Regression(WholeTextTask):
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
         return [{"prediction": float(f"{value:.7g}")} for value in self._values(logits)]
+
+
+def _repeat_like_codes(numbers: list[float], rows: int) -> bool:
+    """As 1.1, 1.2 and 2.3 do. Codes begin at 1, and a scale goes in halves or quarters."""
+    are_few = len(numbers) <= min(_MOST_CODES, rows / _ROWS_FOR_EACH_CODE)
+    return are_few and min(numbers) >= 1 and any(number % 0.25 for number in numbers)
 
 
 def _may_be_lists(names: set[str]) -> bool:

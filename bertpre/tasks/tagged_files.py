@@ -458,7 +458,7 @@ def _text_and_spans(row: Row, config: ReadingConfig, label_column: str) -> tuple
         text, row = text  # spaCy: [text, {"entities": …}]
     if isinstance(data := text or row.get("data"), dict):  # Label Studio: {"data": {"text": …}}
         text = field(data, *(x.removeprefix("data.") for x in text_names))
-    if (finished := _finished_annotations(row, label_column)) is not None:
+    if (finished := finished_annotations(row, label_column)) is not None:
         return text, finished[0] if finished else None
     values = [
         nested(field(row, name)) for name in ([label_column] if label_column else NAMES["spans"])
@@ -468,7 +468,7 @@ def _text_and_spans(row: Row, config: ReadingConfig, label_column: str) -> tuple
     return text, next(filter(None, lists), [] if lists else None)
 
 
-def _finished_annotations(row: Row, label_column: str) -> list[list[Any]] | None:
+def finished_annotations(row: Row, label_column: str = "") -> list[list[Any]] | None:
     """Each annotator's spans, the ground truth first. None if this is no task of Label Studio's."""
     given = nested(field(row, label_column or "annotations", "completions"))
     if not isinstance(given, list) or not all(isinstance(field(x, "result"), list) for x in given):
@@ -544,7 +544,7 @@ def _read_spans(table: Table, label_column: str) -> TaggedFile:
     read = [_text_and_spans(row, table.config, label_column) for row in table.rows]
     are_finished = _are_finished(table.rows, [given for _, given in read])
     for index, (row, (text, given)) in enumerate(zip(table.rows, read, strict=True)):
-        where, annotations = table.where(index), _finished_annotations(row, label_column)
+        where, annotations = table.where(index), finished_annotations(row, label_column)
         if given is None and annotations is None:
             name = find_name(row, [label_column] if label_column else NAMES["spans"])
             if name and text_of(row[name]).strip():

@@ -28,7 +28,7 @@ from bertpre.dataset.sequences import (
 from bertpre.errors import UserError
 from bertpre.models.heads import Head, TokenHead
 from bertpre.pretrained import PretrainedModel
-from bertpre.read.columns import NAMES, Row, find_name, text_of
+from bertpre.read.columns import NAMES, Row, find_name, nested, text_of
 from bertpre.read.tables import Table, warn_of
 from bertpre.read.text import split_words
 from bertpre.run.checkpoints import TaskSpec
@@ -172,6 +172,8 @@ class Tagging(Task):
     def texts(self, table: Table, column: str) -> list[str]:
         """A list is a sentence's words."""
         values = table.column(column)
+        if find_name([column], NAMES["words"]):  # a CSV file has them printed
+            values = list(map(nested, values))
         joined = iter(join_words([list(map(str, x)) for x in values if isinstance(x, list)]))
         return [next(joined) if isinstance(x, list) else text_of(x) for x in values]
 

@@ -16,6 +16,7 @@ import transformers
 
 import bertpre as api
 from bertpre.adapt import add_terms
+from bertpre.errors import UserError
 from bertpre.export import write_model
 from bertpre.models.architecture import Tokens
 from bertpre.models.heads import MaskedLmHead
@@ -60,12 +61,12 @@ def their_tokenizer(family):
     return kind({piece: index for index, piece in enumerate(pieces)})
 
 
-def publish(folder, family, head, **saving):
+def publish(folder, family, head, labels=2, **saving):
     """Saves a model whose weights are large enough for every part to matter."""
     torch.manual_seed(0)
     tokenizer = their_tokenizer(family)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    sizes |= {"vocab_size": len(tokenizer), "max_position_embeddings": 40}
+    sizes |= {"vocab_size": len(tokenizer), "max_position_embeddings": 40, "num_labels": labels}
     sizes |= {
         "distilbert": {"hidden_dim": 24, "activation": "relu"},
         "electra": {"intermediate_size": 24, "embedding_size": 8, "hidden_act": "relu"},
@@ -153,6 +154,22 @@ def test_a_published_classifier_predicts_and_exports_as_in_transformers(family, 
     assert_same_after_export(folder, "SequenceClassification", model, tokenizer)
     twin = keras.models.load_model(exported(folder, "keras") / "model.keras")
     np.testing.assert_allclose(twin(ours.tokenize(FIRSTS, SECONDS))["logits"], logits, atol=1e-4)
+
+
+def test_a_rerankers_activation_is_followed_and_its_prompt_is_refused(tmp_path):
+    publish(tmp_path, "bert", "SequenceClassification", labels=1)
+
+    def scores(**stated):
+        (tmp_path / "config_sentence_transformers.json").write_text(json.dumps(stated))
+        return np.array([x["prediction"] for x in api.load(tmp_path).predict(FIRSTS, SECONDS)])
+
+    logits = scores(activation_fn="torch.nn.modules.linear.Identity")
+    found = scores(activation_fn="torch.nn.modules.activation.Sigmoid")
+    assert found == pytest.approx(1 / (1 + np.exp(-logits)), abs=1e-5)
+    with pytest.raises(UserError, match="activation_fn=Tanh"):
+        scores(activation_fn="torch.nn.modules.activation.Tanh")
+    with pytest.raises(UserError, match="the default prompt 'query: '"):
+        scores(prompts={"q": "query: "}, default_prompt_name="q")
 
 
 def test_onnx_and_saved_model_take_what_the_familys_tokenizer_gives(tmp_path):

@@ -51,12 +51,13 @@ def test_pairs_that_share_a_text_stay_together(name, shared):
 
 
 @pytest.mark.parametrize("chained", [400, 500])
-def test_a_chain_of_pairs_is_trained_on_unless_it_is_all_there_is(chained):
+def test_a_chain_of_pairs_is_trained_on_unless_it_is_all_there_is(chained, caplog):
     texts = [" ".join(x) for x in sentences(1001)]
     second = [texts[i + 1 if i < chained - 1 else i + 501] for i in range(500)]
     held = hold_out(TASK, labelled(texts[:500], second))
     assert 50 <= held.sum() < 75
     assert held[:chained].any() == (chained == 500)
+    assert ("share text with a training row" in caplog.text) == (chained == 500)
 
 
 def test_boilerplate_relates_nothing():

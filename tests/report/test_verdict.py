@@ -209,7 +209,14 @@ def test_a_run_that_the_clock_cut_short_is_told_so(accuracy, lead, state):
     assert "columns" not in verdict.advice
 
 
-@pytest.mark.parametrize(("step", "epoch", "steps"), [(600, 2.0, 1000), (6, 0.04, 6)])
+def test_a_budget_of_a_few_steps_is_named_in_place_of_the_columns():
+    verdict = judge(ending_at(finished([0.3, 0.7], {}, num_train_steps=6), 6, epoch=0.04))
+    assert verdict.state == "early"
+    assert verdict.advice.startswith("The budget ended training at step 6, after 0.04 epochs")
+    assert "a larger --num_train_steps" in verdict.advice
+
+
+@pytest.mark.parametrize(("step", "epoch", "steps"), [(600, 2.0, 1000), (6, 3.0, 6)])
 def test_the_clock_is_not_blamed_after_whole_epochs_or_the_last_step(step, epoch, steps):
     run = finished([0.3, 0.7], {}, max_minutes=5, num_train_steps=steps)
     verdict = judge(ending_at(run, step, epoch=epoch))

@@ -185,3 +185,26 @@ def test_answers_that_the_model_cannot_give_are_named(numbers, caplog):
     for answer, cause in [((1, 41), "limit of 30 tokens"), ((1, 99), "Raise --max_seq_length")]:
         task.predict_labelled(pointing_at(1, 2, encoding), task.read(question(200, answer)))
         assert cause in caplog.text
+
+
+def test_label_studios_questions_are_questions(tmp_path, caplog):
+    tasks = [
+        [annotation(OSLO, was_cancelled=True), annotation(ADA)],
+        [],
+        [annotation()],
+        [annotation(ADA), annotation(OSLO)],
+        [annotation(ADA), annotation(OSLO, ground_truth=True)],
+    ]
+    rows = [{"data": {"question": "Who?", "text": TEXT}, "annotations": x} for x in tasks]
+    table = opened(tmp_path, rows)
+    assert guess_task(table) == "question_answering"
+    found = [[x.text for x in question.answers] for question in read_questions(table)]
+    assert found == [["Ada"], [], ["Ada", "Oslo"], ["Oslo"]]
+    assert re.search(r"left out \(1\): \S+ \w+ 2\.", caplog.text)
+    assert len(read_questions(table, with_answers=False)) == 5
+
+
+def test_a_tagger_predicts_on_the_words_of_a_printed_list(tmp_path):
+    table = opened(tmp_path, "id,tokens\n1,['Ada' 'saw' 'Oslo']\n", "a.csv")
+    task = make_task(TaskSpec("token_classification", ["O", "B-PER"], text_columns=["text"]))
+    assert task.texts(table, "tokens") == [TEXT]

@@ -223,3 +223,29 @@ def test_training_reads_a_column_named_text_beside_a_headline(tmp_path, caplog):
         spec, _ = task_class("classification").from_table(opened(path), "c", TaskConfig(), None)
     assert spec.text_columns == ["text"]
     assert "'headline' is not read" in caplog.text
+
+
+def test_a_few_decimals_that_repeat_are_asked_about_unless_they_are_a_scale():
+    texts, codes = TEXTS * 6, ["1.1", "1.2", "2.3"] * 8
+    with pytest.raises(UserError, match="--task=classification or --task=regression"):
+        guess_task(table_of(text=texts, label=codes))
+    for column in [{"score": codes}, {"label": [1, 1.5, 4] * 8}, {"label": [0.1, 0.9] * 12}]:
+        assert guess_task(table_of(text=texts, **column)) == "regression"
+
+
+def test_class_names_that_look_like_amounts_are_classes():
+    rows = items_of(with_class_names([0, 1, 1, 0], ["1.1", "2.3"]), "data")
+    assert guess_task(Table.of_items(rows, "data")) == "classification"
+
+
+def test_a_shortened_list_is_refused_with_its_place(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\nA bus,[1 2]\nA tram,[1 2 3 ... 7 8 9]\n")
+    with pytest.raises(UserError, match=r"a\.csv, line 3: the list .* `to_csv`"):
+        guess_task(opened(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("header", ["text,label\n", ""])
+def test_markdown_fences_are_no_rows(tmp_path, header):
+    rows = "".join(f"{text},{'ab'[i % 2]}\n" for i, text in enumerate(TEXTS * 2))
+    (tmp_path / "a.csv").write_text(f"```csv\n{header}{rows}```\n")
+    assert [next(iter(x.values())) for x in opened(tmp_path / "a.csv").rows] == TEXTS * 2
