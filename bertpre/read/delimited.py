@@ -56,7 +56,9 @@ def _dialect(head: list[str], delimiter: str) -> Dialect | None:
 
 def _find_header(numbered: list[tuple[int, list[str]]], delimiter: str = "") -> Dialect | None:
     """From the first rows of a table of 2 or more columns, each with its last line's number."""
-    rows = [(line, row) for line, row in numbered if _filled(row)]
+    rows = [
+        (line, row) for line, row in numbered if _filled(row) and not _FENCE.fullmatch("".join(row))
+    ]
     widths = collections.Counter(len(row) for _, row in rows if len(row) > 1)
     if not widths:
         return None
