@@ -29,7 +29,7 @@ from bertpre.read.tables import Table
 from bertpre.read.text import cut_up, split_sentences, text_key
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint
-from bertpre.run.metrics import counted, read_records
+from bertpre.run.metrics import counted, format_metrics, read_records
 from bertpre.runner import Runner
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Labelled, Metrics, Task
@@ -85,10 +85,12 @@ def is_worthwhile(judge: Judge, data: TaskData, run: Run) -> bool:
     lead, their_score = compared["difference"], compared[task.headline]
     is_close = bool(lead - standard_error < _CLOSE)
     log.info(
-        "On the %s that choose, the model's %s is %.3f and TF-IDF's %.3f: %s.",
-        counted(len(data.roles.choosing), "held-out row"), task.headline, their_score + lead,
-        their_score, "the two now teach a student" if is_close else "there is no self-training",
-    )  # fmt: skip
+        "On the %s that choose, the model has %s and TF-IDF %s: %s.",
+        counted(len(data.roles.choosing), "held-out row"),
+        format_metrics({task.headline: their_score + lead}),
+        format_metrics({task.headline: their_score}),
+        "the two now teach a student" if is_close else "there is no self-training",
+    )
     return is_close
 
 
@@ -209,7 +211,7 @@ def write_lesson(
     score = judge.scores(judge.calibrated(teacher(data.heldout.texts)))[task.headline]
     record[task.headline] = score
     where = "On the training data" if data.roles.are_trained_on else "Held out"
-    log.info("%s, the teacher's %s is %.3f.", where, task.headline, score)
+    log.info("%s, the teacher has %s.", where, format_metrics({task.headline: score}))
     logits, deadline = [np.zeros((0, len(task.labels)))], started + seconds
     with Progress("Labelling") as progress:
         for start in range(0, len(texts[0]), _AT_ONCE):

@@ -240,6 +240,7 @@ def read_delimited(source: Source, usual_delimiter: str) -> NumberedRows:
     numbered = source.lines(whole=True, newline="")  # a line end inside quotes is text
     lines = ((n, line) for n, line in numbered if n > dialect.lines_above)
     is_fenced = any(map(_FENCE.fullmatch, source.head[: max(1, dialect.lines_above)]))
+    is_outside = is_fenced and not dialect.lines_above  # the opening fence is still to come
     for number, cells in _records(source, lines, dialect):
         for index, cell in enumerate(cells):
             if cell.startswith("[") and "..." in cell:
@@ -249,6 +250,10 @@ def read_delimited(source: Source, usual_delimiter: str) -> NumberedRows:
             source.drop("repeated headers", number)
         elif is_fenced and _FENCE.fullmatch("".join(cells)):
             source.drop("Markdown fences", number)
+            is_outside = not is_outside
+        elif is_outside:
+            if _filled(cells):
+                source.drop("lines outside the Markdown fences", number)
         elif _filled(cells) or source.keeps_empty_rows:
             yield number, dict(itertools.zip_longest(dialect.columns, cells, fillvalue=""))
 

@@ -247,5 +247,5 @@ def test_a_shortened_list_is_refused_with_its_place(tmp_path):
 @pytest.mark.parametrize("header", ["text,label\n", ""])
 def test_markdown_fences_are_no_rows(tmp_path, header):
     rows = "".join(f"{text},{'ab'[i % 2]}\n" for i, text in enumerate(TEXTS * 2))
-    (tmp_path / "a.csv").write_text(f"```csv\n{header}{rows}```\n")
+    (tmp_path / "a.csv").write_text(f"```csv\n{header}{rows}```\n\nThat is all, for now\n")
     assert [next(iter(x.values())) for x in opened(tmp_path / "a.csv").rows] == TEXTS * 2
