@@ -46,8 +46,7 @@ class Devices:
         """`wants_bfloat16` is for `--precision=auto` on a CPU that has it."""
         self.precision = self._config.precision
         if self.precision == "auto" and self.gpus:
-            oldest = min(_details(gpu).get("compute_capability") or (0, 0) for gpu in self.gpus)
-            self.precision = "bfloat16" if oldest >= (8, 0) else "float16"
+            self.precision = _gpu_precision(self.gpus)
         elif self.precision == "auto":
             all_have_it = wants_bfloat16 and not self.add_up([not cpu_has_bfloat16()])[0]
             self.precision = "bfloat16" if all_have_it else "float32"
@@ -164,6 +163,14 @@ class Devices:
         return self.strategy.reduce("sum", self.strategy.run(on_replica), axis=None)
 
 
+def inference_device(device: str, precision: str = "auto") -> tuple[bool, str]:
+    """Whether a GPU is used, and in what precision. It takes memory only as it needs it."""
+    gpus = _choose_gpus(device)
+    if precision == "auto":
+        precision = _gpu_precision(gpus) if gpus else "float32"
+    return bool(gpus), precision
+
+
 def is_disk_full(error: Exception) -> bool:
     """TensorFlow raises one error for a full disk and for full memory."""
     return any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT))
@@ -202,6 +209,14 @@ def _details(gpu: Any) -> dict[str, Any]:
     return dict(tf.config.experimental.get_device_details(gpu))
 
 
+def _oldest_capability(gpus: list[Any]) -> tuple[int, int]:
+    return min(_details(gpu).get("compute_capability") or (0, 0) for gpu in gpus)
+
+
+def _gpu_precision(gpus: list[Any]) -> str:
+    return "bfloat16" if _oldest_capability(gpus) >= (8, 0) else "float16"
+
+
 def _choose_gpus(device: str) -> list[Any]:
     gpus = list(tf.config.get_visible_devices("GPU"))
     if device == "gpu" and not gpus:
@@ -211,7 +226,9 @@ def _choose_gpus(device: str) -> list[Any]:
             tf.config.set_visible_devices([], "GPU")
             return []
         for gpu in gpus:
-            tf.config.experimental.set_memory_growth(gpu, True)
+            # A GPU that the calling program has divided into logical ones has its limits already.
+            if not tf.config.get_logical_device_configuration(gpu):
+                tf.config.experimental.set_memory_growth(gpu, True)
     except RuntimeError:  # the calling program has started TensorFlow, so its choices stand
         if device == "cpu":
             raise UserError(
