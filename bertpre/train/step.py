@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config.resolve import Resolved
+from bertpre.models.architecture import Architecture
 from bertpre.models.tensorflow_ops import Key, Network, Parameter, sequence_keys
 from bertpre.train.devices import Devices
 from bertpre.train.optimizers import GradientTransform, Tensors, Updater
@@ -30,6 +31,7 @@ class Objective(abc.ABC):
     has_heldout = True  # otherwise `evaluate` reads training data
     couples_examples = False  # its loss compares examples, so a micro-batch cannot have it alone
     transform: GradientTransform | None = None
+    teacher: tuple[Network, Architecture] | None = None  # a second model that `sums` runs
 
     def parameters(self) -> dict[str, Parameter]:
         """Those to train."""
@@ -50,6 +52,10 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def evaluate(self) -> dict[str, Any]:
         """The held-out metrics."""
+
+    def trimmed(self, micro_batch: Any) -> Any:
+        """Perhaps with less padding. It runs outside XLA, which compiles each shape it gives."""
+        return micro_batch
 
     def outputs(self, batch: Any, key: Key) -> tf.Tensor:
         """With `couples_examples`: what `losses` takes, for each example."""
@@ -144,7 +150,7 @@ class TrainStep:
         gradients = self._second_pass if takes_two_passes else self.gradients
 
         def of_micro_batch(index: Any) -> Any:
-            micro_batch = batch._make(x[index] for x in split)
+            micro_batch = self._objective.trimmed(batch._make(x[index] for x in split))
             number = tf.cast(first + index, tf.int64)
             return gradients(micro_batch, counts, scale, step, number)
 
@@ -180,7 +186,8 @@ class TrainStep:
         for index in range(count):
             with tf.control_dependencies(found[-1:]):  # one at a time, for the memory's sake
                 number = tf.cast(first + index, tf.int64)
-                found.append(self._outputs(batch._make(x[index] for x in split), step, number))
+                micro_batch = self._objective.trimmed(batch._make(x[index] for x in split))
+                found.append(self._outputs(micro_batch, step, number))
         outputs, whole = replica.all_gather((tf.concat(found, axis=0), batch), axis=0)
         with tf.GradientTape() as tape:
             tape.watch(outputs)
