@@ -15,7 +15,7 @@ import numpy as np
 from bertpre import storage
 from bertpre.config import BUDGETS, PRESETS, Config, FinetuneConfig
 from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
-from bertpre.config.recipes import choose_sizes
+from bertpre.config.recipes import architecture_of, choose_sizes
 from bertpre.config.resolve import (
     C,
     Facts,
@@ -103,6 +103,13 @@ def plan_pretraining(
         raise UserError("--objective=distillation needs a model: name one with --init_checkpoint.")
     if asked.vocab.add_tokens:
         raise UserError("--add_tokens extends a trained model: name one with --init_checkpoint.")
+    if not (kind := architecture_of(asked.as_dict())).has_nsp_head:
+        if asked.given().get("objective", "mlm") != "mlm":
+            raise UserError(
+                f"{kind.title} has no segments and no NSP head. Leave out --objective, or use "
+                "--architecture=bert."
+            )
+        asked = asked.with_derived({"objective": "mlm"})
     names_a_size = asked.model.preset in PRESETS or asked.model.bert_config_file
     if run.vocab.exists() and not (reads_text and names_a_size):  # the learned vocabulary stays
         learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]

@@ -157,7 +157,8 @@ class ExamplesConfig(Section):
 
     objective: str = setting(
         "mlm_nsp",
-        "Masked LM with next-sentence prediction, with sentence-order prediction, or alone. "
+        "Masked LM with next-sentence prediction, with sentence-order prediction, or alone, as "
+        "in a model without an NSP head. "
         "distillation, the default for a model with fewer layers than its --init_checkpoint, "
         "matches that model's hidden states.",
         ["mlm_nsp", "mlm_sop", "mlm", "distillation"],
@@ -198,6 +199,12 @@ class ExamplesConfig(Section):
 class ModelConfig(Section):
     """Model"""
 
+    architecture: str | None = setting(
+        None,
+        "Of a new model; by default bert. modernbert has rotary positions and local attention, "
+        "suits long texts, and has no NSP. An --init_checkpoint brings its own.",
+        ["bert", "modernbert"],
+    )
     preset: str | None = setting(
         None,
         "The model's size, and defaults that suit it. auto chooses by the budget, the text and the "
@@ -234,14 +241,19 @@ class ModelConfig(Section):
     intermediate_size: int | None = setting(None, "The feed-forward size.", at_least=1)
     max_position_embeddings: int | None = setting(
         None,
-        "The longest sequence that the model can take. By default, max_seq_length.",
+        "The longest sequence that the model can take. By default max_seq_length, or 8,192 in "
+        "ModernBERT, which has no position table.",
         at_least=8,
     )
-    type_vocab_size: int | None = setting(None, "The number of segments: 2.", at_least=0)
+    type_vocab_size: int | None = setting(
+        None, "The number of segments: 2, or none in ModernBERT.", at_least=0
+    )
     hidden_act: str | None = setting(
         None, "The activation. By default gelu, the exact form.", ["gelu", "gelu_new", "relu"]
     )
-    layer_norm_eps: float | None = setting(None, "The norms' epsilon: 1e-12.", above=0)
+    layer_norm_eps: float | None = setting(
+        None, "The norms' epsilon: 1e-12, or 1e-5 in ModernBERT.", above=0
+    )
     initializer_range: float | None = setting(
         None, "The standard deviation of random initial weights: 0.02.", above=0
     )
@@ -344,6 +356,13 @@ class DeviceConfig(Section):
         "Of the matrix products. auto: bfloat16 on a GPU that has it, float16 on an older one, "
         "and float32 on a CPU, unless it has bfloat16 and the hidden size is 256 or more.",
         ["auto", "float32", "bfloat16", "float16"],
+        may_change=True,
+    )
+    attention: str = setting(
+        "auto",
+        "auto uses cuDNN's fused attention on a GPU, where it applies and passes the check before "
+        "the first step. fused stops where it does not.",
+        ["auto", "fused", "plain"],
         may_change=True,
     )
     gradient_accumulation_steps: int | None = setting(

@@ -104,9 +104,10 @@ class Hardware(NamedTuple):
         if step.recompute:
             per_token = size * layers * hidden + max(layer + scores, logits)
 
-        floats = 4 * model.parameters  # weights, gradients and two moments
-        if step.optimizer == "muon":  # it has one moment, but the token table has Adam's two
-            floats -= model.parameters - model.vocab_size * hidden
+        table = model.vocab_size * hidden
+        own = max(table, model.parameters / self.replicas(step))  # whose optimizer state is here
+        # Weights, gradients and two moments. Muon has one, but the token table has Adam's two.
+        floats = 2 * model.parameters + own + (table if step.optimizer == "muon" else own)
         if sequences * self.replicas(step) < step.batch_size:
             floats += model.parameters  # the sum of the micro-batches' gradients
         rounded_weights = 2 * model.parameters if size == 2 else 0

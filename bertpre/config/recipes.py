@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from bertpre.config import BUDGETS, PRESETS, Budget, Preset
 from bertpre.config.hardware import Hardware, Workload
+from bertpre.models import ARCHITECTURES
 from bertpre.models.architecture import Architecture
-from bertpre.models.bert import Bert
 
 Defaults = dict[str, Any]  # by the settings' names
 
 _EPOCHS_WITHOUT_DROPOUT = 8
+_USUAL_LENGTH = 128
 # Width pays before depth does, since the embeddings start from counts.
 _LADDER = [
     PRESETS["tiny"],
@@ -25,6 +26,19 @@ _MOST_TOKENS_PER_PARAMETER = 20  # Hoffmann et al. (2022)
 _HEAD_START = 5e5  # tokens that a model need not see, since it starts from counts
 _USEFUL_EPOCHS, _TOKENS_PER_ENTRY = 10, 100
 _MINUTES_WITHOUT_BUDGET = 20
+
+
+def architecture_of(values: Mapping[str, Any]) -> type[Architecture]:
+    """Of a new model."""
+    return ARCHITECTURES[values["architecture"] or "bert"]
+
+
+def sizes_of(preset: Preset, kind: type[Architecture]) -> Defaults:
+    """A gated feed-forward has a third matrix, so it is narrower for as many parameters."""
+    inner = preset.intermediate_size
+    if kind.is_gated:
+        inner = 32 * round(inner * 2 / 3 / 32)
+    return preset._asdict() | {"intermediate_size": inner}
 
 
 def _adamw(learning_rate: float, warmup_steps: int) -> Defaults:
@@ -110,8 +124,14 @@ def softmax_samples(model: Architecture) -> int:
     return samples if 2 * samples <= model.vocab_size else 0
 
 
-def pretraining_batch_size(model: Architecture) -> int:
-    return 32 if model.hidden_size <= 256 else 64 if model.hidden_size <= 512 else 256
+def pretraining_batch_size(model: Architecture, length: int) -> int:
+    size = 32 if model.hidden_size <= 256 else 64 if model.hidden_size <= 512 else 256
+    return sequences_like(size, length)
+
+
+def sequences_like(count: int, length: int) -> int:
+    """Sequences of this length with as many tokens as `count` of the usual length."""
+    return max(1, count * _USUAL_LENGTH // max(length, _USUAL_LENGTH))
 
 
 def halved_batch_size(
@@ -136,24 +156,24 @@ def choose_sizes(values: Mapping[str, Any], text_tokens: int, hardware: Hardware
     budget = Budget.of(values) if has_budget else Budget(math.inf, 40, _MINUTES_WITHOUT_BUDGET)
     largest_vocabulary = max(1024, text_tokens // _TOKENS_PER_ENTRY // 1024 * 1024)
     given = {name: value for name, value in values.items() if value is not None}
-    length = values["max_seq_length"] or 128
+    length, kind = values["max_seq_length"] or 128, architecture_of(values)
 
     def tokens_for(model: Architecture) -> float:
-        batch_size = values["train_batch_size"] or pretraining_batch_size(model)
+        batch_size = values["train_batch_size"] or pretraining_batch_size(model, length)
         step = Workload(model, batch_size, length, 0.3, softmax_samples=softmax_samples(model))
         step_tokens = batch_size * length
         return step_tokens * hardware.steps_within(budget, text_tokens / step_tokens, step)
 
     chosen: dict[str, Any] = {}
     for preset in _LADDER:
-        sizes = preset._asdict() | {"vocab_size": min(preset.vocab_size, largest_vocabulary)}
-        del sizes["max_seq_length"]
         if hidden := values["hidden_size"]:
             heads = max(n for n in range(1, max(2, hidden // 64) + 1) if hidden % n == 0)
-            sizes |= {"num_attention_heads": heads, "intermediate_size": 4 * hidden}
+            preset = preset._replace(num_attention_heads=heads, intermediate_size=4 * hidden)
+        sizes = sizes_of(preset, kind) | {"vocab_size": min(preset.vocab_size, largest_vocabulary)}
+        del sizes["max_seq_length"]
         if (hidden or preset.hidden_size) % (values["num_attention_heads"] or 1):
             continue
-        model = Bert.of(sizes | {"max_position_embeddings": length} | given)
+        model = kind.of(sizes | {"max_position_embeddings": length} | given)
         tokens = tokens_for(model)
         if chosen and min(tokens, _USEFUL_EPOCHS * text_tokens) < _tokens_needed(model):
             break

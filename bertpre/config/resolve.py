@@ -28,6 +28,7 @@ _MOST_DEFAULT_EPOCHS = 40
 _DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _OF_A_NEW_VOCABULARY = ("vocab_size", "vocab_type", "do_lower_case")
 _DISTILLATION_TOKENS, _MOST_DISTILLATION_EPOCHS = 2e6, 10  # without a budget
+_ROTARY_POSITIONS = 8192
 _LONGEST_DISTILLED = 256  # by default, for an embedding model
 
 
@@ -103,9 +104,9 @@ def with_sizes(asked: Config, facts: Facts) -> Config:
     elif not facts.resumes:
         is_fixed = any(values[name] for name in (*_SIZES, "num_train_steps", "num_train_epochs"))
         _fill(values, {"preset": "tiny" if is_fixed else "auto"})
+    if not values["init_checkpoint"]:
+        _fill_architecture(values)
     _fill_sizes(values)
-    if values["type_vocab_size"] < 2 and not values["init_checkpoint"]:
-        raise UserError(f"--type_vocab_size={values['type_vocab_size']} must be at least 2.")
     _fill_objective(values)
     return asked.with_derived(values)
 
@@ -115,10 +116,10 @@ def resolve_pretraining(asked: Config, data: DataSize, facts: Facts) -> Resolved
     base = facts.start.architecture if facts.start else facts.trained
 
     def model() -> Architecture:
-        unsettable = dataclasses.asdict(base) if base else {}  # such as ELECTRA's embedding size
-        return (type(base) if base else Bert).of(
-            unsettable | values | {"vocab_size": data.vocab_size}
-        )
+        settings = values | {"vocab_size": data.vocab_size}
+        if not base:
+            return recipes.architecture_of(values).new(settings)
+        return base.of(dataclasses.asdict(base) | settings)  # no flag sets ELECTRA's embedding size
 
     _fill_recipe(values, model(), data, facts)  # which gives the model its dropout
     step = _pretraining_workload(values, model(), facts)
@@ -130,8 +131,8 @@ def read_bert_config(path: Path) -> dict[str, Any]:
     stated = storage.read_json(path, "Name a BERT config.json.")
     if (family := stated.get("model_type", "bert")) != "bert":
         raise UserError(
-            f"{path} has model_type={family!r}, and a new model is a BERT. Name a BERT "
-            "config.json, or start from that model with --init_checkpoint."
+            f"{path} has model_type={family!r}, and --bert_config_file takes a BERT's. Give "
+            "the sizes as flags, or start from that model with --init_checkpoint."
         )
     return model_fields(Bert, stated, str(path))
 
@@ -169,6 +170,11 @@ def _fill_from_start(values: Values, start: Start) -> None:
     free = (*_DROPOUTS, "max_position_embeddings")
     fixed = {k: v for k, v in dataclasses.asdict(start.architecture).items() if k not in free}
     _check_layers(values, start)
+    if values["architecture"] not in (None, start.architecture.model_type):
+        raise UserError(
+            f"--architecture={values['architecture']} cannot be used with --init_checkpoint: "
+            f"{start.name} is a {start.architecture.title}. Leave it out."
+        )
     may_differ = ["num_hidden_layers"]
     if replaces_vocabulary(values["vocab_size"], start):
         may_differ += _OF_A_NEW_VOCABULARY
@@ -186,7 +192,9 @@ def _fill_from_start(values: Values, start: Start) -> None:
     if values["objective"] == "distillation":
         _fill_distilled_length(values, start)
     _fill(values, fixed | {"max_seq_length": min(128, start.max_length)})
-    positions = max(values["max_seq_length"], start.architecture.max_position_embeddings)
+    positions = start.architecture.max_position_embeddings
+    if start.architecture.position_table:  # which can grow
+        positions = max(values["max_seq_length"], positions)
     _fill(values, {"max_position_embeddings": positions})
 
 
@@ -201,6 +209,18 @@ def _fill_distilled_length(values: Values, start: Start) -> None:
         )
 
 
+def _fill_architecture(values: Values) -> None:
+    """Of a new model."""
+    kind, segments = recipes.architecture_of(values), values["type_vocab_size"]
+    if kind.has_nsp_head and segments in (0, 1):
+        raise UserError(f"--type_vocab_size={segments} must be at least 2.")
+    if not kind.has_nsp_head and segments:
+        flag = "--bert_config_file" if values["bert_config_file"] else "--type_vocab_size"
+        raise UserError(f"{kind.title} has no segments, so {flag} does not suit it. Leave it out.")
+    if not kind.position_table:
+        _fill(values, {"max_position_embeddings": _ROTARY_POSITIONS})
+
+
 def _fill_sizes(values: Values) -> None:
     preset = PRESETS.get(values["preset"], PRESETS["tiny"])  # until `auto` has chosen
     positions = values["max_position_embeddings"]
@@ -208,11 +228,12 @@ def _fill_sizes(values: Values) -> None:
     length = values["max_seq_length"]
     if positions and length > positions:
         raise UserError(
-            f"--max_seq_length={length} is beyond the position table's {positions} rows. "
+            f"--max_seq_length={length} is beyond the model's {positions} positions. "
             "Shorten it, or raise --max_position_embeddings."
         )
-    _fill(values, preset._asdict() | {"max_position_embeddings": length})
-    constants = dataclasses.asdict(Bert.of(values))
+    kind = recipes.architecture_of(values)
+    _fill(values, recipes.sizes_of(preset, kind) | {"max_position_embeddings": length})
+    constants = dataclasses.asdict(kind.of(values))
     _fill(values, {k: v for k, v in constants.items() if k not in _DROPOUTS})
 
 
@@ -254,9 +275,10 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
         # In a few minutes, a GPU would take a small model through a small text hundreds of times.
         values["num_train_epochs"] = _MOST_DEFAULT_EPOCHS
 
-    batch_size = recipes.pretraining_batch_size(model)
+    batch_size = recipes.pretraining_batch_size(model, length)
     if not (is_classic or values["num_train_steps"]):  # a budget in steps leaves nothing to trade
         smallest = 4 if distils else 16  # there every token has a target, and not one in seven
+        smallest = recipes.sequences_like(smallest, length)
         batch_size = recipes.halved_batch_size(batch_size, smallest, planned_steps, _FEWEST_STEPS)
     _fill(values, {"train_batch_size": batch_size})
 

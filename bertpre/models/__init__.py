@@ -1,6 +1,6 @@
 """Architectures and heads as pure functions, and the back ends that run them.
 
-Only `tensorflow_ops` and `keras_ops` import TensorFlow.
+Only `tensorflow_ops`, with its kernels and attention, and `keras_ops` import TensorFlow.
 """
 
 from collections.abc import Mapping
@@ -9,9 +9,11 @@ from typing import Any
 from bertpre.errors import UserError
 from bertpre.models.architecture import Architecture
 from bertpre.models.bert import Bert, Camembert, DistilBert, Electra, Roberta, XlmRoberta
+from bertpre.models.modernbert import ModernBert
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
-    kind.model_type: kind for kind in (Bert, Roberta, XlmRoberta, Camembert, DistilBert, Electra)
+    kind.model_type: kind
+    for kind in (Bert, ModernBert, Roberta, XlmRoberta, Camembert, DistilBert, Electra)
 }
 
 

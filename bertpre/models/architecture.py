@@ -21,7 +21,9 @@ ENCODER = "Model"
 PRETRAINING = "ForPreTraining"
 SEQUENCE_CLASSIFICATION = "ForSequenceClassification"
 
-NSP_HEAD = "cls.seq_relationship"
+NSP_HEAD, SPAN_HEAD = "cls.seq_relationship", "qa_outputs"
+# Beyond so many tokens, attention takes a block of queries at a time, and keeps no scores.
+LONGEST_WHOLE, QUERY_BLOCK = 512, 128
 _FINE_TUNING_DROPOUT = 0.1
 
 
@@ -35,15 +37,21 @@ class Weight(NamedTuple):
 Shapes = dict[str, Weight]  # by name. Stored optimizer state follows their order.
 
 
-def dense_shapes(name: str, inputs: int, outputs: int, role: str = "matrices") -> Shapes:
-    return {
-        f"{name}.weight": Weight((outputs, inputs), role),
-        f"{name}.bias": Weight((outputs,), "vectors"),
-    }
+def dense_shapes(
+    name: str, inputs: int, outputs: int, role: str = "matrices", bias: bool = True
+) -> Shapes:
+    shapes = {f"{name}.weight": Weight((outputs, inputs), role)}
+    return shapes | ({f"{name}.bias": Weight((outputs,), "vectors")} if bias else {})
 
 
-def norm_shapes(name: str, size: int) -> Shapes:
-    return {f"{name}.{kind}": Weight((size,), "vectors") for kind in ("weight", "bias")}
+def norm_shapes(name: str, size: int, bias: bool = True) -> Shapes:
+    kinds = ("weight", "bias") if bias else ("weight",)
+    return {f"{name}.{kind}": Weight((size,), "vectors") for kind in kinds}
+
+
+def rotary_frequencies(head_size: int, theta: float) -> np.ndarray:
+    """[head_size / 2] in radians a token."""
+    return (theta ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
 
 
 def count_parameters(shapes: Shapes) -> int:
@@ -76,7 +84,7 @@ class Ops(abc.ABC):
 
     @abc.abstractmethod
     def dense(self, name: str, x: Array) -> Array:
-        """In the type of `x`."""
+        """In the type of `x`. Here and in `norm`, there may be no bias."""
 
     def denses(self, names: Sequence[str], x: Array) -> list[Array]:
         """Several layers of one size, on one input."""
@@ -92,7 +100,7 @@ class Ops(abc.ABC):
 
     @abc.abstractmethod
     def activation(self, kind: str, x: Array) -> Array:
-        """gelu, gelu_new, relu or tanh."""
+        """gelu, gelu_new, relu, silu or tanh."""
 
     @abc.abstractmethod
     def attention(
@@ -102,11 +110,14 @@ class Ops(abc.ABC):
         query_positions: Array | None,
         heads: int,
         dropout: float,
+        window: int | None = None,
+        theta: float | None = None,
     ) -> Array:
         """Of queries, keys and values. A token sees its own packed text alone, and no padding.
 
         Padding looks at the row's first text, as in transformers. The queries are those of all
-        tokens, or those at `query_positions` [batch, count].
+        tokens, or those at `query_positions` [batch, count]. With a `window`, they are those of
+        all tokens, and each sees so far to either side. `theta` is the base of rotary positions.
         """
 
     @abc.abstractmethod
@@ -116,6 +127,10 @@ class Ops(abc.ABC):
     def by_sequence(self, states: Array, tokens: Tokens) -> Array:
         """[batch, length, hidden]"""
         return states
+
+    def in_precision(self, x: Array) -> Array:
+        """In the type of the run's products."""
+        return x
 
     def dropout(self, x: Array, probability: float) -> Array:
         return x
@@ -182,6 +197,8 @@ class Architecture(abc.ABC):
     title: ClassVar[str]
     class_prefix: ClassVar[str]  # of its classes in transformers
     has_nsp_head: ClassVar[bool] = False
+    is_gated: ClassVar[bool] = False  # its feed-forward
+    transforms_for_tasks: ClassVar[bool] = False  # `transform` precedes a tagger's layer too
     classes_with_pooler: ClassVar[tuple[str, ...]] = (SEQUENCE_CLASSIFICATION,)
 
     # The weights that change with the vocabulary, the length and the depth.
@@ -203,6 +220,11 @@ class Architecture(abc.ABC):
         """Takes the fields that it knows from settings or from a config.json."""
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: values[name] for name in names if values.get(name) is not None})
+
+    @classmethod
+    def new(cls, values: Mapping[str, Any]) -> Self:
+        """The model that a run from scratch with these settings trains."""
+        return cls.of(values)
 
     def to_record(self) -> dict[str, Any]:
         """As a run stores it."""
@@ -245,8 +267,16 @@ class Architecture(abc.ABC):
         """
 
     @abc.abstractmethod
-    def pool(self, ops: Ops, first_states: Array) -> Array:
-        """What a sequence classifier reads, from the states of `[CLS]`: [texts, hidden]."""
+    def pool(self, ops: Ops, states: Array) -> Array:
+        """What a classifier reads, from the state of `[CLS]` or the mean state: [texts, hidden]."""
+
+    @property
+    def pools_by_mean(self) -> bool:
+        return False
+
+    def window(self, layer: int) -> int | None:
+        """How far a local layer sees to either side. None for a global one."""
+        return None
 
     @abc.abstractmethod
     def transform(self, ops: Ops, states: Array) -> Array:
@@ -306,18 +336,44 @@ class Architecture(abc.ABC):
         shapes = self.encoder_shapes()
         return _in_matrices({k: v for k, v in shapes.items() if k.startswith(self.layer_prefix)})
 
+    def spread_layers(self, count: int) -> list[int]:
+        """Layers to keep, from the first to the last: 0, 2, 5 of 6.
+
+        Each stays local or global in its new place, so the nearest that does so is taken.
+        """
+        total, kept = self.num_hidden_layers, list[int]()
+
+        def alike(place: int, numbers: range) -> list[int]:
+            return [n for n in numbers if self.window(n) == self.window(place)]
+
+        latest = [total]  # that leave room for the layers after them
+        for place in reversed(range(count)):
+            latest.insert(0, alike(place, range(latest[0]))[-1])
+        for place in range(count):
+            even = place * (total - 1) // max(1, count - 1)
+            free = alike(place, range(kept[-1] + 1 if kept else 0, latest[place] + 1))
+            kept.append(min(free, key=lambda n: abs(n - even)))
+        return kept
+
+    def keys_seen(self, length: int) -> list[int]:
+        """For each layer, the scores that a query has in one head."""
+        windows = map(self.window, range(self.num_hidden_layers))
+        return [length if window is None else min(length, 4 * window) for window in windows]
+
+    def scores_kept(self, length: int) -> int:
+        """Of one token in all layers and heads, for the backward pass of plain attention."""
+        return self.num_attention_heads * sum(
+            x for x in self.keys_seen(length) if x <= LONGEST_WHOLE
+        )
+
     def activations(self, length: int) -> int:
         """About how many numbers the backward pass keeps for one token."""
-        layer = (
-            9 * self.hidden_size
-            + 2 * self.intermediate_size
-            + 2 * self.num_attention_heads * length
-        )
-        return self.num_hidden_layers * layer
+        layer = 9 * self.hidden_size + (3 if self.is_gated else 2) * self.intermediate_size
+        return self.num_hidden_layers * layer + 2 * self.scores_kept(length)
 
     def token_flops(self, length: int) -> int:
         """Of the layers' matrix products for one token, in a forward pass."""
-        return 2 * (self.layer_parameters + self.num_hidden_layers * 2 * self.hidden_size * length)
+        return 2 * (self.layer_parameters + 2 * self.hidden_size * sum(self.keys_seen(length)))
 
     def training_flops(self, length: int, masked_fraction: float) -> float:
         """For one token, forward and backward. The backward pass costs two forward passes."""

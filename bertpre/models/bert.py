@@ -143,8 +143,8 @@ class Bert(Architecture):
         output = ops.fold(2).dropout(ops.dense(names.output, inner), dropout)
         return ops.norm(names.output_norm, x + output, epsilon)
 
-    def pool(self, ops: Ops, first_states: Array) -> Array:
-        return ops.activation(self.pooler_activation, ops.dense(POOLER, first_states))
+    def pool(self, ops: Ops, states: Array) -> Array:
+        return ops.activation(self.pooler_activation, ops.dense(POOLER, states))
 
     def transform(self, ops: Ops, states: Array) -> Array:
         x = ops.activation(self.mlm_activation or self.hidden_act, ops.dense(MLM_DENSE, states))

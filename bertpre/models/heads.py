@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from bertpre.models.architecture import (
     NSP_HEAD,
+    SPAN_HEAD,
     Architecture,
     Array,
     Ops,
@@ -40,6 +41,17 @@ def _first_states(ops: Ops, model: Architecture, tokens: Tokens) -> Array:
     return model.encode(ops, tokens, positions=tokens.token_ids[:, :1] * 0)[:, 0]
 
 
+def _token_states(ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+    """[batch, length, hidden] What a layer that scores each token reads."""
+    states = model.encode(ops, tokens)
+    return model.transform(ops, states) if model.transforms_for_tasks else states
+
+
+def _token_shapes(model: Architecture, name: str, outputs: int) -> Shapes:
+    shared = model.pooler_shapes() if model.transforms_for_tasks else {}
+    return model.encoder_shapes() | shared | dense_shapes(name, model.hidden_size, outputs, "heads")
+
+
 def _logits(ops: Ops, model: Architecture, name: str, x: Array) -> Array:
     return ops.dense(name, ops.cast(ops.dropout(x, model.hidden_dropout_prob), "float32"))
 
@@ -63,7 +75,8 @@ class LinearHead(Head):
         return model.encoder_shapes() | model.pooler_shapes() | own
 
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
-        pooled = model.pool(ops, _first_states(ops.fold(0), model, tokens))
+        read = PoolingHead("mean") if model.pools_by_mean else _first_states
+        pooled = model.pool(ops, read(ops.fold(0), model, tokens))
         return _logits(ops.fold(1), model, "classifier", pooled)
 
 
@@ -98,11 +111,10 @@ class TokenHead(Head):
     labels: int
 
     def shapes(self, model: Architecture) -> Shapes:
-        own = dense_shapes("classifier", model.hidden_size, self.labels, "heads")
-        return model.encoder_shapes() | own
+        return _token_shapes(model, "classifier", self.labels)
 
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
-        return _logits(ops.fold(1), model, "classifier", model.encode(ops.fold(0), tokens))
+        return _logits(ops.fold(1), model, "classifier", _token_states(ops.fold(0), model, tokens))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +122,10 @@ class SpanHead(Head):
     """[batch, length, 2] for the start and the end."""
 
     def shapes(self, model: Architecture) -> Shapes:
-        return model.encoder_shapes() | dense_shapes("qa_outputs", model.hidden_size, 2, "heads")
+        return _token_shapes(model, SPAN_HEAD, 2)
 
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
-        return ops.dense("qa_outputs", ops.cast(model.encode(ops.fold(0), tokens), "float32"))
+        return ops.dense(SPAN_HEAD, ops.cast(_token_states(ops.fold(0), model, tokens), "float32"))
 
     def exported(self, ops: Ops, model: Architecture, tokens: Tokens, name: str) -> Named:
         both = self(ops, model, tokens)
@@ -182,7 +194,9 @@ class MaskedLmHead(Head):
 
 def pretraining_sums(ops: ScoringOps, model: Architecture, batch: Any) -> dict[str, Array]:
     """Of cross-entropy and of right guesses, over the real targets of a `PretrainingBatch`."""
-    positions = ops.concatenate([batch.mlm_positions, batch.cls_positions], axis=1)
+    positions = batch.mlm_positions
+    if model.has_nsp_head:
+        positions = ops.concatenate([positions, batch.cls_positions], axis=1)
     states = model.encode(ops, Tokens(*batch[:4]), positions)  # [batch, masks + pairs, hidden]
     masks = batch.mlm_positions.shape[1]
     masked = model.transform(ops, ops.flatten(states[:, :masks]))  # [batch * masks, embedding]

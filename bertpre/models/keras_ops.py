@@ -6,7 +6,14 @@ from typing import Any
 import keras
 from keras import layers
 
-from bertpre.models.architecture import Architecture, Array, Ops, Tokens, Weights
+from bertpre.models.architecture import (
+    Architecture,
+    Array,
+    Ops,
+    Tokens,
+    Weights,
+    rotary_frequencies,
+)
 
 
 class KerasOps(Ops):
@@ -16,9 +23,11 @@ class KerasOps(Ops):
         self._weights = weights
 
     def _apply(self, kind: Any, name: str, x: Array, **options: Any) -> Array:
+        bias = self._weights.get(f"{name}.bias")
+        options["center" if kind is layers.LayerNormalization else "use_bias"] = bias is not None
         layer = kind(name=name.replace(".", "_"), **options)
         output = layer(x)
-        layer.set_weights([self._weights[f"{name}.weight"].T, self._weights[f"{name}.bias"]])
+        layer.set_weights([self._weights[f"{name}.weight"].T, *([] if bias is None else [bias])])
         return output
 
     def embed(self, table: str, ids: Array) -> Array:
@@ -26,7 +35,7 @@ class KerasOps(Ops):
         return layers.Embedding(*rows.shape, weights=rows, name=name)(ids)
 
     def dense(self, name: str, x: Array) -> Array:
-        return self._apply(layers.Dense, name, x, units=len(self._weights[f"{name}.bias"]))
+        return self._apply(layers.Dense, name, x, units=len(self._weights[f"{name}.weight"]))
 
     def convolution(self, name: str, x: Array) -> Array:
         filters, _, width = self._weights[f"{name}.weight"].shape
@@ -49,13 +58,24 @@ class KerasOps(Ops):
         query_positions: Array | None,
         heads: int,
         dropout: float,
+        window: int | None = None,
+        theta: float | None = None,
     ) -> Array:
         hidden = projections[0].shape[-1]
         queries, keys, values = (
             layers.Reshape((-1, heads, hidden // heads))(x) for x in projections
         )  # [batch, length, heads, head_size]
+        places = self.cast(tokens.position_ids, "float32")
+        if theta:
+            own = places
+            if query_positions is not None:
+                own = self.cast(query_positions, "float32")  # a row has one text
+            queries, keys = _rotated(queries, own, theta), _rotated(keys, places, theta)
         scores = keras.ops.einsum("bqhd,bkhd->bhqk", queries, keys) * (hidden // heads) ** -0.5
         real = self.cast(tokens.sequence_ids, "float32")[:, None, None, :]  # a row has one text
+        if window is not None:
+            distances = keras.ops.abs(places[:, None, :, None] - places[:, None, None, :])
+            real = real * self.cast(distances <= window, "float32")
         weights = self.dropout(keras.ops.softmax(scores + 1e9 * (real - 1)), dropout)
         return layers.Reshape((-1, hidden))(keras.ops.einsum("bhqk,bkhd->bqhd", weights, values))
 
@@ -76,6 +96,17 @@ class KerasOps(Ops):
 
     def concatenate(self, arrays: Sequence[Array], axis: int) -> Array:
         return keras.ops.concatenate(arrays, axis)
+
+
+def _rotated(x: Array, positions: Array, theta: float) -> Array:
+    """Of [batch, length, heads, head_size]."""
+    angles = positions[:, :, None, None] * rotary_frequencies(x.shape[3], theta)
+    cos, sin, (first, second) = (
+        keras.ops.cos(angles),
+        keras.ops.sin(angles),
+        keras.ops.split(x, 2, 3),
+    )
+    return keras.ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
 
 
 def padded_tokens(input_ids: Array, attention_mask: Array, token_type_ids: Array = None) -> Tokens:

@@ -81,28 +81,31 @@ def _sums(arrays: list[tf.Tensor], axis: int) -> list[tf.Tensor]:
     return list(xla.variadic_reduce(arrays, [0.0] * count, [axis], reducer))
 
 
-@tf.custom_gradient
-def _project(x: tf.Tensor, *weights: tf.Tensor) -> Any:
-    """The kernels' gradients are never rounded to 16 bits, and the biases' share one pass."""
-    kernels, biases = ([tf.cast(w, x.dtype) for w in weights[first::2]] for first in (0, 1))
-
-    def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
-        to_biases = _sums([tf.cast(y, tf.float32) for y in upstream], axis=0)
-        to_x, to_weights = tf.zeros_like(x), []
-        for to_output, kernel, to_bias in zip(upstream, kernels, to_biases, strict=True):
-            to_x = tf.matmul(to_output, kernel, transpose_b=True) + to_x  # cuBLAS does this sum
-            to_weights += [transposed_product(x, to_output), to_bias]
-        return [to_x, *to_weights]
-
-    return [x @ kernel + bias for kernel, bias in zip(kernels, biases, strict=True)], gradient
-
-
 def project(x: tf.Tensor, kernels: Sequence[Any], biases: Sequence[Any]) -> list[tf.Tensor]:
-    """Applies each of some dense layers of one size to `x`. A kernel is [inputs, outputs]."""
-    pairs = list(zip(kernels, biases, strict=True))
+    """Applies each of some dense layers of one size to `x`. A kernel is [inputs, outputs].
+
+    `biases` may be empty. The kernels' gradients are never rounded to 16 bits, and the biases'
+    share one pass.
+    """
+
+    def apply(x: tf.Tensor, *weights: Any) -> Any:
+        rounded = [tf.cast(weight, x.dtype) for weight in weights]
+        matrices, vectors = rounded[: len(kernels)], rounded[len(kernels) :]
+
+        def gradient(*upstream: tf.Tensor) -> list[tf.Tensor]:
+            to_x = tf.zeros_like(x)
+            for to_output, matrix in zip(upstream, matrices, strict=True):
+                to_x = tf.matmul(to_output, matrix, transpose_b=True) + to_x  # cuBLAS does this sum
+            to_biases = _sums([tf.cast(y, tf.float32) for y in upstream], axis=0) if biases else []
+            return [to_x, *(transposed_product(x, y) for y in upstream), *to_biases]
+
+        outputs = [x @ matrix for matrix in matrices]
+        return [y + vectors[i] if biases else y for i, y in enumerate(outputs)], gradient
+
+    weights = [tf.convert_to_tensor(weight) for weight in (*kernels, *biases)]
     if len(x.shape) > 2 or not _is_written_out(x):
-        return [x @ tf.cast(kernel, x.dtype) + tf.cast(bias, x.dtype) for kernel, bias in pairs]
-    return list(_project(x, *(tf.convert_to_tensor(w) for pair in pairs for w in pair)))
+        return list(apply(x, *weights)[0])
+    return list(tf.custom_gradient(apply)(x, *weights))
 
 
 def layer_norm(x: tf.Tensor, gamma: Any, beta: Any, epsilon: float) -> tf.Tensor:

@@ -7,14 +7,30 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from bertpre.models.architecture import Array, ScoringOps, Tokens, Weights
+from bertpre.models.architecture import (
+    LONGEST_WHOLE,
+    QUERY_BLOCK,
+    Array,
+    ScoringOps,
+    Tokens,
+    Weights,
+    rotary_frequencies,
+)
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu": lambda x: 0.5 * x * (1 + special.erf(x * math.sqrt(0.5))),
     "gelu_new": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * special.expit(x),
     "tanh": np.tanh,
 }
+
+
+def _rotated(x: np.ndarray, positions: np.ndarray, theta: float) -> np.ndarray:
+    """Of [batch, heads, length, head_size]."""
+    angles = positions[:, None, :, None].astype(np.float32) * rotary_frequencies(x.shape[3], theta)
+    cos, sin, (first, second) = np.cos(angles), np.sin(angles), np.split(x, 2, axis=3)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
 
 
 class NumpyOps(ScoringOps):
@@ -30,7 +46,7 @@ class NumpyOps(ScoringOps):
     def decode(self, matrix: str, bias: str, x: Array) -> Array:
         """`x @ matrix.T + bias`. With the token table, those are the vocabulary's logits."""
         rows = x.reshape(-1, x.shape[-1]) @ self._weights[matrix].T  # one large product
-        rows += self._weights[bias]
+        rows += self._weights.get(bias, 0)
         return rows.reshape(*x.shape[:-1], -1)
 
     def dense(self, name: str, x: Array) -> Array:
@@ -46,7 +62,7 @@ class NumpyOps(ScoringOps):
     def norm(self, name: str, x: Array, epsilon: float) -> Array:
         x = x - x.mean(axis=-1, keepdims=True)
         x /= np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon)
-        return x * self._weights[f"{name}.weight"] + self._weights[f"{name}.bias"]
+        return x * self._weights[f"{name}.weight"] + self._weights.get(f"{name}.bias", 0)
 
     def activation(self, kind: str, x: Array) -> Array:
         return _ACTIVATIONS[kind](x)
@@ -58,19 +74,33 @@ class NumpyOps(ScoringOps):
         query_positions: Array | None,
         heads: int,
         dropout: float,
+        window: int | None = None,
+        theta: float | None = None,
     ) -> Array:
         queries, keys, values = (
             x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2) for x in projections
         )  # [batch, heads, length, head_size]
-        texts = own = tokens.sequence_ids
-        if query_positions is not None:
-            own = np.take_along_axis(texts, query_positions, axis=1)
-        sees = np.maximum(own, 1)[:, None, :, None] == texts[:, None, None, :]
-        scores = queries @ keys.swapaxes(2, 3) * keys.shape[3] ** -0.5
-        weights = special.softmax(np.where(sees, scores, -1e9), axis=-1)
-        if self._attentions is not None:
-            self._attentions.append(weights)
-        return (weights @ values).swapaxes(1, 2).reshape(projections[0].shape)
+        texts, places = tokens.sequence_ids, tokens.position_ids
+        own, own_places = (
+            x if query_positions is None else self.gather(x, query_positions)
+            for x in (texts, places)
+        )
+        if theta:
+            queries, keys = _rotated(queries, own_places, theta), _rotated(keys, places, theta)
+        (count, size), length, contexts = queries.shape[2:], keys.shape[2], []
+        is_whole = length <= LONGEST_WHOLE or self._attentions is not None
+        for first in range(0, count, block := count if is_whole else QUERY_BLOCK):
+            rows, reach = slice(first, first + block), length if window is None else window
+            near = slice(max(0, first - reach), first + block + reach)
+            sees = np.maximum(own, 1)[:, None, rows, None] == texts[:, None, None, near]
+            if window is not None:
+                sees &= np.abs(np.arange(count)[rows, None] - np.arange(length)[near]) <= window
+            scores = queries[:, :, rows] @ keys[:, :, near].swapaxes(2, 3) * size**-0.5
+            weights = special.softmax(np.where(sees, scores, -1e9), axis=-1)
+            if self._attentions is not None:
+                self._attentions.append(weights)
+            contexts.append(weights @ values[:, :, near])
+        return np.concatenate(contexts, axis=2).swapaxes(1, 2).reshape(projections[0].shape)
 
     def gather(self, states: Array, positions: Array) -> Array:
         return states[np.arange(len(states))[:, None], positions]

@@ -4,6 +4,7 @@ Dropout is stateless. Keras's own draws the same mask on every replica, and cann
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -12,11 +13,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from bertpre.models.architecture import Array, ScoringOps, Shapes, Tokens, Weights
+from bertpre.models.architecture import LONGEST_WHOLE, Array, ScoringOps, Shapes, Tokens, Weights
+from bertpre.models.attention import Attention, rotated
 from bertpre.models.kernels import (
     Candidates,
+    is_compiled,
     layer_norm,
-    product,
     project,
     sampled_loss,
     vocabulary_loss,
@@ -30,6 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[tf.Tensor], tf.Tensor]] = {
     "gelu": lambda x: 0.5 * x * (1 + tf.math.erf(x * math.sqrt(0.5))),
     "gelu_new": lambda x: tf.nn.gelu(x, approximate=True),
     "relu": tf.nn.relu,
+    "silu": lambda x: x * tf.sigmoid(x),
     "tanh": tf.tanh,
 }
 _GOLDEN_RATIO = np.uint32(0x9E3779B1)  # times 2**32
@@ -79,6 +82,7 @@ class Network:
             name: tf.Variable(tf.zeros(weight.shape[:: -1 if self._is_kernel(name) else 1]))
             for name, weight in shapes.items()
         }
+        self.fuses_attention = False  # in compiled functions that are traced from now on
         self._chosen: dict[str, tuple[np.ndarray, tf.Variable]] = {}  # ids, and their rows
 
     @classmethod
@@ -127,19 +131,30 @@ class Network:
         for name, (ids, rows) in self._chosen.items():
             rows.assign(weights[name][ids])
 
-    def function(self, function: Callable[[Any, Any], Any], compiled: bool) -> Callable[[Any], Any]:
-        """`function(ops, inputs)` without dropout, from NumPy's arrays to NumPy's.
+    def function(
+        self, function: Callable[[Any, Any], Any], compiled: bool, waits: bool = True
+    ) -> Callable[[Any], Any]:
+        """`function(ops, inputs)` without dropout. If it `waits`, it returns NumPy's arrays.
 
-        XLA compiles each shape of input. Unless `compiled`, one graph serves `Tokens` of any shape.
+        XLA compiles each shape of input. Unless `compiled`, one graph serves all short `Tokens`,
+        and another all long ones.
         """
         any_shape = [Tokens(*[tf.TensorSpec([None, None], tf.int32)] * 4)]
-        traced = tf.function(
-            lambda inputs: function(TensorFlowOps(self), inputs),
-            input_signature=None if compiled else any_shape,
-            jit_compile=compiled,
-            autograph=False,
-        )
-        return lambda inputs: tf.nest.map_structure(lambda x: x.numpy(), traced(inputs))
+
+        @functools.cache
+        def traced(is_long: bool) -> Any:
+            return tf.function(
+                lambda inputs: function(TensorFlowOps(self, is_long=is_long), inputs),
+                input_signature=None if compiled else any_shape,
+                jit_compile=compiled,
+                autograph=False,
+            )
+
+        def run(inputs: Any) -> Any:
+            outputs = traced(inputs[0].shape[1] > LONGEST_WHOLE)(inputs)
+            return tf.nest.map_structure(lambda x: x.numpy(), outputs) if waits else outputs
+
+        return run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,9 +164,11 @@ class TensorFlowOps(ScoringOps):
     network: Network
     key: Key = None
     among: Candidates | None = None  # the tokens that stand for the vocabulary in the softmax
+    is_long: bool = False  # says how to attend, where the length is unknown while tracing
 
-    def _weights(self, name: str) -> tuple[tf.Variable, tf.Variable]:
-        return self.network.variables[f"{name}.weight"], self.network.variables[f"{name}.bias"]
+    def _weights(self, names: Sequence[str], kind: str) -> list[tf.Variable]:
+        variables = self.network.variables
+        return [variables[f"{name}.{kind}"] for name in names if f"{name}.{kind}" in variables]
 
     def embed(self, table: str, ids: Array) -> Array:
         return self.network.look_up(table, _by_position(ids))
@@ -160,15 +177,21 @@ class TensorFlowOps(ScoringOps):
         return self.denses([name], x)[0]
 
     def denses(self, names: Sequence[str], x: Array) -> list[Array]:
-        return project(x, *zip(*map(self._weights, names), strict=True))
+        return project(x, self._weights(names, "weight"), self._weights(names, "bias"))
 
     def convolution(self, name: str, x: Array) -> Array:
-        kernel, bias = (tf.cast(weight, x.dtype) for weight in self._weights(name))
+        kernel, bias = (
+            tf.cast(*self._weights([name], kind), x.dtype) for kind in ("weight", "bias")
+        )
         return tf.nn.conv1d(x, kernel, 1, "SAME") + bias
 
     def norm(self, name: str, x: Array, epsilon: float) -> Array:
-        gain, bias = self._weights(name)
-        return tf.cast(layer_norm(x, gain, bias, epsilon), self.network.precision)
+        (gain,) = self._weights([name], "weight")
+        (bias,) = self._weights([name], "bias") or [tf.zeros(gain.shape)]
+        return self.in_precision(layer_norm(x, gain, bias, epsilon))
+
+    def in_precision(self, x: Array) -> Array:
+        return tf.cast(x, self.network.precision)
 
     def activation(self, kind: str, x: Array) -> Array:
         return _ACTIVATIONS[kind](x)
@@ -180,23 +203,32 @@ class TensorFlowOps(ScoringOps):
         query_positions: Array | None,
         heads: int,
         dropout: float,
+        window: int | None = None,
+        theta: float | None = None,
     ) -> Array:
         batch, hidden = keras.ops.shape(tokens.token_ids)[0], projections[0].shape[-1]
-        queries, keys, values = (
-            tf.transpose(tf.reshape(x, [-1, batch * heads, hidden // heads]), [1, 0, 2])
-            for x in projections
-        )  # [batch * heads, length, head_size]
-        texts = own = tokens.sequence_ids
-        if query_positions is not None:
-            own = tf.gather(texts, query_positions, batch_dims=1)
-        bias = tf.where(tf.maximum(own, 1)[:, None, :, None] == texts[:, None, None, :], 0.0, -1e9)
+        projections = [tf.reshape(x, [-1, batch, heads, hidden // heads]) for x in projections]
+        texts, places = tokens.sequence_ids, tokens.position_ids
+        own, own_places = (
+            x if query_positions is None else tf.gather(x, query_positions, batch_dims=1)
+            for x in (texts, places)
+        )
+        if theta:
+            projections[0] = rotated(projections[0], own_places, theta)
+            projections[1] = rotated(projections[1], places, theta)
 
-        scores = product(queries, keys, transpose_b=True) * (hidden // heads) ** -0.5
-        scores = tf.reshape(scores, [batch, heads, *keras.ops.shape(scores)[1:]])
-        weights = tf.nn.softmax(tf.cast(scores, tf.float32) + bias)  # [batch, heads, queries, keys]
-        kept = self.dropout(tf.cast(weights, scores.dtype), dropout)
-        kept = tf.reshape(kept, [batch * heads, *keras.ops.shape(kept)[2:]])
-        context = tf.transpose(product(kept, values), [1, 0, 2])
+        def drop(weights: tf.Tensor, block: Any) -> tf.Tensor:
+            return (self if block is None else self.fold(block)).dropout(weights, dropout)
+
+        is_fused = self.network.fuses_attention and is_compiled() and texts.shape.is_fully_defined()
+        attention = Attention(drop, is_fused)
+        length = texts.shape[1] or (math.inf if self.is_long else 0)
+        if window and length > 4 * window:
+            context = attention.in_windows(projections, texts, window)
+        elif window is None and length > LONGEST_WHOLE and not is_fused:
+            context = attention.in_blocks(projections, own, texts)
+        else:
+            context = attention.whole(projections, own, texts, window)
         return tf.reshape(context, [-1, hidden])  # [queries * batch, hidden]
 
     def gather(self, states: Array, positions: Array) -> Array:
@@ -220,7 +252,7 @@ class TensorFlowOps(ScoringOps):
     def fold(self, index: int) -> Self:
         if self.key is None:
             return self
-        key = _hash(tf.constant(index, tf.uint32), self.key, self.key[:, ::-1])
+        key = _hash(tf.cast(index, tf.uint32), self.key, self.key[:, ::-1])
         return dataclasses.replace(self, key=key)
 
     def repeated(self, count: Any) -> Self:

@@ -230,6 +230,8 @@ def new_weights(resolved: Resolved[Config], store: Store) -> Weights:
     shapes, seed = model.encoder_shapes() | model.pretraining_shapes(), config.training.random_seed
     if config.model.recipe == "classic":
         return bert_init.classic_weights(shapes, model.initializer_range, seed)
+    if not model.position_table:
+        return bert_init.classic_weights(shapes, model.initializer_range, seed)
     weights = bert_init.local_attention_weights(shapes, model, frequencies, seed)
     if config.model.cooccurrence_init:
         bert_init.add_cooccurrence(weights, model, store.train.tokens, store.counts, seed)

@@ -12,36 +12,9 @@ from bertpre.models.kernels import Sampler
 from bertpre.models.numpy_ops import NumpyOps
 from bertpre.models.tensorflow_ops import Network, TensorFlowOps, sequence_keys
 from tests.helpers import assert_same_weights, examples, random_text
-from tests.models.twins import twins, two_pairs
+from tests.models.twins import one_pair_a_row, twins, two_pairs
 
 pytestmark = pytest.mark.compiled
-
-
-def one_pair_a_row(batch):
-    """The plain padded inputs of transformers for the pairs in any batch."""
-    rows = []
-    for row, slot in np.ndindex(batch.cls_positions.shape):
-        if (here := batch.sequence_ids[row] == slot + 1).any():
-            labels, real = np.full(len(here), -100), batch.mlm_weights[row] > 0
-            labels[batch.mlm_positions[row, real]] = batch.mlm_targets[row, real]
-            fields = [
-                (batch.token_ids[row], 0),
-                (here, 0),
-                (batch.type_ids[row], 0),
-                (labels, -100),
-            ]
-            padded = [
-                np.pad(x[here].astype(int), (0, (~here).sum()), constant_values=v)
-                for x, v in fields
-            ]
-            rows.append(
-                [*padded, batch.nsp_labels[row, slot] if batch.nsp_weights[row, slot] else -100]
-            )
-    names = ["input_ids", "attention_mask", "token_type_ids", "labels", "next_sentence_label"]
-    return {
-        name: torch.tensor(np.array(x)).long()
-        for name, x in zip(names, zip(*rows, strict=True), strict=True)
-    }
 
 
 def their_loss(theirs, batch, among):

@@ -12,6 +12,9 @@ SIZES |= {"intermediate_size": 24, "max_position_embeddings": 48}
 _OF_A_FAMILY = {
     "distilbert": {"hidden_dim": 24},
     "electra": {"embedding_size": 12},
+    "modernbert": dict.fromkeys(["pad_token_id", "cls_token_id", "sep_token_id"], 0)
+    | dict.fromkeys(["bos_token_id", "eos_token_id"], 0)
+    | {"local_attention": 8, "num_hidden_layers": 4},
     "roberta": {"type_vocab_size": 1},
 }
 
@@ -31,6 +34,7 @@ def twins(kind="", family="bert", **settings):
         for parameter in theirs.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))
     ours, stated = ARCHITECTURES[family], config.to_dict()
+    stated["architectures"] = [type(theirs).__name__]
     model = ours.of(ours.read_config(stated))
     stored = {name: x.numpy() for name, x in theirs.state_dict().items()}
     return model, model.read_weights(stored, stated), theirs
@@ -47,3 +51,30 @@ def their_outputs(theirs, model, tokens, **options):
     inputs = tokens.for_transformers(model.input_names)
     with torch.no_grad():
         return theirs(**{name: torch.tensor(x).long() for name, x in inputs.items()}, **options)
+
+
+def one_pair_a_row(batch):
+    """The plain padded inputs of transformers for the pairs in any batch."""
+    rows = []
+    for row, slot in np.ndindex(batch.cls_positions.shape):
+        if (here := batch.sequence_ids[row] == slot + 1).any():
+            labels, real = np.full(len(here), -100), batch.mlm_weights[row] > 0
+            labels[batch.mlm_positions[row, real]] = batch.mlm_targets[row, real]
+            fields = [
+                (batch.token_ids[row], 0),
+                (here, 0),
+                (batch.type_ids[row], 0),
+                (labels, -100),
+            ]
+            padded = [
+                np.pad(x[here].astype(int), (0, (~here).sum()), constant_values=v)
+                for x, v in fields
+            ]
+            rows.append(
+                [*padded, batch.nsp_labels[row, slot] if batch.nsp_weights[row, slot] else -100]
+            )
+    names = ["input_ids", "attention_mask", "token_type_ids", "labels", "next_sentence_label"]
+    return {
+        name: torch.tensor(np.array(x)).long()
+        for name, x in zip(names, zip(*rows, strict=True), strict=True)
+    }
