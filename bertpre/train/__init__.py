@@ -119,19 +119,14 @@ class Trainer:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self.state = dataclasses.replace(checkpoint.state, stopped_early=False, skipped_in_a_row=0)
-        self._load(checkpoint)
+        self._objective.network.set_weights(checkpoint.weights())
+        self.step.shards.set_state(checkpoint.optimizer_state(self.step.shards.state_shapes()))
         log.info(
             "Resuming from step %s, after %.1f minutes. The learning rate was %.2g; fitted to the "
             "budget, it goes on from %.2g.",
             f"{self.state.step:,}", self.state.seconds / 60, self.state.learning_rate,
             self._learning_rate(),
         )  # fmt: skip
-
-    def _load(self, checkpoint: Checkpoint) -> None:
-        self._objective.network.set_weights(checkpoint.weights())
-        optimizer_state = checkpoint.optimizer_state(self.step.updaters[0].state_shapes())
-        for updater in self.step.updaters:
-            updater.set_state(optimizer_state)
 
     def train(self, after_evaluation: Callable[[], None], label: str = "Training") -> None:
         """To the end of the budget. A signal raises Stopped, after a checkpoint.
@@ -301,25 +296,19 @@ class Trainer:
         log.info("Step %s, %s: %s", f"{state.step:,}", scored_on(metrics), format_metrics(metrics))
 
     def _save(self, is_last: bool) -> None:
-        state, devices, updaters = self.state, self._devices, self.step.updaters
+        state = self.state
         if state.skipped_in_a_row > 1 and not is_last:  # it could push the good checkpoints out
             return
         weights = self._objective.network.get_weights()
         if not all(np.isfinite(array).all() for array in weights.values()):
             raise self._diverged("The weights are no longer finite")
+        optimizer_state = self.step.shards.get_state()
         if self._metrics:
             self._metrics.sync()
             state.metrics_bytes, keep = self._metrics.size, self._config.keep_checkpoint_max
-            optimizer_state = updaters[0].get_state()
             self._run.checkpoints.save(state, self._manifest, weights, optimizer_state, keep)
         self._notify("on_checkpoint")
-        # This also makes the other workers wait for the checkpoint.
-        if devices.replicas > 1 and not devices.agree([x.checksum() for x in updaters]):
-            log.warning(
-                "The replicas' weights differ at step %d, so all go on from the first one's. If "
-                "this recurs, a device may be faulty.", state.step,
-            )  # fmt: skip
-            self._load(self._run.checkpoints.open(state.step))
+        self._devices.wait_for_all()  # for the checkpoint
 
     def _notify(self, name: str, metrics: dict[str, Any] | None = None) -> None:
         """Callbacks run on the chief alone."""

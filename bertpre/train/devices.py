@@ -135,22 +135,18 @@ class Devices:
 
     def add_up(self, values: Sequence[float]) -> list[float]:
         """The sums over workers. Every worker must call it, and waits for the others."""
+        return list(self.add_up_array(np.array(values, np.float64)).tolist())
+
+    def add_up_array(self, array: np.ndarray) -> np.ndarray:
         if self.strategy.num_replicas_in_sync == self.local_replicas:  # as in a dry run, too
-            return list(values)
-        return list(self._sum_over_workers(tf.constant(values, tf.float64)).numpy().tolist())
+            return array
+        return self._sum_over_workers(array).numpy()
 
     def from_chief(self, value: float) -> float:
         return self.add_up([value if self.is_chief else 0.0])[0]
 
     def array_from_chief(self, array: np.ndarray) -> np.ndarray:
-        if self.workers == 1:
-            return array
-        return self._sum_over_workers(array if self.is_chief else np.zeros_like(array)).numpy()
-
-    def agree(self, values: Sequence[float]) -> bool:
-        """Whether these are all equal, here and on every other worker."""
-        first = self.from_chief(values[0])
-        return not self.add_up([any(value != first for value in values)])[0]
+        return self.add_up_array(array if self.is_chief else np.zeros_like(array))
 
     def wait_for_all(self) -> None:
         self.add_up([0.0])

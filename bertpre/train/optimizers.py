@@ -129,6 +129,10 @@ OPTIMIZERS: dict[str, Any] = {
 } | {"adamp": AdamP, "muon": Muon}
 
 
+def is_built_in(config: OptimizerConfig) -> bool:
+    return config.optimizer.lower() in OPTIMIZERS
+
+
 def make_optimizer(
     config: OptimizerConfig, role: str, learning_rate: Callable[[], Any]
 ) -> keras.optimizers.Optimizer:
@@ -190,8 +194,11 @@ class Updater:
         config: OptimizerConfig,
         precision: str,
         transform: GradientTransform | None = None,
+        share: Collection[str] | None = None,
     ) -> None:
+        """It updates the weights in `share`, and keeps state for those alone. By default, all."""
         self.variables = {name: parameter.variable for name, parameter in parameters.items()}
+        self._own = {k: v for k, v in self.variables.items() if share is None or k in share}
         self._transform, self._max_norm = transform, config.max_grad_norm
         self._scaled = precision == "float16"
         self._learning_rate: Any = 0.0  # a tensor while the update is traced
@@ -199,17 +206,23 @@ class Updater:
         for role in dict.fromkeys(parameter.role for parameter in parameters.values()):
             names = [name for name, parameter in parameters.items() if parameter.role == role]
             optimizer = make_optimizer(config, role, lambda: self._learning_rate)
-            optimizer.build([self.variables[name] for name in names])
+            # An empty variable stands in for another replica's weight. Its slots take no memory,
+            # and all slots keep the numbers by which a checkpoint knows them.
+            weights = (self.variables[x] if x in self._own else self._empty(x) for x in names)
+            optimizer.build(list(weights))
             if isinstance(optimizer, Muon):
                 optimizer.precision = precision
-            self._groups[role] = optimizer, names
+            self._groups[role] = optimizer, [name for name in names if name in self._own]
         self.loss_scale = tf.Variable(_FIRST_LOSS_SCALE if self._scaled else 1.0, trainable=False)
         self._good_steps = tf.Variable(0.0, trainable=False)
         self.on_host = "CPU" in self.loss_scale.device
         self.apply = tf.function(self._apply, jit_compile=True, autograph=False)
 
+    def _empty(self, name: str) -> tf.Variable:
+        return tf.Variable(tf.zeros([0] * len(self.variables[name].shape)))
+
     def _apply(self, gradients: Tensors, learning_rate: tf.Tensor) -> tf.Tensor:
-        """Returns the gradient's norm. If that is not finite, nothing has changed."""
+        """Returns the norm of all the gradients. If that is not finite, nothing has changed."""
         if self._transform:
             gradients = self._transform(gradients, self._groups["vectors"][0].iterations)
         norm = tf.linalg.global_norm(list(gradients.values())) / self.loss_scale
@@ -220,8 +233,11 @@ class Updater:
         def update() -> None:
             self._learning_rate = learning_rate
             for optimizer, names in self._groups.values():
-                weights = [self.variables[name] for name in names]
-                optimizer.apply([gradients[name] * factor for name in names], weights)
+                if names:
+                    weights = [self.variables[name] for name in names]
+                    optimizer.apply([gradients[name] * factor for name in names], weights)
+                else:
+                    optimizer.iterations.assign_add(1)  # the transform reads it on every replica
 
         if self.on_host:
             tf.cond(finite, update, lambda: None)
@@ -233,7 +249,7 @@ class Updater:
 
     def _undone_unless(self, finite: tf.Tensor, update: Callable[[], None]) -> None:
         """It costs copies, but a branch would make the host wait for a GPU on every step."""
-        changing = [*self.variables.values(), *self._optimizer_variables().values()]
+        changing = [*self._own.values(), *self._filled_slots().values()]
         before = [tf.identity(variable) for variable in changing]
         update()
         for variable, old in zip(changing, before, strict=True):
@@ -246,32 +262,33 @@ class Updater:
         self.loss_scale.assign(tf.maximum(1.0, self.loss_scale * change))
         self._good_steps.assign(tf.where(doubles, 0.0, good))
 
-    def _optimizer_variables(self) -> dict[str, Any]:
+    def slots(self) -> dict[str, Any]:
+        """The optimizers' variables. Those for other replicas' weights are empty."""
         return {
             f"{role}.{index}": variable.value
             for role, (optimizer, _) in self._groups.items()
             for index, variable in enumerate(optimizer.variables)
         }
 
+    def _filled_slots(self) -> dict[str, Any]:
+        return {name: x for name, x in self.slots().items() if math.prod(x.shape)}
+
     def _scale_variables(self) -> dict[str, Any]:
         return (
             {"loss_scale": self.loss_scale, "good_steps": self._good_steps} if self._scaled else {}
         )
 
-    def checksum(self) -> int:
-        """Of every bit of the weights. It is small enough to be exact as a float."""
-        bits = (tf.cast(tf.bitcast(x, tf.int32), tf.int64) for x in self.variables.values())
-        return int(sum(tf.reduce_sum(x) % 2**32 for x in bits))
-
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(x.shape) for name, x in self._optimizer_variables().items()}
+        return {name: tuple(x.shape) for name, x in self._filled_slots().items()}
 
     def get_state(self) -> dict[str, np.ndarray]:
-        variables = self._optimizer_variables() | self._scale_variables()
-        return {name: np.asarray(variable.numpy()) for name, variable in variables.items()}
+        """An optimizer with no weight here is left out, since its own numbers do not advance."""
+        roles = {role for role, (_, names) in self._groups.items() if names}
+        slots = {k: v for k, v in self._filled_slots().items() if k.partition(".")[0] in roles}
+        return {k: np.asarray(v.numpy()) for k, v in (slots | self._scale_variables()).items()}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, variable in self._optimizer_variables().items():
+        for name, variable in self._filled_slots().items():
             variable.assign(state[name])
         for name, variable in self._scale_variables().items():
             variable.assign(state.get(name, variable))  # the run may have had another precision

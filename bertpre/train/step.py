@@ -1,4 +1,4 @@
-"""The compiled training step: forward, losses, tape, reduce, apply."""
+"""The compiled training step: forward, losses, tape, reduce, apply, gather."""
 
 import abc
 import contextlib
@@ -14,7 +14,8 @@ from bertpre.config.resolve import Resolved
 from bertpre.models.architecture import Architecture
 from bertpre.models.tensorflow_ops import Key, Network, Parameter, sequence_keys
 from bertpre.train.devices import Devices
-from bertpre.train.optimizers import GradientTransform, Tensors, Updater
+from bertpre.train.optimizers import GradientTransform, Tensors
+from bertpre.train.shards import Shards
 
 _COUNTERS = 6
 
@@ -72,13 +73,8 @@ class TrainStep:
         self._seed, self._batch_size = config.training.random_seed, config.training.train_batch_size
         self._longest = resolved.step.length  # for which the micro-batches were planned
         self._variables = {name: x.variable for name, x in parameters.items()}
-        self.updaters = []
-        for copy in devices.by_device(self._variables):
-            own = {name: x._replace(variable=copy[name]) for name, x in parameters.items()}
-            with tf.device(next(iter(copy.values())).device):
-                self.updaters.append(
-                    Updater(own, config.optimization, devices.precision, objective.transform)
-                )
+        self.shards = Shards(parameters, config.optimization, devices, objective.transform)
+        self.updaters = self.shards.updaters
         with tf.device(self.updaters[0].loss_scale.device):
             self.totals = RunningTotals(objective.metrics)
         self.split_into(resolved.micro_batches)
@@ -136,6 +132,7 @@ class TrainStep:
                 norm = updater.apply(gradients, learning_rate)
                 if updater is self.updaters[0]:
                     self.totals.add(sums, counts, norm, scale)
+        self.shards.gather_weights()
 
     def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor, count: int) -> Any:
         """In `count` micro-batches."""

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.numpy
 
 from tests.helpers import (
     ROOT,
@@ -127,3 +128,14 @@ def test_two_workers_match_one_process_through_a_sigterm_and_notice_a_kill(
     found, expected = ({x["step"]: x for x in records(y, "train")}[40] for y in (run, trained))
     for name in ("tokens", "mlm_loss", "gradient_norm"):  # Muon would hide a gradient's scale
         assert found[name] == pytest.approx(expected[name], rel=1e-4)
+
+    found, expected = (
+        safetensors.numpy.load_file(x / "checkpoints" / "step-00000040" / "optimizer.safetensors")
+        for x in (run, trained)
+    )
+    assert_same_weights(found, expected, 1e-4)
+    assert all(found[name].dtype == x.dtype for name, x in expected.items())
+    # A weight is not divided, and the token table is most of so small a model.
+    held = [int(re.search(r"\[holds (\d+)\]", x)[1]) for x in said]
+    table, whole = (f(x.size for x in expected.values()) for f in (max, sum))
+    assert held == pytest.approx([2 * table, whole - 2 * table], abs=10)

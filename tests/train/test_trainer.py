@@ -183,14 +183,11 @@ def test_a_full_disk_is_not_called_a_lack_of_memory(fit, before_step, caplog):
     assert "memory" not in caplog.text
 
 
-def test_replicas_that_drift_are_noticed_and_joined(fit, folder, before_step, caplog):
-    before_step(
-        lambda self, step: step == 19 and self.updaters[1].variables["intercept"].assign_add([1e-6])
-    )
-    fit(replicas=2)
-    assert "The replicas' weights differ at step 20" in caplog.text
-    assert "differ at step 30" not in caplog.text
-    assert_trained_on(folder, range(40))
+@pytest.mark.parametrize("replicas", [(1, 2), (2, 1)])
+def test_a_run_resumes_with_its_momentum_on_another_number_of_devices(fit, folder, replicas):
+    fit(replicas[0], num_train_steps=5)
+    fit(replicas[1], num_train_steps=10)
+    assert_trained_on(folder, range(10))
 
 
 def test_minutes_count_steps_alone_and_the_schedule_is_fitted_to_them(
