@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config.resolve import Resolved
-from bertpre.models.architecture import Architecture
+from bertpre.models.architecture import LONGEST_WHOLE, Architecture
 from bertpre.models.tensorflow_ops import Key, Network, Parameter, sequence_keys
 from bertpre.train.devices import Devices
 from bertpre.train.optimizers import GradientTransform, Tensors
@@ -54,9 +55,9 @@ class Objective(abc.ABC):
     def evaluate(self) -> dict[str, Any]:
         """The held-out metrics."""
 
-    def trimmed(self, micro_batch: Any) -> Any:
-        """Perhaps with less padding. It runs outside XLA, which compiles each shape it gives."""
-        return micro_batch
+    def with_least_padding(self, function: Callable[[Any], Any], micro_batch: Any) -> Any:
+        """Calls the compiled function, perhaps on a trimmed copy of the micro-batch."""
+        return function(micro_batch)
 
     def outputs(self, batch: Any, key: Key) -> tf.Tensor:
         """With `couples_examples`: what `losses` takes, for each example."""
@@ -89,8 +90,10 @@ class TrainStep:
             self._gradients_from_outputs, jit_compile=True, autograph=False
         )
         self._outputs = tf.function(self._forward, jit_compile=True, autograph=False)
-        # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all.
-        self.compiled = tf.function(self._step, autograph=False, reduce_retracing=True)
+        # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all,
+        # unless attention is fused or in blocks, which need the length while they are traced.
+        needs_length = self._objective.network.fuses_attention or self._longest > LONGEST_WHOLE
+        self.compiled = tf.function(self._step, autograph=False, reduce_retracing=not needs_length)
 
     def batch(self, step: int) -> Any:
         """This worker's sequences. Empty ones make up for a batch that does not divide evenly."""
@@ -147,9 +150,11 @@ class TrainStep:
         gradients = self._second_pass if takes_two_passes else self.gradients
 
         def of_micro_batch(index: Any) -> Any:
-            micro_batch = self._objective.trimmed(batch._make(x[index] for x in split))
             number = tf.cast(first + index, tf.int64)
-            return gradients(micro_batch, counts, scale, step, number)
+            return self._objective.with_least_padding(
+                lambda x: gradients(x, counts, scale, step, number),
+                batch._make(x[index] for x in split),
+            )
 
         def accumulate(index: tf.Tensor, so_far: Any) -> Any:
             return index + 1, tf.nest.map_structure(tf.add, so_far, of_micro_batch(index))
@@ -183,8 +188,9 @@ class TrainStep:
         for index in range(count):
             with tf.control_dependencies(found[-1:]):  # one at a time, for the memory's sake
                 number = tf.cast(first + index, tf.int64)
-                micro_batch = self._objective.trimmed(batch._make(x[index] for x in split))
-                found.append(self._outputs(micro_batch, step, number))
+                forward = functools.partial(self._outputs, step=step, number=number)
+                micro_batch = batch._make(x[index] for x in split)
+                found.append(self._objective.with_least_padding(forward, micro_batch))
         outputs, whole = replica.all_gather((tf.concat(found, axis=0), batch), axis=0)
         with tf.GradientTape() as tape:
             tape.watch(outputs)
