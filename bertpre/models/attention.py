@@ -64,7 +64,8 @@ class Attention(NamedTuple):
         sees = _same_text(own, texts)
         if window is not None:
             sees &= _near(_shape(own)[1], _shape(texts)[1], 0, window)
-        return tf.transpose(self._attend(*map(_by_head, projections), sees), [1, 0, 2])
+        queries, keys, values = map(_by_head, projections)
+        return tf.transpose(self._attend(queries, keys, values, sees), [1, 0, 2])
 
     def _attend(
         self, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor, sees: tf.Tensor
