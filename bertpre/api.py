@@ -7,7 +7,7 @@ from typing import Any
 
 from bertpre import storage
 from bertpre.cli.process import set_up_notebook, start_tensorflow_in_notebook
-from bertpre.config import Config, FinetuneConfig
+from bertpre.config import Config, DeviceConfig, FinetuneConfig
 from bertpre.config.schema import Settings
 from bertpre.errors import UserError
 from bertpre.plan import plan_finetuning, plan_pretraining
@@ -72,10 +72,21 @@ def fine_tune(
         return _DisplayedResult(**vars(finetuning.finetune(plan_finetuning(run, given))))
 
 
-def load(name: str | os.PathLike[str]) -> Model:
-    """Opens a run folder, an exported folder, or a BERT on the Hugging Face Hub."""
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    precision: str = "auto",
+    max_seq_length: int | None = None,
+) -> Model:
+    """Opens a run folder, an exported folder, or a model on the Hugging Face Hub.
+
+    The keywords are the flags of `bertpre predict`.
+    """
     set_up_notebook()
-    return Model(open_model(name).read_now(), start_tensorflow_in_notebook)
+    devices = DeviceConfig(device, precision)
+    length = FinetuneConfig(max_seq_length=max_seq_length).finetuning.max_seq_length  # checks it
+    return Model(open_model(name).read_now(), start_tensorflow_in_notebook, devices, length)
 
 
 def _settings_with_data(run: Run, config: Settings, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from bertpre.config.resolve import (
     Facts,
     read_bert_config,
     replaces_vocabulary,
+    untrained_length_warning,
     with_length,
     with_sizes,
 )
@@ -175,7 +176,10 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[FinetuneConfig]:
     if newest := run.checkpoints.newest_record():
         return Plan(run, asked, PretrainedModel.from_checkpoint(run, newest))
     start = open_model(asked.finetuning.model).read_now()
-    return Plan(run, asked.replace(model=start.pinned_name or asked.finetuning.model), start)
+    plan = Plan(run, asked.replace(model=start.pinned_name or asked.finetuning.model), start)
+    if warning := untrained_length_warning(asked.finetuning.max_seq_length, start):
+        log.warning("%s", warning)
+    return plan
 
 
 def examples_config(

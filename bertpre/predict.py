@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bertpre.config import CorpusConfig, TrainingConfig
+from bertpre.config import CorpusConfig, DeviceConfig
+from bertpre.config.resolve import batch_tokens, check_length, untrained_length_warning
 from bertpre.dataset.batches import EVALUATION_MASKING, evaluation_batches
 from bertpre.dataset.prepare import prepare_store
 from bertpre.dataset.sequences import Columns, Encoding, Sequences
@@ -29,6 +30,7 @@ from bertpre.read.records import items_of, write_json_lines
 from bertpre.read.tables import Table
 from bertpre.run import Run
 from bertpre.runner import (
+    Placement,
     Runner,
     by_size_of_work,
     mean_metrics,
@@ -46,6 +48,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_DECODED_AT_ONCE = 256  # as dicts, the outputs take a hundred times their memory
 _TEXTS_IN_A_PART = 4096
+_LONGEST_PADDED = 512
 
 
 class Guess(NamedTuple):
@@ -70,16 +73,27 @@ class Model:
     """
 
     def __init__(
-        self, pretrained: PretrainedModel, start_tensorflow: Callable[[], object] | None = None
+        self,
+        pretrained: PretrainedModel,
+        start_tensorflow: Callable[[], object] | None = None,
+        devices: DeviceConfig | None = None,
+        max_seq_length: int | None = None,
     ) -> None:
         """`start_tensorflow` is called before a long input makes it import TensorFlow."""
-        self._pretrained, self._start_tensorflow = pretrained, start_tensorflow
+        check_length(max_seq_length, pretrained)
+        if warning := untrained_length_warning(max_seq_length, pretrained):
+            log.warning("%s", warning)
+        self._pretrained, self._length = pretrained, max_seq_length
+        self._placement = _placement(devices or DeviceConfig(), start_tensorflow)
         self._runners: dict[tuple[Head, int], Runner] = {}
+        if self._placement.insists:  # so that a missing GPU is named at once
+            self._placement.start()
 
     def _runner(self, head: Head, length: int) -> Runner:
+        """`length` is the model's own, for this use."""
+        length = self._length or length
         if (head, length) not in self._runners:
-            runner = Runner.of(self._pretrained, head, length, self._start_tensorflow)
-            self._runners[head, length] = runner
+            self._runners[head, length] = Runner.of(self._pretrained, head, length, self._placement)
         return self._runners[head, length]
 
     def _sequence(self, text: str) -> Sequences:
@@ -100,7 +114,7 @@ class Model:
         parts, _ = _from_memory(texts, second_texts, None, self._untasked_parts)
         by_column = zip(*(part.texts for part in parts), strict=True)
         columns = [[text for part in column for text in part] for column in by_column]
-        encoding = Encoding(pretrained.tokenizer, pretrained.embedding_length)
+        encoding = Encoding(pretrained.tokenizer, self._length or pretrained.embedding_length)
         sequences = encoding.cut(columns, pretrained.prompt)
         tokens = sequences.inputs(np.arange(len(sequences)), sequences.lengths.max())
         return tokens.for_transformers(pretrained.architecture.input_names)
@@ -111,10 +125,10 @@ class Model:
         runner, sequence = self._runner(MaskedLmHead(), pretrained.max_length), self._sequence(text)
         if not (is_mask := sequence.ids == tokenizer.special.mask).any():
             raise UserError(f"The text has no {tokenizer.tokens[tokenizer.special.mask]} to fill.")
-        if len(sequence.ids) > pretrained.max_length:
+        if len(sequence.ids) > runner.encoding.length:
             raise UserError(
                 f"The text has {len(sequence.ids)} tokens, and the model takes "
-                f"{pretrained.max_length}. Shorten it."
+                f"{runner.encoding.length}. Shorten it."
             )
         return [
             [Guess(tokenizer.tokens[i], float(row[i]), int(i)) for i in np.argsort(-row)[:top_k]]
@@ -211,7 +225,7 @@ class Model:
             with (path := Path(folder, "data")).open("wb") as file:
                 write_json_lines(data, "data", file)
             corpus = CorpusConfig("jsonl", "utf-8", text_column, input_file=(str(path),))
-            metrics, _ = self._score_corpus(corpus, TrainingConfig().eval_batch_size)
+            metrics, _ = self._score_corpus(corpus)
         return metrics
 
     @property
@@ -221,47 +235,45 @@ class Model:
         is_tuned = self._pretrained.task or not self._pretrained.has_mlm_head
         return bool(is_tuned and task_of(self._pretrained))
 
-    def _checked_length(self, length: int | None) -> int | None:
-        if length and length > (rows := self._pretrained.architecture.max_position_embeddings):
-            raise UserError(
-                f"--max_seq_length={length} is beyond the position table's {rows} rows. Shorten it."
-            )
-        return length
-
     def _score_table(
-        self, table: Table, label_column: str | None, length: int | None = None
+        self, table: Table, label_column: str | None, most_rows: int | None = None
     ) -> Metrics:
         """The scores of results.json."""
         task = copy.deepcopy(self._task)  # reading may set its options, for this file alone
-        length = self._checked_length(length) or self._pretrained.embedding_length
+        runner = self._runner(task.head, self._pretrained.embedding_length)
+        runner.most_rows = most_rows
         data = task.read(table, label_column or "")
-        found = task.predict_labelled(self._runner(task.head, length), data)
+        found = task.predict_labelled(runner, data)
         scores = evaluation(task, found, data)
         return scores | _overlap_with_training(self._pretrained.name, task, found, data)
 
     def _score_corpus(
-        self, corpus: CorpusConfig, batch_size: int, length: int | None = None
+        self, corpus: CorpusConfig, batch_size: int | None = None
     ) -> tuple[Metrics, dict[str, Any]]:
         """MLM and NSP over all of a corpus, with 15% masked by a fixed seed; and its facts."""
         pretrained = self._pretrained
         model, tokenizer = pretrained.architecture, pretrained.tokenizer
-        length = self._checked_length(length) or pretrained.max_length
         pretrained.weights_for(MaskedLmHead().shapes(model))
         # Many a published BERT was saved without its NSP head.
         shapes = model.encoder_shapes() | model.pretraining_shapes()
         lacking = pretrained.missing(pretrained.weights, shapes)
         weights = {k: np.zeros(shapes[k].shape, np.float32) for k in lacking} | pretrained.weights
         forward_for = by_size_of_work(
-            measure_pretraining(model), model, shapes, weights, self._start_tensorflow,
-            compiled=True, logits=EVALUATION_MASKING * model.vocab_size,
+            measure_pretraining(model), model, shapes, weights, self._placement,
+            has_one_shape=True, logits=EVALUATION_MASKING * model.vocab_size,
         )  # fmt: skip
         with tempfile.TemporaryDirectory() as scratch:
             prepare_store(corpus, tokenizer, Path(scratch, "data"), {}, hold_out=False)
             store = open_store(Path(scratch, "data"))
+            tokens, length = len(store.train.tokens), self._length or pretrained.max_length
+            if length > _LONGEST_PADDED:  # a short text needs no longer row than it fills
+                needed = tokens + 3 * len(store.train.sentences)  # with the special tokens
+                length = min(length, max(_LONGEST_PADDED, needed))
             batches = evaluation_batches(store.train, tokenizer, pretrained.objective, length)
-            tokens, rows = len(store.train.tokens), batches.epochs.rows_in_epoch
             forward = forward_for(tokens, length)
-            metrics = mean_metrics(map(forward, batches.one_pass(min(batch_size, rows))))
+            rows = batch_size or max(1, batch_tokens(forward.on_gpu) // length)
+            passed = batches.one_pass(min(rows, batches.epochs.rows_in_epoch))
+            metrics = mean_metrics(map(forward.run, passed))
         if lacking or not model.has_nsp_head:
             metrics |= {"nsp_loss": None, "nsp_accuracy": None}
         return metrics | {"tokens": tokens}, store.record["corpus"]
@@ -269,8 +281,7 @@ class Model:
     def keras_encoder(self) -> "keras.Model":
         """A new, trainable Keras model from `tokenize`'s inputs to `last_hidden_state` and, if the
         model has a pooler, `pooler_output`. It has dropout when training."""
-        if self._start_tensorflow:
-            self._start_tensorflow()
+        self._placement.start()
         from bertpre.models.keras_ops import keras_model
 
         pretrained = self._pretrained
@@ -284,6 +295,27 @@ class Model:
         self._pretrained.check_vectors()
         name = self._pretrained.name
         raise UserError(f"{name} has no task head. Train one with `bertpre finetune`.")
+
+
+def _placement(asked: DeviceConfig, start_tensorflow: Callable[[], object] | None) -> Placement:
+    @functools.cache
+    def start() -> tuple[bool, str]:
+        if start_tensorflow:
+            start_tensorflow()
+        from bertpre.train.devices import inference_device
+        from bertpre.train.discovery import missing_gpu_warning
+
+        if warning := missing_gpu_warning(asked.device):
+            log.warning("%s", warning)
+        if asked.device == "cpu":
+            inference_device("auto")  # the calling program keeps its GPUs, and their memory
+            return False, "float32" if asked.precision == "auto" else asked.precision
+        on_gpu, precision = inference_device(asked.device, asked.precision)
+        if on_gpu:
+            log.info("Running on a GPU, in %s.", precision)
+        return on_gpu, precision
+
+    return Placement(start, asked.device == "gpu" or asked.precision not in ("auto", "float32"))
 
 
 def named_outputs(

@@ -1,31 +1,92 @@
 """Runs a model over many sequences, in the back end that ends soonest."""
 
 import collections
+import contextlib
 import functools
+import itertools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from scipy import special
 
+from bertpre.config.resolve import batch_tokens
 from bertpre.dataset.batches import PretrainingBatch
-from bertpre.dataset.sequences import Encoding, Sequences, batches_by_length
+from bertpre.dataset.sequences import Encoding, Sequences, batches_by_length, power_of_two
 from bertpre.errors import UserError
 from bertpre.models.architecture import Architecture, ScoringOps, Shapes, Weights
 from bertpre.models.heads import Head, pretraining_counts, pretraining_sums
 from bertpre.models.numpy_ops import NumpyOps
 from bertpre.pretrained import PretrainedModel
 
-_BATCH_TOKENS, _FEWEST_ROWS = 4096, 4
+if TYPE_CHECKING:
+    from bertpre.models.tensorflow_ops import Network
+
 # NumPy's products are as fast as TensorFlow's, but the rest of its work has only one core. This
 # is what it loses by that, and what TensorFlow takes to start, as measured on 2 cores.
 _NUMPY_SECONDS_AN_ACTIVATION = 5e-9
 _IMPORTING_SECONDS, _TRACING_SECONDS = 3.0, 0.6
+# Estimates for a GPU: the passes over memory that fusing saves, and what it takes for one shape.
+_UNFUSED_SECONDS_AN_ACTIVATION, _COMPILING_SECONDS_A_LAYER = 2e-11, 1.5
+_BATCHES_IN_FLIGHT = 32
+_SHORTEST_SHAPE = 32
 
-Forward = Callable[[Any], Any]  # from a batch to its outputs, both in NumPy
-# Gives that function for a job of so many tokens, in sequences of about this length.
+
+class Placement(NamedTuple):
+    """Where TensorFlow runs a model."""
+
+    # Called before TensorFlow is imported. It gives whether to use a GPU, and the precision.
+    start: Callable[[], tuple[bool, str]]
+    insists: bool = False  # on TensorFlow, however short the job
+
+
+class Forward(NamedTuple):
+    """From a batch in NumPy to its outputs, which a GPU may still be working on."""
+
+    run: Callable[[Any], Any]
+    on_gpu: bool = False
+    precision: str = "float32"
+    compiled: Callable[[Any], Any] | None = None  # the same, where compiling each shape can pay
+    tokens_to_repay: float = math.inf  # the compiling of one shape
+
+    @classmethod
+    def of(
+        cls,
+        network: "Network",
+        function: Callable[[Any, Any], Any],
+        model: Architecture,
+        on_gpu: bool,
+        has_one_shape: bool = False,
+    ) -> Self:
+        """`function(ops, batch)` in TensorFlow. Batches of many shapes must be `Tokens`."""
+        run = _on_device(on_gpu)(network.function(function, has_one_shape, waits=False))
+        if not on_gpu:  # padding to few shapes would cost a CPU more than fusing saves
+            return cls(run, on_gpu, network.precision)
+        compiled = _on_device(on_gpu)(network.function(function, compiled=True, waits=False))
+        saved = model.activations(0) * _UNFUSED_SECONDS_AN_ACTIVATION
+        tokens = model.num_hidden_layers * _COMPILING_SECONDS_A_LAYER / saved
+        return cls(run, on_gpu, network.precision, compiled, tokens)
+
+
+# Gives that for a job of so many tokens, in sequences of about this length.
 ForwardFor = Callable[[float, int], Forward]
+
+
+@contextlib.contextmanager
+def _on_device(on_gpu: bool) -> Iterator[None]:
+    import tensorflow as tf
+
+    try:
+        with contextlib.nullcontext() if on_gpu else tf.device("CPU:0"):
+            yield
+    except tf.errors.ResourceExhaustedError:
+        fix = "Free some of it, or give --device=cpu" if on_gpu else "Free some of it"
+        raise UserError(
+            f"The {'GPU' if on_gpu else 'machine'} ran out of memory. {fix}, or a lower "
+            "--max_seq_length."
+        ) from None
 
 
 def by_size_of_work(
@@ -33,94 +94,119 @@ def by_size_of_work(
     model: Architecture,
     shapes: Shapes,
     weights: Weights,
-    start_tensorflow: Callable[[], object] | None = None,
-    compiled: bool = False,
+    placement: Placement,
+    has_one_shape: bool = False,
     logits: float = 0,
 ) -> ForwardFor:
     """`function(ops, batch)` in NumPy, unless TensorFlow would make up for its start.
 
-    `start_tensorflow` is called before it is imported. `logits` are those of one token.
+    `logits` are those of one token.
     """
 
     @functools.cache
     def in_tensorflow() -> Forward:
-        if start_tensorflow:
-            start_tensorflow()
+        on_gpu, precision = placement.start()
         from bertpre.models.tensorflow_ops import Network
 
-        return Network.of(shapes, weights).function(function, compiled)
+        with _on_device(on_gpu):
+            network = Network.of(shapes, weights, precision)
+        return Forward.of(network, function, model, on_gpu, has_one_shape)
 
     def forward_for(tokens: float, length: int) -> Forward:
         start = _TRACING_SECONDS + _IMPORTING_SECONDS * ("tensorflow" not in sys.modules)
-        lost = tokens * (model.activations(length) + logits) * _NUMPY_SECONDS_AN_ACTIVATION
-        return in_tensorflow() if lost > start else functools.partial(function, NumpyOps(weights))
+        scores = 2 * model.num_attention_heads * sum(model.keys_seen(length))
+        lost = tokens * (model.activations(0) + scores + logits) * _NUMPY_SECONDS_AN_ACTIVATION
+        if placement.insists or lost > start:
+            return in_tensorflow()
+        return Forward(functools.partial(function, NumpyOps(weights)))
 
     return forward_for
 
 
 def head_by_size(
-    head: Head,
-    model: Architecture,
-    weights: Weights,
-    start_tensorflow: Callable[[], object] | None = None,
+    head: Head, model: Architecture, weights: Weights, placement: Placement
 ) -> ForwardFor:
     """The same for a head, whose batches are `Tokens`."""
     return by_size_of_work(
-        lambda ops, tokens: head(ops, model, tokens),
-        model,
-        head.shapes(model),
-        weights,
-        start_tensorflow,
+        lambda ops, tokens: head(ops, model, tokens), model, head.shapes(model), weights, placement
     )
+
+
+def _ahead(results: Iterable[Any], count: int = _BATCHES_IN_FLIGHT) -> Iterator[Any]:
+    """Starts so many at a time. Reading any result waits for all that a GPU has been given."""
+    results = iter(results)
+    while started := list(itertools.islice(results, count)):
+        yield from started
 
 
 class Runner:
     def __init__(
         self,
-        forward_for: ForwardFor,
+        forward_for: Callable[[float, int], Forward | Callable[[Any], Any]],
         encoding: Encoding,
-        batch_size: int = _BATCH_TOKENS,
+        most_rows: int | None = None,
         name: str = "",
     ) -> None:
-        """Given the model's `name`, it refuses outputs that are not finite."""
-        self.encoding, self._batch_size, self._name = encoding, batch_size, name
+        """Given the model's `name`, it refuses outputs that are not finite.
+
+        `forward_for` may give a plain function, for the CPU. `most_rows` is --eval_batch_size.
+        """
+        self.encoding, self.most_rows, self._name = encoding, most_rows, name
         self._forward_for = forward_for
+        self._compiled_lengths: set[int] = set()
         self.parts = 1.0  # the whole job is so many calls like the next one
         self.report: Callable[[float], None] | None = None  # gets the fraction of a call done
 
     @classmethod
-    def of(
-        cls,
-        pretrained: PretrainedModel,
-        head: Head,
-        length: int,
-        start_tensorflow: Callable[[], object] | None = None,
-    ) -> Self:
+    def of(cls, pretrained: PretrainedModel, head: Head, length: int, placement: Placement) -> Self:
         weights = pretrained.weights_for(head.shapes(pretrained.architecture))
-        forward_for = head_by_size(head, pretrained.architecture, weights, start_tensorflow)
+        forward_for = head_by_size(head, pretrained.architecture, weights, placement)
         return cls(forward_for, Encoding(pretrained.tokenizer, length), name=pretrained.name)
 
-    def _rows_at(self, length: Any) -> Any:
-        return np.clip(_BATCH_TOKENS // length, _FEWEST_ROWS, self._batch_size)
+    def _started(self, forward: Forward, sequences: Sequences) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each batch's indexes and outputs. No sequence is padded past the next power of two."""
+        lengths, tokens = sequences.lengths, batch_tokens(forward.on_gpu)
+        tops = power_of_two(lengths).clip(min=_SHORTEST_SHAPE)
+
+        def rows_at(length: Any) -> Any:
+            return np.clip(tokens // length, 1, self.most_rows)
+
+        for top in np.unique(tops).tolist():
+            own, step = np.flatnonzero(tops == top), 1
+            found = lengths[own].sum()
+            if found >= tokens and self.parts * found > forward.tokens_to_repay:
+                self._compiled_lengths.add(top)
+            compiled = forward.compiled if top in self._compiled_lengths else None
+            if compiled:
+                step = top
+            elif self.parts > 1:  # oneDNN keeps megabytes for each shape, so a large job has fewer
+                step = max(1, top // 64)
+            padded = np.maximum(
+                lengths, np.minimum(lengths + -lengths % step, self.encoding.length)
+            )
+            for indexes in batches_by_length(own, padded, rows_at):
+                length, rows = int(padded[indexes[-1]]), len(indexes)
+                if compiled or self.parts > 1:
+                    rows = min(rows_at(length), tokens if compiled else power_of_two(rows))
+                batch = sequences.inputs(np.resize(indexes, rows), length)
+                yield indexes, (compiled or forward.run)(batch)
 
     def _batches(self, sequences: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        lengths, done = sequences.lengths, 0
-        usual_length = int(np.average(lengths, weights=lengths))
-        forward = self._forward_for(self.parts * lengths.sum(), usual_length)
-        for indexes in batches_by_length(np.arange(len(lengths)), lengths, self._rows_at):
-            length = int(lengths[indexes[-1]])
-            # oneDNN keeps megabytes for each shape, so a large job's batches are filled up.
-            filled = np.resize(indexes, self._rows_at(length)) if self.parts > 1 else indexes
-            outputs = forward(sequences.inputs(filled, length))[: len(indexes)]
+        lengths, done, total = sequences.lengths, 0, sequences.lengths.sum()
+        forward = self._forward_for(self.parts * total, int(np.average(lengths, weights=lengths)))
+        forward = forward if isinstance(forward, Forward) else Forward(forward)
+        started = self._started(forward, sequences)
+        for indexes, pending in _ahead(started) if forward.on_gpu else started:
+            outputs = np.asarray(pending)[: len(indexes)]
             if self._name and not np.isfinite(outputs).all():
-                raise UserError(
-                    f"{self._name} gives numbers that are not finite, so its weights are damaged. "
-                    "Restore them, or export the run again."
-                )
+                cause = "Its weights are damaged. Restore them, or export the run again."
+                if forward.precision == "float16":
+                    cause = "They may be too large for float16. Give --precision=float32."
+                raise UserError(f"{self._name} gives numbers that are not finite. {cause}")
             yield indexes, outputs
-            done += len(indexes)
+            done += lengths[indexes].sum()
             if self.report:
-                self.report(done / len(lengths))
+                self.report(done / total)
 
     def __call__(self, sequences: Sequences) -> np.ndarray:
         """[sequences, ...] in order."""
@@ -136,9 +222,9 @@ class Runner:
 def mean_metrics(measured: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> dict[str, Any]:
     """From each batch's sums and counts. A metric with no targets is None."""
     totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
-    for sums, counts in measured:
+    for sums, counts in _ahead(measured):
         for name, value in sums.items():
-            totals[name] += [value, counts[name]]
+            totals[name] += [float(value), float(counts[name])]
     return {name: float(x / count) if count else None for name, (x, count) in totals.items()}
 
 

@@ -14,7 +14,7 @@ from bertpre import storage
 from bertpre.cli import output
 from bertpre.cli.commands import Arguments
 from bertpre.cli.process import load_tensorflow
-from bertpre.config import Config, CorpusConfig, FinetuneConfig, ReadingConfig
+from bertpre.config import Config, CorpusConfig, DeviceConfig, FinetuneConfig, ReadingConfig
 from bertpre.config.hardware import Hardware
 from bertpre.config.schema import Settings, settings_of
 from bertpre.errors import UserError
@@ -119,11 +119,12 @@ def prepare(arguments: Arguments) -> None:
 
 def export(arguments: Arguments) -> None:
     run, asked = Run(arguments("output_dir")), _asked(arguments, Config)
+    asked.pop("device", None)
     if asked and arguments("format") != "tfrecord":
         raise UserError(f"--{next(iter(asked))} applies only to --format=tfrecord.")
     if arguments("quantize") and arguments("format") != "onnx":
         raise UserError("--quantize applies only to --format=onnx.")
-    load_tensorflow(arguments("verbose"))
+    _start_tensorflow(arguments)
     from bertpre.export import export_examples, export_model
 
     if arguments("format") == "tfrecord":
@@ -175,23 +176,36 @@ def inspect(arguments: Arguments) -> None:
 
 def evaluate(arguments: Arguments) -> None:
     find_files(arguments("input_file"))
-    model, length = _load(arguments), arguments("max_seq_length")
+    model, batch_size = _load(arguments), arguments("eval_batch_size")
     if model._is_scored_on_labels:
         if len(paths := arguments("input_file")) > 1:
             raise UserError("A fine-tuned model is scored on one --input_file at a time.")
         table = Table.open(paths[0], _section(arguments, ReadingConfig), "input_file")
-        results = model._score_table(table, arguments("label_column"), length)
+        results = model._score_table(table, arguments("label_column"), batch_size)
         print(json.dumps(results) if arguments("json") else output.scores(results))
         return
     corpus = _section(arguments, CorpusConfig)
-    metrics, facts = model._score_corpus(corpus, arguments("eval_batch_size"), length)
+    metrics, facts = model._score_corpus(corpus, batch_size)
     for line in describe_corpus(facts):
         log.info("%s", line)
     print(json.dumps(metrics) if arguments("json") else output.metrics_table(metrics))
 
 
+def _start_tensorflow(arguments: Arguments) -> None:
+    """For a command that does not train. With --device=cpu, no GPU is touched."""
+    load_tensorflow(arguments("verbose"))
+    from bertpre.train.devices import inference_device
+
+    inference_device(arguments("device"))
+
+
 def _load(arguments: Arguments) -> Model:
-    return Model(open_model(arguments("model")), lambda: load_tensorflow(arguments("verbose")))
+    return Model(
+        open_model(arguments("model")),
+        lambda: _start_tensorflow(arguments),
+        _section(arguments, DeviceConfig),
+        arguments("max_seq_length"),
+    )
 
 
 @contextlib.contextmanager

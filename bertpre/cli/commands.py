@@ -18,9 +18,10 @@ from bertpre.config.schema import Section, Setting, setting, settings_of
 
 # What `--help` shows of a command with many flags. `--helpfull` shows them all.
 COMMON_FLAGS = """input_file output_dir preset max_minutes num_train_steps num_train_epochs
-    init_checkpoint vocab_size do_lower_case text_column encoding language eval_file objective
-    max_seq_length train_batch_size learning_rate device config dry_run
-    model train_file label_column task unlabeled_file teacher json dump""".split()  # noqa: SIM905
+    architecture init_checkpoint vocab_size do_lower_case text_column encoding language eval_file
+    objective max_seq_length train_batch_size learning_rate device config dry_run
+    model train_file label_column task unlabeled_file teacher json dump
+    output_file overwrite pooling layer""".split()  # noqa: SIM905
 Groups = dict[str, list[Setting]]
 _LOOP = (OptimizerConfig, TrainingConfig, DeviceConfig)
 
@@ -62,6 +63,20 @@ class _Options(Section):
         ["mean", "cls", "model"],
     )
     layer: int = setting(-1, "0 is the embeddings, 1 the first layer, and -1 the last.")
+    device: str = setting(
+        "auto",
+        "auto takes a GPU if there is one, unless the job is too short to repay its start.",
+        ["auto", "cpu", "gpu"],
+    )
+    precision: str = setting(
+        "auto",
+        "Of the matrix products. auto: bfloat16 on a GPU that has it, float16 on an older one, "
+        "and float32 on a CPU.",
+        ["auto", "float32", "bfloat16", "float16"],
+    )
+    max_seq_length: int | None = setting(
+        None, "The most tokens that are read at once. By default, the model's length.", at_least=8
+    )
     verbose: bool = setting(False, "Show TensorFlow's own messages, and tracebacks.")
 
 
@@ -112,11 +127,12 @@ def _whole(*kinds: type, without: str = "") -> Groups:
 
 
 _MODEL = _some(TaskConfig, "model")
+_RUNNING = _some(_Options, "max_seq_length device precision")
 _SEED = _some(TrainingConfig, "random_seed")
 _DATA_STAGE: Groups = {
     "Run": [*_options("output_dir config"), *_SEED],
     **_whole(CorpusConfig, VocabConfig),
-    "Model": _some(ModelConfig, "preset bert_config_file init_checkpoint"),
+    "Model": _some(ModelConfig, "architecture preset bert_config_file init_checkpoint"),
 }
 
 COMMANDS = {
@@ -156,7 +172,7 @@ COMMANDS = {
         "Write a run's model, or its examples, for other tools.",
         "--output_dir=save_model/news --format=keras --checkpoint=best",
         {
-            "Export": _options("output_dir format checkpoint export_dir quantize"),
+            "Export": _options("output_dir format checkpoint export_dir quantize device"),
             "Examples, for --format=tfrecord": [
                 *_whole(ExamplesConfig, without="pack")["Examples"],
                 *_SEED,
@@ -181,7 +197,8 @@ COMMANDS = {
         {
             "Evaluation": [
                 *_MODEL,
-                *_some(TaskConfig, "label_column max_seq_length"),
+                *_some(TaskConfig, "label_column"),
+                *_RUNNING,
                 *_some(TrainingConfig, "eval_batch_size"),
                 *_options("json"),
             ]
@@ -192,7 +209,7 @@ COMMANDS = {
     "fill_mask": Command(
         "Show the likeliest tokens for each [MASK].",
         '--model=save_model/news "The capital of Korea is [MASK]."',
-        {"Model": [*_MODEL, *_options("top_k json")]},
+        {"Model": [*_MODEL, *_RUNNING, *_options("top_k json")]},
         ("model",),
         takes_texts=True,
     ),
@@ -200,6 +217,7 @@ COMMANDS = {
         "Write one vector for each line or row.",
         "--model=save_model/news --input_file=titles.txt --output_file=titles.npy",
         {"Embedding": [*_MODEL, *_options("input_file output_file overwrite pooling layer")]}
+        | {"Running": _RUNNING}
         | _whole(ReadingConfig),
         ("model", "input_file", "output_file"),
     ),
@@ -214,6 +232,7 @@ COMMANDS = {
         "Add a fine-tuned model's predictions to a table.",
         "--model=save_model/topics --input_file=new.csv --output_file=labelled.csv",
         {"Prediction": [*_MODEL, *_options("input_file output_file overwrite")]}
+        | {"Running": _RUNNING}
         | _whole(ReadingConfig),
         ("model", "input_file", "output_file"),
     ),

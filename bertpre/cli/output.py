@@ -184,6 +184,7 @@ def forecast(plan: "Forecast", devices: str) -> str:
         f"{resolved.config.to_toml()}\n"
         f"# devices: {devices}\n"
         f"# micro-batches on each device: {resolved.micro_batches}\n"
+        f"# architecture: {resolved.model.title}\n"
         f"# parameters: {resolved.model.parameters:,}\n"
         f"# tokens in the text: {about}{plan.corpus_tokens:,}\n"
         f"# tokens planned: about {plan.planned_tokens:,.0f}\n"

@@ -313,9 +313,13 @@ class TrainingConfig(Section):
     train_batch_size: int = setting(
         None, "Sequences in one update, over all devices and micro-batches.", at_least=1
     )
-    eval_batch_size: int = setting(32, "Sequences evaluated at once.", at_least=1, may_change=True)
+    eval_batch_size: int = setting(
+        None, "The most sequences evaluated at once. By default, as many as hold 4,096 tokens on a "
+        "CPU, or 16,384 on a GPU.", at_least=1, may_change=True,
+    )  # fmt: skip
     max_eval_sequences: int = setting(
-        1024, "The most held-out sequences that an evaluation in pretraining reads.", at_least=1,
+        None, "The most held-out sequences that an evaluation in pretraining reads. By default "
+        "1,024 up to length 128, and as many tokens at a greater length.", at_least=1,
         may_change=True,
     )  # fmt: skip
     random_seed: int = setting(12345, "Seeds everything.", at_least=0, below=2**31)
@@ -399,20 +403,22 @@ class TaskConfig(Section):
     )
     class_weights: str | None = setting(None, "balanced, or weights as in spam=3,ham=1.")
     head: str = setting(
-        "linear", "BERT's own head on [CLS], or a CNN over the token states.", ["linear", "cnn"]
+        "linear", "The model's own classifier, or a CNN over the token states.", ["linear", "cnn"]
     )
     num_hidden_layers: int | None = setting(
         None, "Keep only so many of the model's layers, to train and predict faster.", at_least=1
     )
     max_seq_length: int = setting(
         None,
-        "Longer texts are cut, and counted. Without it, the model's length, and a longer text is "
-        "read in windows.",
+        "Longer texts are cut and counted, or with --windows read in windows of this length. "
+        "Without it, a text is read whole up to the model's length, and in windows beyond it.",
         at_least=8,
     )
-    hidden_dropout_prob: float = setting(0.1, "Dropout on hidden states.", at_least=0, below=1)
+    hidden_dropout_prob: float = setting(
+        0.1, "Dropout on hidden states. ModernBERT's default is 0.", at_least=0, below=1
+    )
     attention_probs_dropout_prob: float = setting(
-        0.1, "Dropout on attention weights.", at_least=0, below=1
+        0.1, "Dropout on attention weights. ModernBERT's default is 0.", at_least=0, below=1
     )
     windows: bool = setting(
         None,

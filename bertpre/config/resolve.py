@@ -30,6 +30,8 @@ _OF_A_NEW_VOCABULARY = ("vocab_size", "vocab_type", "do_lower_case")
 _DISTILLATION_TOKENS, _MOST_DISTILLATION_EPOCHS = 2e6, 10  # without a budget
 _ROTARY_POSITIONS = 8192
 _LONGEST_DISTILLED = 256  # by default, for an embedding model
+_EVALUATED_SEQUENCES = 1024  # of the usual length
+_LONGER = "first run `bertpre pretrain` with --init_checkpoint and that --max_seq_length."
 
 
 class Start(Protocol):
@@ -94,6 +96,30 @@ class Resolved(Generic[C]):
         return given or self.hardware.micro_batches(self.step)
 
 
+def batch_tokens(on_gpu: bool) -> int:
+    """Of a batch that is only run forward: it fits a CPU's cache, or keeps a GPU busy."""
+    return 16_384 if on_gpu else 4096
+
+
+def check_length(length: int | None, start: Start) -> None:
+    """Of --max_seq_length, for a trained model."""
+    if (length or 0) > (most := start.architecture.max_position_embeddings):
+        raise UserError(
+            f"--max_seq_length={length} is beyond the {most:,} tokens that {start.name} can read "
+            f"at once. Use --max_seq_length={most} or less. For a longer model, {_LONGER}"
+        )
+
+
+def untrained_length_warning(length: int | None, start: Start) -> str:
+    """Empty unless --max_seq_length is more than a model has learned to read."""
+    if (length or 0) <= (known := max(start.max_length, start.embedding_length)):
+        return ""
+    return (
+        f"{start.name} was trained on up to {known:,} tokens, and may read --max_seq_length="
+        f"{length} badly. To teach it that length, {_LONGER}"
+    )
+
+
 def with_sizes(asked: Config, facts: Facts) -> Config:
     """Fills in what the stages before training need: the model and the examples."""
     values = asked.as_dict()
@@ -122,6 +148,7 @@ def resolve_pretraining(asked: Config, data: DataSize, facts: Facts) -> Resolved
         return base.of(dataclasses.asdict(base) | settings)  # no flag sets ELECTRA's embedding size
 
     _fill_recipe(values, model(), data, facts)  # which gives the model its dropout
+    _fill_evaluation(values, facts.hardware)
     step = _pretraining_workload(values, model(), facts)
     return Resolved(asked.with_derived(values), step, facts.hardware)
 
@@ -228,8 +255,8 @@ def _fill_sizes(values: Values) -> None:
     length = values["max_seq_length"]
     if positions and length > positions:
         raise UserError(
-            f"--max_seq_length={length} is beyond the model's {positions} positions. "
-            "Shorten it, or raise --max_position_embeddings."
+            f"--max_seq_length={length} is beyond the model's {positions:,} positions. Use "
+            f"--max_seq_length={positions} or less, or raise --max_position_embeddings."
         )
     kind = recipes.architecture_of(values)
     _fill(values, recipes.sizes_of(preset, kind) | {"max_position_embeddings": length})
@@ -244,6 +271,13 @@ def _fill_objective(values: Values) -> None:
     _fill(values, {"masked_lm_prob": 0.3 if is_fast else 0.15})
     needed = math.ceil(values["masked_lm_prob"] * (values["max_seq_length"] - 2))
     _fill(values, {"max_predictions_per_seq": max(1, needed)})
+
+
+def _fill_evaluation(values: Values, hardware: Hardware) -> None:
+    length, tokens = values["max_seq_length"], batch_tokens(bool(hardware.gpu_bytes))
+    _fill(values, {"max_eval_sequences": recipes.sequences_like(_EVALUATED_SEQUENCES, length)})
+    at_once = recipes.sequences_like(tokens // 128, length)
+    _fill(values, {"eval_batch_size": min(at_once, values["max_eval_sequences"])})
 
 
 def _workload(values: Values, model: Architecture, length: int) -> Workload:
@@ -303,6 +337,9 @@ def with_length(asked: FinetuneConfig, start: Start, resumes: bool) -> FinetuneC
     _check_layers(values, start)
     if not resumes:
         _fill(values, {"windows": not values["max_seq_length"]})
+        none: Values = dict.fromkeys(_DROPOUTS, 0.0)
+        usual = dataclasses.replace(start.architecture, **none).for_fine_tuning()  # of its family
+        values |= {name: getattr(usual, name) for name in _DROPOUTS if name not in asked.given()}
         if values["teacher"] and values["self_training"] is False:
             raise UserError("--teacher labels text for self-training. Leave out --noself_training.")
         if values["teacher"]:
@@ -310,12 +347,7 @@ def with_length(asked: FinetuneConfig, start: Start, resumes: bool) -> FinetuneC
         if values["head"] == "cnn" or not values["baseline"]:
             _fill(values, {"self_training": False})
     _fill(values, {"max_seq_length": start.embedding_length})
-    if values["max_seq_length"] > start.architecture.max_position_embeddings:
-        raise UserError(
-            f"--max_seq_length={values['max_seq_length']} is beyond the "
-            f"{start.architecture.max_position_embeddings} rows of {start.name}'s position table. "
-            "Shorten it, or first pretrain at that length with --init_checkpoint."
-        )
+    check_length(values["max_seq_length"], start)
     return asked.with_derived(values)
 
 
@@ -348,9 +380,12 @@ def resolve_finetuning(
     budget = Budget.of(values)
     if math.isinf(min(budget.steps, budget.epochs)):  # many minutes call for no longer warm-up
         budget = budget._replace(epochs=3)
-    steps = hardware.steps_within(budget, steps_in_epoch, _workload(values, model, usual_length))
+    usual = _workload(values, model, usual_length)
+    steps = hardware.steps_within(budget, steps_in_epoch, usual)
     _fill(values, recipes.finetuning(model, steps, recipe.learning_rate_factor))
-    return Resolved(asked.with_derived(values), _workload(values, model, data.longest), hardware)
+    # The usual step decides how many GPUs to use, and the longest how to split it.
+    hardware = hardware._replace(devices=hardware.replicas(usual), takes_all=True)
+    return Resolved(asked.with_derived(values), usual._replace(length=data.longest), hardware)
 
 
 def _pretraining_workload(values: Values, model: Architecture, facts: Facts) -> Workload:

@@ -24,10 +24,12 @@ _CUT = "%s of %s texts are cut to %d tokens."
 _WINDOWED = "%s of %s texts are longer than %d tokens, and are read whole, in windows."
 _MOST_UNKNOWN = 0.005  # of the tokens
 NO_TARGET = -100
-MOST_TRAINED_WINDOWS = 16
+_MOST_TRAINED_WINDOWS, _MOST_TRAINED_TOKENS = 16, 16_384  # of a text, which is never split
 _BATCHES_SORTED_TOGETHER = 50
 _WORTH_A_SHAPE = 0.12  # the fraction of tokens that one more compiled shape must save
 _USUAL_SHAPES, _MOST_SHAPES = 4, 10
+_MUCH_PADDING = 16_384  # tokens
+_TRIMMED_SIZES, _TRIMMING_GAIN = (128, 512, 2048), 4  # trimming must save three quarters
 # From examples' indexes to their targets, where those of all examples would be too large to hold.
 TargetsAt = Callable[[np.ndarray], np.ndarray]
 
@@ -88,6 +90,11 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (lengths.cumsum() - lengths), lengths)
 
 
+def power_of_two(numbers: Any) -> Any:
+    """The lowest that is not below each."""
+    return 1 << np.ceil(np.log2(numbers)).astype(int)
+
+
 def sliced(texts: Encoded, owners: np.ndarray, starts: Any, lengths: np.ndarray) -> Encoded:
     """So many tokens of the text `owners[i]`, from `starts[i]` on."""
     firsts = (texts.lengths.cumsum() - texts.lengths)[owners] + starts
@@ -139,6 +146,11 @@ class Encoding:
     def room(self, texts: int) -> int:
         """For the tokens of one text, or of a pair."""
         return self.length - 2 - (len(self.tokenizer.pair_template.between) if texts == 2 else 0)
+
+    @property
+    def trained_windows(self) -> int:
+        """The most of one text. They are in memory together."""
+        return min(_MOST_TRAINED_WINDOWS, max(1, _MOST_TRAINED_TOKENS // self.length))
 
     def warn_once(self, message: str, *values: object) -> None:
         if message not in self._said:
@@ -241,12 +253,16 @@ class Examples:
         targets: np.ndarray | TargetsAt,
         counts: np.ndarray | int = 1,
         by_token: bool = False,
+        most: int | None = None,
     ) -> None:
-        """Each example takes the next `counts` sequences. Targets `by_token` line up with ids."""
+        """Each example has the next `counts` sequences, and its first `most` are trained on.
+
+        Targets `by_token` line up with the ids.
+        """
         self.texts = 1  # that are packed in a sequence
-        self.sequences, self._targets, self._by_token = sequences, targets, by_token
+        self.sequences, self._targets, self.by_token = sequences, targets, by_token
         counts = np.full(len(sequences) // counts, counts) if isinstance(counts, int) else counts
-        self._firsts, self._counts = counts.cumsum() - counts, counts.clip(max=MOST_TRAINED_WINDOWS)
+        self._firsts, self._counts = counts.cumsum() - counts, counts.clip(1, most)
         self._longest, self._fewest = int(sequences.lengths.max()), int(self._counts.min())
         # [examples] What a batch is sorted and shaped by: a length, past which come more sequences.
         longest = np.maximum.reduceat(sequences.lengths, self._firsts)
@@ -272,7 +288,7 @@ class Examples:
     def _batch(self, indexes: np.ndarray, chosen: np.ndarray, length: int) -> TaskBatch:
         """`chosen` [batch, sequences] are the sequences of those examples."""
         source = self._targets
-        if self._by_token and not callable(source):
+        if self.by_token and not callable(source):
             targets = self.sequences.padded(source, chosen[:, 0], length, NO_TARGET)
         else:
             targets = source(indexes.clip(min=0)) if callable(source) else source[indexes]
@@ -322,13 +338,35 @@ class Buckets:
         self._lengths, self._size, self._seed = lengths, size, seed
         self.steps_in_epoch = math.ceil(len(lengths) / size)
         self._epoch = functools.lru_cache(2)(self._shuffle)
-        self.shapes = _few_lengths(self._longest(self._epoch(0)), shape_cost / size)
+        self._shape_cost = shape_cost
+        self.shapes = _few_lengths(self._longest(self._epoch(0)), size, shape_cost)
 
     def __call__(self, step: int) -> tuple[np.ndarray, int]:
         epoch, index = divmod(step, self.steps_in_epoch)
         batch = self._epoch(epoch)[index]
-        shapes = [*self.shapes[:-1], int(self._lengths.max())]
-        return batch, next(length for length in shapes if length >= self._longest(batch))
+        needed = int(self._longest(batch))
+        length = next(x for x in self.shapes if x >= needed)
+        # A batch of a later epoch may just miss a shape, and the next may be an outlier's.
+        if length > 2 * needed and (length - needed) * self._size >= _MUCH_PADDING:
+            length = int(power_of_two(needed))
+        return batch, length
+
+    def trimmed_sizes(self) -> dict[int, list[int]]:
+        """By a step's length, those for its micro-batches that are far shorter than its longest.
+
+        There are none unless the padding that they save repays compiling them.
+        """
+        batches, lengths = map(np.array, zip(*map(self, range(self.steps_in_epoch)), strict=True))
+        own = np.where(batches >= 0, self._lengths[batches], 0)  # [steps, size]
+        padded = left = np.broadcast_to(lengths[:, None], own.shape)
+        for size in _TRIMMED_SIZES[::-1]:
+            left = np.where((own <= size) & (_TRIMMING_GAIN * size <= padded), size, left)
+        worth = max(_MUCH_PADDING, min(self._shape_cost, _WORTH_A_SHAPE * padded.sum()))
+        return {
+            length: np.unique(left[(padded == length) & (left < length)]).tolist()
+            for length in np.unique(lengths).tolist()
+            if (padded - left)[padded == length].sum() >= worth
+        }
 
     def _longest(self, batches: np.ndarray) -> np.ndarray:
         return np.where(batches >= 0, self._lengths[batches], 0).max(axis=-1)
@@ -351,18 +389,18 @@ class Buckets:
         return rng.permutation(order.reshape(-1, self._size))
 
 
-def _few_lengths(needed: np.ndarray, cost: float) -> list[int]:
-    """Each shape costs a compilation, so lengths are added only while they save enough."""
+def _few_lengths(needed: np.ndarray, size: int, cost: float) -> list[int]:
+    """For batches of `size` examples. Lengths are added only while they repay their compiling."""
 
     def padded(lengths: list[int]) -> int:
-        return int(np.array(lengths)[np.searchsorted(lengths, needed)].sum())
+        return size * int(np.array(lengths)[np.searchsorted(lengths, needed)].sum())
 
-    lengths = [int(needed.max())]
-    while len(lengths) < _MOST_SHAPES and len(needed) > _BATCHES_SORTED_TOGETHER:
+    lengths, least = [int(needed.max())], _MUCH_PADDING * (len(needed) <= _BATCHES_SORTED_TOGETHER)
+    while len(lengths) < _MOST_SHAPES:
         more = min((sorted({*lengths, int(x)}) for x in np.unique(needed)), key=padded)
-        saved = padded(lengths) - padded(more)  # in an epoch, by each example of a batch
-        is_much = len(lengths) < _USUAL_SHAPES and saved >= _WORTH_A_SHAPE * padded(lengths)
-        if not is_much and saved < cost:
+        saved = padded(lengths) - padded(more)  # tokens in an epoch
+        is_much = saved >= max(least, _WORTH_A_SHAPE * padded(lengths))
+        if not (is_much and len(lengths) < _USUAL_SHAPES) and saved < cost:
             break
         lengths = more
     return lengths

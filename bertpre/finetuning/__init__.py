@@ -21,7 +21,7 @@ from bertpre.adapt import (
     warn_if_too_large,
 )
 from bertpre.config import FinetuneConfig
-from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning
+from bertpre.config.resolve import DataSize, Resolved, batch_tokens, resolve_finetuning
 from bertpre.dataset.sequences import Buckets, Examples, TaskBatch, batches_by_length
 from bertpre.errors import UserError
 from bertpre.finetuning import self_training
@@ -34,7 +34,7 @@ from bertpre.progress import collected_warnings
 from bertpre.run import Outcome, Result, Run
 from bertpre.run.checkpoints import FinetuningManifest
 from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, read_records
-from bertpre.runner import Runner
+from bertpre.runner import Forward, Runner
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Metrics
 from bertpre.train.devices import Devices
@@ -66,23 +66,46 @@ class TaskObjective(Objective):
         self.loss_weights, self.score_name = {"loss": 1.0}, task.score_name
         self.higher_is_better, self.couples_examples = task.higher_is_better, task.couples_examples
         self.has_heldout = not data.roles.are_trained_on
-        shape_cost = resolved.hardware.shape_cost(resolved.step)
+        usual = resolved.step._replace(length=examples.tokens(math.ceil(examples.sizes.mean())))
+        shape_cost = resolved.hardware.shape_cost(usual)
         self._buckets = Buckets(
             examples.sizes, config.train_batch_size, config.random_seed, shape_cost
         )
         self.steps_in_epoch = self._buckets.steps_in_epoch
+        self._on_gpu = on_gpu = bool(devices.gpus)
+        trimmed = {} if on_gpu else self._buckets.trimmed_sizes()  # a GPU pads cheaply
+        self._trimmed = {examples.shape(k): [*map(examples.shape, v)] for k, v in trimmed.items()}
 
         # transformers' classes may have a pooler that they never read.
         shapes = model.encoder_shapes() | model.pooler_shapes() | task.head.shapes(model)
         with devices.strategy.scope():
             self.network = Network(shapes, devices.precision, resolved.step.recompute)
             self.network.choose_rows(model.token_table, examples.sequences.used_ids())
-        forward = self.network.function(lambda ops, x: task.head(ops, model, x), compiled=False)
+        forward = Forward.of(self.network, lambda ops, x: task.head(ops, model, x), model, on_gpu)
         self._runner = Runner(lambda *_: forward, data.encoding, config.eval_batch_size)
 
     def batch(self, step: int, first: int, count: int) -> TaskBatch:
         indexes, size = self._buckets(step)
         return self._examples.batch(indexes[first : first + count], size)
+
+    def with_least_padding(self, function: Callable[[Any], Any], micro_batch: TaskBatch) -> Any:
+        """So that one long text does not pad all the others of its step."""
+        whole = tuple(micro_batch.token_ids.shape[1:])
+        if not (shapes := self._trimmed.get(whole)):
+            return function(micro_batch)
+
+        def trimmed(count: int, length: int) -> Any:
+            targets = micro_batch.targets
+            targets = targets[:, :length] if self._examples.by_token else targets
+            return function(
+                TaskBatch._make([*(x[:, :count, :length] for x in micro_batch[:4]), targets])
+            )
+
+        real = tf.cast(tf.reduce_any(micro_batch.sequence_ids > 0, axis=0), tf.int32)
+        needed = tf.stack([tf.reduce_sum(real[:, 0]), tf.reduce_max(tf.reduce_sum(real, axis=1))])
+        too_small = tf.cast(tf.reduce_any(needed > tf.constant(shapes), axis=1), tf.int32)
+        branches = [functools.partial(trimmed, *shape) for shape in [*shapes, whole]]
+        return tf.switch_case(tf.reduce_sum(too_small), branches)
 
     def outputs(self, batch: TaskBatch, key: Key) -> tf.Tensor:
         ops = TensorFlowOps(self.network, key)
@@ -121,11 +144,20 @@ class TaskObjective(Objective):
 
     def _loss_of_a_sample(self) -> float:
         examples, ops, total = self._sample, TensorFlowOps(self.network), np.zeros(2)
-        for rows in batches_by_length(
-            np.arange(len(examples)), examples.sizes, lambda _: _ROWS_AT_ONCE
-        ):
-            batch = examples.batch(rows, int(examples.sizes[rows].max()))
-            outputs = self._task.outputs(ops, self._model, batch, examples.texts)
+        sizes, tokens = examples.sizes, batch_tokens(self._on_gpu)
+
+        def rows_at(size: Any) -> Any:
+            return np.clip(tokens // size, 1, _ROWS_AT_ONCE)
+
+        def batch_of(rows: np.ndarray) -> TaskBatch:
+            return examples.batch(rows, int(sizes[rows].max()))
+
+        # A loss that compares examples depends on their number, so only its outputs are split.
+        at_once = (lambda _: _ROWS_AT_ONCE) if self.couples_examples else rows_at
+        for rows in batches_by_length(np.arange(len(examples)), sizes, at_once):
+            parts, batch = map(batch_of, batches_by_length(rows, sizes, rows_at)), batch_of(rows)
+            found = [self._task.outputs(ops, self._model, x, examples.texts) for x in parts]
+            outputs = tf.concat(found, axis=0)
             total += [tf.reduce_sum(self.losses(outputs, batch)), self.counts(batch)["loss"]]
         return float(total[0] / max(total[1], 1))
 
@@ -209,7 +241,7 @@ class _Job:
         start, data, resolved = self._start, self._data, self.resolved
         asked, budget = resolved.config.finetuning, resolved.config.training.budget
         if asked.teacher:
-            self_training.open_teacher(asked.teacher, data.task)
+            self_training.open_teacher(asked.teacher, data.task, self._judge.placement)
         if asked.unlabeled_file and self.may_self_train:
             corpus = self_training.Unlabelled(asked.unlabeled_file, data.task.spec.text_columns)
             next(corpus.passages(), None)

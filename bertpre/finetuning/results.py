@@ -13,7 +13,7 @@ from bertpre.finetuning.data import TaskData
 from bertpre.read.columns import Row
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import plain_scores
-from bertpre.runner import Runner, head_by_size
+from bertpre.runner import Placement, Runner, head_by_size
 from bertpre.tasks.base import Labelled, Metrics, Task, compare, evaluation, overlap
 
 log = logging.getLogger(__name__)
@@ -38,10 +38,12 @@ class Judge:
     def __init__(self, resolved: Resolved[FinetuneConfig], data: TaskData) -> None:
         self._model, self._asked, self._data = resolved.model, resolved.config.finetuning, data
         self._runner: tuple[str, Runner] | None = None  # with the hash of its weights
+        self.placement = Placement(lambda: (bool(resolved.hardware.gpu_bytes), "float32"))
 
     def runner(self, checkpoint: Checkpoint) -> Runner:
         if not self._runner or self._runner[0] != checkpoint.weights_sha256:
-            forward_for = head_by_size(self._data.task.head, self._model, checkpoint.weights())
+            head, weights = self._data.task.head, checkpoint.weights()
+            forward_for = head_by_size(head, self._model, weights, self.placement)
             self._runner = checkpoint.weights_sha256, Runner(forward_for, self._data.encoding)
         return self._runner[1]
 

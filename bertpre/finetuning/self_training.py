@@ -30,7 +30,7 @@ from bertpre.read.text import cut_up, split_sentences, text_key
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import counted, format_metrics, read_records
-from bertpre.runner import Runner
+from bertpre.runner import Placement, Runner
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Labelled, Metrics, Task
 from bertpre.tasks.classification import MOST_SVM_LABELS
@@ -100,7 +100,7 @@ def prefers_student(judge: Judge, data: TaskData, first: Scored, student: Scored
     return bool(compared["difference"] <= standard_error)
 
 
-def open_teacher(name: str, task: Task) -> Labeller:
+def open_teacher(name: str, task: Task, placement: Placement) -> Labeller:
     """Its logits in our labels' order, and for regression in our units."""
     pretrained = open_model(name)
     theirs = task_of(pretrained)
@@ -121,7 +121,7 @@ def open_teacher(name: str, task: Task) -> Labeller:
             f"{', '.join(task.labels[:20])}. Rename the table's labels, or name another teacher."
         )
     order = list(range(len(ours))) if names == ours else [names.index(x) for x in ours]
-    runner = Runner.of(pretrained, theirs.head, pretrained.max_length)
+    runner = Runner.of(pretrained, theirs.head, pretrained.max_length, placement)
     mean, deviation = task.target_scale
     return lambda texts: (theirs.predict(runner, texts)[:, order] - mean) / deviation
 
@@ -205,7 +205,8 @@ def write_lesson(
     texts, corpus = more_text(data.train, data.heldout, source, count, seed, sampled)
     rivals = dict[str, np.ndarray]()
     if asked.teacher:
-        teacher, record = open_teacher(asked.teacher, task), dict[str, Any](model=asked.teacher)
+        teacher = open_teacher(asked.teacher, task, judge.placement)
+        record = dict[str, Any](model=asked.teacher)
     else:
         teacher, record, rivals = _ensemble(asked, judge, data, run.own_checkpoint(), corpus)
     score = judge.scores(judge.calibrated(teacher(data.heldout.texts)))[task.headline]
@@ -287,8 +288,7 @@ def resolve_student(
         batch_size=size,
         length=examples.tokens(int(examples.sizes.max())),
     )
-    hardware = first.hardware._replace(devices=first.replicas, takes_all=True)  # as the first's
-    return Resolved(config.with_derived(own | dropout), step, hardware)
+    return Resolved(config.with_derived(own | dropout), step, first.hardware)
 
 
 class Unlabelled(NamedTuple):

@@ -18,6 +18,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from bertpre import __version__, storage
+from bertpre.config import Config
 from bertpre.dataset.batches import EVALUATION_MASKING
 from bertpre.dataset.store import describe_store, open_store, store_warnings
 from bertpre.errors import UserError
@@ -69,10 +70,12 @@ def _classes(run: History) -> _Classes | None:
 
 
 def _settings(run: History) -> dict[str, dict[str, Any]]:
-    """By section, without those that are not set."""
+    """By section, without those that are not set or that the run has no use for."""
     sections = {name: vars(getattr(run.config, name)) for name in run.config.sections()}
+    has_pairs = isinstance(run.config, Config) and run.config.examples.has_pairs
+    unused = () if has_pairs else ("nsp_loss_weight", "word_matching")
     return {
-        section: {name: value for name, value in values.items() if value not in (None, (), {})}
+        section: {k: v for k, v in values.items() if v not in (None, (), {}) and k not in unused}
         for section, values in sections.items()
     }
 

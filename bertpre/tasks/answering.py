@@ -75,13 +75,15 @@ def answer(question, context):
         logits = np.delete(logits, range(1, len(before)), axis=0).astype(float)  # the question
         total, at = np.logaddexp.reduce(logits).sum(), first + np.arange(len(logits) - 1)
         null = min(null, (logits[0].sum(), np.exp(logits[0].sum() - total)))
-        legal = is_first[at, None] & is_first[at + 1] & (places[at, 0] < places[at, 1])
-        legal = np.tril(np.triu(legal), options["max_answer_tokens"] - 1)  # [start, end]
-        sums = np.where(legal, logits[1:, :1] + logits[1:, 1], -np.inf)
+        most = max(1, min(len(at), options["max_answer_tokens"]))  # `sums` is [starts, most]
+        starts = np.where(is_first[at], logits[1:, 0], -np.inf)
+        ends = np.where(is_first[at + 1] & (places[at, 0] < places[at, 1]), logits[1:, 1], -np.inf)
+        ends = np.append(ends, [-np.inf] * most)
+        sums = starts[:, None] + ends[np.arange(len(at))[:, None] + np.arange(most)]
         if sums.max(initial=-np.inf) > best[0]:
-            a, b = np.unravel_index(sums.argmax(), sums.shape)
-            span = trimmed(context, places[at[a] : at[b] + 1])
-            best = (sums[a, b], np.exp(sums[a, b] - total), *span)
+            a, more = np.unravel_index(sums.argmax(), sums.shape)
+            span = trimmed(context, places[at[a] : at[a + more] + 1])
+            best = (sums[a, more], np.exp(sums[a, more] - total), *span)
     declines = best[0] == -np.inf or (options["may_decline"] and null[0] > best[0])
     _, score, start, end = (*null, 0, 0) if declines else best
     return dict(prediction=context[start:end], start=start, end=end, score=float(score))
@@ -339,12 +341,13 @@ def best_answer(
             continue
         starts = np.where(may_start[window.start : window.stop], own[1:, 0], -np.inf)
         ends = np.where(may_end[window.start : window.stop], own[1:, 1], -np.inf)
-        ends = np.append(ends, np.full(max_answer_tokens - 1, -np.inf))
-        # [start, answer length - 1]
-        sums = starts[:, None] + np.lib.stride_tricks.sliding_window_view(ends, max_answer_tokens)
-        first, more = divmod(int(sums.argmax()), max_answer_tokens)
-        if sums[first, more] > best_sum:
-            best_sum = sums[first, more]
+        most = min(size, max_answer_tokens)
+        ends = np.append(ends, np.full(most - 1, -np.inf))
+        ends = np.lib.stride_tricks.sliding_window_view(ends, most)  # [start, length - 1] no copy
+        first = int((starts + ends.max(axis=1)).argmax())
+        more = int(ends[first].argmax())
+        if starts[first] + ends[first, more] > best_sum:
+            best_sum = starts[first] + ends[first, more]
             first += window.start
             start, end = span_of(context, range(first, first + more + 1), trims)
             score = float(np.exp(best_sum - normalizer))

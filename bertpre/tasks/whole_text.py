@@ -13,14 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from bertpre.config import TaskConfig
-from bertpre.dataset.sequences import (
-    MOST_TRAINED_WINDOWS,
-    Columns,
-    Encoding,
-    Examples,
-    TargetsAt,
-    TaskBatch,
-)
+from bertpre.dataset.sequences import Columns, Encoding, Examples, TargetsAt, TaskBatch
 from bertpre.errors import UserError
 from bertpre.models.architecture import SEQUENCE_CLASSIFICATION, Architecture, Array, Tokens
 from bertpre.models.heads import CnnHead, Head, LinearHead
@@ -205,10 +198,10 @@ class WholeTextTask(Task):
         if not self.spec.options.get("windows"):
             return Examples(encoding.cut(texts), targets)
         sequences, counts = encoding.windows(texts[0])
-        if longer := int((counts > MOST_TRAINED_WINDOWS).sum()):
+        if longer := int((counts > encoding.trained_windows).sum()):
             message = "%s texts are trained on in their first %d windows, and scored in all."
-            encoding.warn_once(message, f"{longer:,}", MOST_TRAINED_WINDOWS)
-        return Examples(sequences, targets, counts)
+            encoding.warn_once(message, f"{longer:,}", encoding.trained_windows)
+        return Examples(sequences, targets, counts, most=encoding.trained_windows)
 
     @property
     def head(self) -> Head:

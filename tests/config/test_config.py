@@ -12,6 +12,7 @@ from bertpre.config.resolve import DataSize, Facts, resolve_finetuning, with_len
 from bertpre.config.schema import settings_of
 from bertpre.errors import UserError
 from bertpre.models.bert import Bert
+from bertpre.models.modernbert import ModernBert
 from tests.helpers import resolved
 
 BASE = Bert.of(PRESETS["base"]._asdict() | {"vocab_size": 30522, "max_position_embeddings": 512})
@@ -111,13 +112,46 @@ def test_the_classic_recipe_is_the_papers():
     assert {name: values[name] for name in paper} == paper
 
 
-def fine_tuning(rows, **settings):
-    start = SimpleNamespace(architecture=BASE, embedding_length=512, sentence_options={})
+@pytest.mark.parametrize(
+    ("length", "gpu_bytes", "at_once", "in_all"),
+    [(128, 0, 32, 1024), (128, 4e10, 128, 1024), (8192, 0, 1, 16), (8192, 4e10, 2, 16)],
+)
+def test_held_out_batches_are_sized_in_tokens(length, gpu_bytes, at_once, in_all):
+    found = resolved(hardware=Hardware(gpu_bytes=gpu_bytes), max_seq_length=length).config.training
+    assert (found.eval_batch_size, found.max_eval_sequences) == (at_once, in_all)
+
+
+def planned(rows, model=BASE, hardware=Hardware(1e12), longest=32, **settings):  # noqa: B008
+    limit = model.max_position_embeddings
+    start = SimpleNamespace(architecture=model, embedding_length=limit, sentence_options={})
     asked = with_length(FinetuneConfig(**settings), start, resumes=False)
-    facts = Facts(start, hardware=Hardware(1e12))
-    return resolve_finetuning(
-        asked, DataSize(30522, 32 * rows, rows, 32), TaskRecipe(), facts
-    ).config
+    size = DataSize(30522, 32 * rows, rows, longest)
+    return resolve_finetuning(asked, size, TaskRecipe(), Facts(start, hardware=hardware))
+
+
+def fine_tuning(rows, **settings):
+    return planned(rows, **settings).config
+
+
+@pytest.mark.parametrize("hardware", [Hardware(), Hardware(3e13, 8, gpu_bytes=4e10)])
+def test_fine_tuning_is_planned_by_the_usual_text_and_not_by_the_models_limit(hardware):
+    def plan(limit, longest):
+        model = ModernBert.of(vars(BASE) | {"max_position_embeddings": limit})
+        found = planned(5000, model, hardware, longest, max_minutes=30)
+        return found.config.training, found.config.optimization, found.replicas, found.micro_batches
+
+    assert plan(8192, 32) == plan(128, 32)
+    assert plan(8192, 8192)[:3] == plan(128, 32)[:3]
+
+
+def test_fine_tuning_has_the_dropout_of_the_models_family():
+    def dropouts(model, **settings):
+        found = planned(100, model, **settings).model
+        return found.hidden_dropout_prob, found.attention_probs_dropout_prob
+
+    modern = ModernBert.of(vars(BASE))
+    assert (dropouts(BASE), dropouts(modern)) == ((0.1, 0.1), (0, 0))
+    assert dropouts(modern, hidden_dropout_prob=0.1) == (0.1, 0)
 
 
 def test_the_warmup_of_fine_tuning_fits_the_budget_that_ends_first():
@@ -132,7 +166,7 @@ def test_the_warmup_of_fine_tuning_fits_the_budget_that_ends_first():
 )
 def test_in_fine_tuning_a_budget_is_only_a_budget(budget):
     config = fine_tuning(1000, **budget)
-    assert not open_settings(config)
+    assert open_settings(config) == ["eval_batch_size", "max_eval_sequences"]  # the runner's to say
     assert config.finetuning.self_training is None  # the scores will decide
     assert config.training.train_batch_size == 16  # as for any small file
     assert config.given() == budget

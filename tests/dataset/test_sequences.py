@@ -54,3 +54,15 @@ def test_buckets_have_more_shapes_where_padding_costs_more_than_compiling():
     # One more shape saves 10 tokens for each of nearly 3,200 examples.
     assert shapes(20_000) == list(range(10, 90, 10))
     assert len(shapes(40_000)) <= 4
+
+
+@pytest.mark.parametrize("count", [200, 3000])
+def test_one_long_example_pads_no_other_step_and_the_rest_of_its_own_is_trimmed(count):
+    lengths = np.r_[np.random.default_rng(0).exponential(15, count).astype(int) + 3, 8192]
+    buckets = Buckets(lengths, 16, seed=1)
+    for batch, length in map(buckets, range(5 * buckets.steps_in_epoch)):
+        assert (
+            length == 8192 if count in batch else lengths[batch[batch >= 0]].max() <= length <= 256
+        )
+    assert buckets.trimmed_sizes()[8192][0] == 128
+    assert not Buckets(lengths[:-1], 16, seed=1).trimmed_sizes()

@@ -19,6 +19,7 @@ from bertpre.finetuning.self_training import Unlabelled, more_text
 from bertpre.plan import plan_finetuning
 from bertpre.run import Run
 from bertpre.run.checkpoints import TaskSpec
+from bertpre.runner import Placement
 from bertpre.tasks import make_task, task_of
 from bertpre.tasks.base import Labelled
 from tests.helpers import ENGLISH, assert_same_weights, last_weights, records, refusal, succeeds
@@ -137,7 +138,8 @@ def test_a_teacher_labels_the_text_in_the_order_of_our_labels(taught):
     new = [text for text, _ in texts(6, 4)]
     expected = [[x["probability_b"], x["probability_a"]] for x in api.load(taught).predict(new)]
     ours = make_task(TaskSpec("classification", ["B", "A"], text_columns=["text"]))
-    found = softmax(self_training.open_teacher(str(taught), ours)([new]), axis=1)
+    on_cpu = Placement(lambda: (False, "float32"))
+    found = softmax(self_training.open_teacher(str(taught), ours, on_cpu)([new]), axis=1)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
