@@ -44,17 +44,12 @@ _JOINS_ON = re.compile(f"[가-힣{UNSPACED}]")
 _ANCHORS = "qжωx7"
 
 
-def spread_layers(count: int, total: int) -> list[int]:
-    """From the first to the last, whose output is what pooling and the heads know: 0, 2, 5 of 6."""
-    return [index * (total - 1) // max(1, count - 1) for index in range(count)]
-
-
 def cut(model: PretrainedModel, count: int, spreads: bool) -> PretrainedModel:
     """Keeps `count` layers: the first ones or, with `spreads`, some from the whole stack."""
     total, prefix = model.architecture.num_hidden_layers, model.architecture.layer_prefix
     if count == total:
         return model
-    kept = spread_layers(count, total) if spreads else list(range(count))
+    kept = model.architecture.spread_layers(count) if spreads else list(range(count))
     log.info("Keeping layers %s of the %d in %s.", ", ".join(map(str, kept)), total, model.name)
     weights: Weights = {}
     for name, array in model.weights.items():
@@ -280,7 +275,8 @@ def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
 
 def _old_spellings(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
     """For each added id, the old ids that spell it."""
-    texts = [piece.replace(SPACE, " ") for piece in extended.tokens[len(old) :]]
+    space = " " * old.is_byte_level  # which such a term takes in
+    texts = [space + piece.replace(SPACE, " ") for piece in extended.tokens[len(old) :]]
     return [old.encode_corpus([text]).ids.tolist() or [old.special.unk] for text in texts]
 
 

@@ -47,6 +47,11 @@ def config(document: dict[str, Any], version: int) -> None:
     document["derived"] = [_RENAMED_SETTINGS.get(x, x) for x in document.get("derived", [])]
 
 
+def vocabulary(record: dict[str, Any], version: int) -> None:
+    """Text was cleaned for a byte-level tokenizer too."""
+    record["keeps_white_space"] = False
+
+
 def store(record: dict[str, Any], version: int) -> None:
     """Warnings that depend on the objective were stored as text. They now follow from the facts."""
     facts = record["corpus"]
@@ -65,6 +70,7 @@ def _task_head(head: dict[str, Any]) -> None:
 def export(record: dict[str, Any], version: int) -> None:
     if record.get("task_head"):
         _task_head(record["task_head"])
+        record["task_head"]["options"]["cleans_text"] = True  # its tokenizer.json does not say so
 
 
 def checkpoint(record: dict[str, Any], version: int) -> None:

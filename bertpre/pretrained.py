@@ -377,6 +377,8 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
         )
     stated = read_tokenizer_config(folder).get("model_max_length") or 1e9
     manifest = ExportManifest.read(folder) or ExportManifest("huggingface")
+    if manifest.task_head and manifest.task_head.options.pop("cleans_text", False):
+        tokenizer.keeps_white_space = False
     config_json = storage.read_json(folder / CONFIG, "Restore it.")
     return PretrainedModel(
         name,

@@ -138,3 +138,15 @@ def test_rows_that_were_trained_on_are_left_out_where_the_table_was_a_folder(tmp
         (folder / f"{number}.txt").write_text(row["text"], "utf-8")
     found = json.loads(succeeds("evaluate", "--json", model=run, input_file=table).out)
     assert (found["overlap"]["rows"], found["eval_rows"]) == (18, 2)
+
+
+def test_a_stored_roberta_still_gets_clean_text(tmp_path):
+    stored = shutil.copytree(STORED / "v3" / "roberta", tmp_path / "stored")
+    text, (predicted,) = expected(stored).values()
+    assert api.load(stored / "tuned").predict(text) == [pytest.approx(predicted, abs=1e-5)]
+    shutil.rmtree(stored / "tuned" / "export")
+    assert api.load(stored / "tuned").predict(text) == [pytest.approx(predicted, abs=1e-5)]
+
+    shutil.rmtree(stored / "continued" / "data")  # the checkpoints accept only the same store
+    flags = {"input_file": stored / "t.txt", "output_dir": stored / "continued"}
+    assert "Resuming from step 2" in succeeds("pretrain", **flags, num_train_steps=3).err

@@ -27,12 +27,15 @@ class Masked(NamedTuple):
 class Masker:
     """Chooses the tokens to predict, and hides them: 80% [MASK], 10% a random token, 10% kept."""
 
-    def __init__(self, tokenizer: Tokenizer, config: ExamplesConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: ExamplesConfig, most_text: int = 0) -> None:
+        """`most_text` is the tokens of text in the fullest row, where that is known."""
         self._tokenizer = tokenizer
         self._replacements = np.flatnonzero(tokenizer.is_ordinary).astype(np.int32)
         self._probability = config.masked_lm_prob
         self._whole_words = config.do_whole_word_mask
         self.predictions = min(config.max_predictions_per_seq, config.max_seq_length)
+        if most_text:
+            self.predictions = min(self.predictions, math.ceil(self._probability * most_text))
 
     def __call__(self, token_ids: np.ndarray, key: int, first_row: int) -> Masked:
         """A row's draws depend on `key` and its number alone, however the rows are batched."""
@@ -68,7 +71,8 @@ class Masker:
         """Whole words in random order while they fit; then shorter words fill what is left."""
         rows, length = token_ids.shape
         columns, row_index = np.arange(length), np.arange(rows)[:, None]
-        opens = self._tokenizer.starts_word[token_ids] | ~eligible | ~np.roll(eligible, 1, axis=1)
+        ends = ~eligible | self._tokenizer.is_white_space[token_ids]
+        opens = self._tokenizer.starts_word[token_ids] | ends | np.roll(ends, 1, axis=1)
         word = np.maximum.accumulate(np.where(opens, columns, 0), axis=1)  # its first position
         word += (columns - word) // _LONGEST_WORD * _LONGEST_WORD
         sizes = np.bincount((row_index * length + word)[eligible], minlength=rows * length)
@@ -102,7 +106,7 @@ class PretrainingBatch(NamedTuple):
     mlm_positions: np.ndarray  # [rows, predictions]
     mlm_targets: np.ndarray  # [rows, predictions]
     mlm_weights: np.ndarray  # [rows, predictions]
-    cls_positions: np.ndarray  # [rows, slots]
+    cls_positions: np.ndarray  # [rows, slots] One slot in long rows without pairs, as none is read.
     nsp_labels: np.ndarray  # [rows, slots]
     nsp_weights: np.ndarray  # [rows, slots]
 
@@ -119,7 +123,7 @@ class Batches:
         whole_sentences |= not config.pack or config.objective == "mlm_sop"
         self.epochs = Epochs(text, config, seed, whole_sentences)
         self._text, self._special, self._seed = text, tokenizer.special, seed
-        self._mask = Masker(tokenizer, config)
+        self._mask = Masker(tokenizer, config, self.epochs.most_text)
 
     def rows(self, first: int, count: int) -> PretrainingBatch:
         """Step `s` of a run with batches of `n` trains on `rows(s * n, n)`."""
@@ -170,6 +174,7 @@ class Batches:
         ):
             plane[real] = values
         masked = self._mask(planes[0], self._seed, first_row)
+        labels = block.labels[:, : self.epochs.layout.slots or 1]
         return PretrainingBatch(
             masked.token_ids,
             planes[1],
@@ -178,9 +183,9 @@ class Batches:
             masked.positions,
             masked.targets,
             masked.weights,
-            cls_positions.astype(np.int32),
-            np.maximum(block.labels, 0),
-            (block.labels >= 0).astype(np.float32),
+            cls_positions[:, : labels.shape[1]].astype(np.int32),
+            np.maximum(labels, 0),
+            (labels >= 0).astype(np.float32),
         )
 
 

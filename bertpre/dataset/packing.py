@@ -3,6 +3,9 @@
 An epoch cuts the text into chunks, shuffles them, and deals them into blocks of about equal
 size. Every block gives the same number of rows, which is measured once, on a trial block, with a
 small margin. The margin is filled by showing a few rows twice.
+
+Rows of up to 512 tokens are filled one at a time (`pack_rows`). A longer row holds whole documents,
+and a batch has few rows, so documents are dealt to all of a block's rows at once (`deal_rows`).
 """
 
 import bisect
@@ -27,18 +30,21 @@ _SHORTEST_FRAGMENT = 8
 _SIMILAR_LENGTHS = 8
 _ROWS_IN_CHUNK = 16
 _CHUNKS_IN_BLOCK = 1024
+_LONGEST_SHORT_ROW = 512
+_LONG_ROWS_IN_CHUNK, _LONG_CHUNKS_IN_BLOCK = 4, 256
 _MARGIN = 1.004
 _SLOT_CHOICES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
-_GOOD_FILL = 0.993
+_GOOD_FILL, _DEALT_FILL = 0.993, 0.998
 _CHUNKS, _STRETCHES, _TRIAL = range(3)  # streams of random numbers
 
 
 class RowLayout(NamedTuple):
     length: int  # of a row
     specials: int  # [CLS] and [SEP]s in a pair
-    slots: int  # the most pairs in a row
+    slots: int  # the most pairs in a row; 0 for any number, in long rows
     whole_sentences: bool  # otherwise a stretch may end in mid-sentence, to fill its row
     short_seq_prob: float
+    keeps_documents: bool = False  # `short_seq_prob` spares a document that fits a row
 
 
 class Packed(NamedTuple):
@@ -57,6 +63,9 @@ def cut_stretches(
         sentences = _offsets_in(text.sentences, chunk)
         start = chunk[0]
         for document_end in _offsets_in(text.documents, chunk):
+            if layout.keeps_documents and document_end - start <= longest:
+                yield start, document_end
+                start = document_end
             while start < document_end:
                 size = longest
                 if (draw := rng.random()) < layout.short_seq_prob:
@@ -123,6 +132,37 @@ def pack_rows(stretches: Iterable[Stretch], layout: RowLayout) -> Packed:
 def _worth_cutting(sizes: list[int], room: int) -> int:
     """The shortest stretch that leaves a useful rest, or else the longest."""
     return min(bisect.bisect_left(sizes, room + 4 * _SHORTEST_CUT), len(sizes) - 1)
+
+
+def deal_rows(stretches: Iterable[Stretch], layout: RowLayout) -> Packed:
+    """Longest first, into as few rows as could hold them all.
+
+    A long stretch takes the tightest gap, which keeps room for other long ones. A short one takes
+    the widest, so rows get about equally many, of all lengths. One that fits no gap is cut to
+    fill the widest, or else opens a row.
+    """
+    waiting = sorted(stretches, key=lambda x: x[0] - x[1])
+    length, specials = layout.length, layout.specials
+    total = sum(end - start + specials for start, end in waiting)
+    counts = [0] * math.ceil(total / (_DEALT_FILL * length))  # of each row's stretches
+    gaps = [(length - specials, row) for row in range(len(counts))]  # sorted; for tokens of text
+    placed: list[tuple[int, int, int]] = []
+    for start, end in waiting:
+        while size := end - start:
+            widest = gaps[-1][0] if gaps else 0
+            if widest < size and (layout.whole_sentences or widest <= length // 128):
+                gaps.append((length - specials, len(counts)))
+                counts.append(0)
+            tightest = min(bisect.bisect_left(gaps, (size, 0)), len(gaps) - 1)
+            gap, row = gaps.pop(tightest if size > length // 8 else -1)
+            size = min(size, gap)
+            placed.append((start, start + size, row))
+            start += size
+            counts[row] += 1
+            if counts[row] != layout.slots:
+                bisect.insort(gaps, (gap - size - specials, row))
+    starts, ends, rows = np.array(sorted(placed, key=lambda x: x[2]), np.int64).T
+    return Packed(starts, ends, np.unique(rows, return_inverse=True)[1])
 
 
 class Pairs(NamedTuple):
@@ -246,6 +286,13 @@ class Block(NamedTuple):
     second: np.ndarray  # [rows, slots, 2]
     labels: np.ndarray  # [rows, slots]
 
+    def widened(self, slots: int) -> "Block":
+        if not (more := slots - self.labels.shape[1]):
+            return self
+        first, second = (np.pad(x, [(0, 0), (0, more), (0, 0)]) for x in self[:2])
+        labels = np.pad(self.labels, [(0, 0), (0, more)], constant_values=NO_LABEL)
+        return Block(first, second, labels)
+
 
 class Epochs:
     def __init__(
@@ -255,19 +302,31 @@ class Epochs:
         self._make_pairs = _PAIR_MAKERS[config.objective]
         length = config.max_seq_length
         specials = 3 if config.has_pairs else 2
-        self._chunk_tokens = _ROWS_IN_CHUNK * length
+        self._is_long = is_long = length > _LONGEST_SHORT_ROW
+        self._pack = deal_rows if is_long and config.pack else pack_rows
+        self._chunk_tokens = (_LONG_ROWS_IN_CHUNK if is_long else _ROWS_IN_CHUNK) * length
         self._chunks = max(1, len(text.tokens) // self._chunk_tokens)
-        self.blocks = math.ceil(self._chunks / _CHUNKS_IN_BLOCK)
+        self.blocks = math.ceil(
+            self._chunks / (_LONG_CHUNKS_IN_BLOCK if is_long else _CHUNKS_IN_BLOCK)
+        )
         self._chunk_order = functools.lru_cache(1)(self._shuffle_chunks)
         self.block = functools.lru_cache(2)(self._plan_block)
 
-        self.layout = RowLayout(length, specials, 1, whole_sentences, config.short_seq_prob)
+        keeps = is_long and config.objective != "distillation"  # a student must learn short texts
+        self.layout = RowLayout(length, specials, 1, whole_sentences, config.short_seq_prob, keeps)
         chunks = self._chunks_of(0)
         trial = list(cut_stretches(text, chunks, self.layout, self._rng(_TRIAL)))
         if config.pack:
-            self.layout = _with_enough_slots(self.layout, trial)
-        trial_rows = pack_rows(trial, self.layout).rows[-1] + 1
-        rows_per_token = trial_rows / sum(end - start for start, end in chunks)
+            self.layout = self.layout._replace(
+                slots=0 if is_long else _enough_slots(self.layout, trial)
+            )
+        starts, ends, rows = self._pack(trial, self.layout)
+        self.most_text = 0  # in a long row, whose many `[CLS]` and `[SEP]` are never masked
+        if not self.layout.slots:
+            self.most_text = int(np.bincount(rows, ends - starts).max())
+            if config.has_pairs:  # each slot costs a query in the last layer
+                self.layout = self.layout._replace(slots=int(1.05 * np.bincount(rows).max()) + 2)
+        rows_per_token = (rows[-1] + 1) / sum(end - start for start, end in chunks)
         self.rows_in_block = math.ceil(_MARGIN * rows_per_token * len(text.tokens) / self.blocks)
 
     @property
@@ -281,9 +340,10 @@ class Epochs:
             number, start = divmod(first, self.rows_in_block)
             block, taken = self.block(number), min(count, self.rows_in_block - start)
             wanted = np.arange(start, start + taken) % len(block.labels)
-            parts.append([field[wanted] for field in block])
+            parts.append(Block(*(field[wanted] for field in block)))
             first, count = first + taken, count - taken
-        return Block(*map(np.concatenate, zip(*parts, strict=True)))
+        slots = max(part.labels.shape[1] for part in parts)
+        return Block(*map(np.concatenate, zip(*(x.widened(slots) for x in parts), strict=True)))
 
     def _rng(self, stream: int, number: int = 0) -> np.random.Generator:
         return np.random.default_rng([self._seed, stream, number])
@@ -301,7 +361,11 @@ class Epochs:
         chunks = np.sort(order[block :: self.blocks])
         edges = np.stack([chunks, chunks + 1], axis=1)  # [chunks, 2]
         offsets = np.where(edges == self._chunks, size, edges * self._chunk_tokens + shift)
-        offsets = sentences[sentences.searchsorted(np.where(edges == 0, 0, offsets))]
+        offsets = np.where(edges == 0, 0, offsets)
+        if self._is_long:  # a document that fits a row is not cut
+            ends = self._text.documents[self._text.documents.searchsorted(offsets)]
+            offsets = np.where(ends - offsets < self.layout.length, ends, offsets)
+        offsets = sentences[sentences.searchsorted(offsets)]
         values, times = np.unique(offsets, return_counts=True)
         kept = values[times % 2 == 1].tolist()
         return list(zip(kept[::2], kept[1::2], strict=True))
@@ -309,12 +373,12 @@ class Epochs:
     def _plan_block(self, number: int) -> Block:
         rng = self._rng(_STRETCHES, number)
         cut = list(cut_stretches(self._text, self._chunks_of(number), self.layout, rng))
-        stretches = pack_rows((cut[i] for i in rng.permutation(len(cut))), self.layout)
+        stretches = self._pack((cut[i] for i in rng.permutation(len(cut))), self.layout)
         pairs = self._make_pairs(self._text, stretches, rng)
         return _by_row(pairs, stretches, self.layout.slots, rng)
 
 
-def _with_enough_slots(layout: RowLayout, stretches: list[Stretch]) -> RowLayout:
+def _enough_slots(layout: RowLayout, stretches: list[Stretch]) -> int:
     """Each slot costs a query in the last layer, so take the fewest that fill the rows."""
     sample = stretches[:: math.ceil(len(stretches) / 2000)]
 
@@ -325,13 +389,14 @@ def _with_enough_slots(layout: RowLayout, stretches: list[Stretch]) -> RowLayout
 
     fits = itertools.takewhile(lambda n: n <= layout.length // 2, _SLOT_CHOICES)
     enough = min(_GOOD_FILL, fill(layout.length) - 0.002)
-    return layout._replace(slots=next((n for n in fits if fill(n) >= enough), layout.length // 2))
+    return next((n for n in fits if fill(n) >= enough), layout.length // 2)
 
 
 def _by_row(pairs: Pairs, stretches: Packed, slots: int, rng: np.random.Generator) -> Block:
     count = stretches.rows[-1] + 1
     slot = np.arange(len(stretches.rows)) - stretches.rows.searchsorted(stretches.rows)
     row = rng.permutation(count)[stretches.rows]
+    slots = slots or slot.max() + 1
     first, second = np.zeros((2, count, slots, 2), np.int64)
     labels = np.full((count, slots), -1, np.int32)
     first[row, slot], second[row, slot], labels[row, slot] = pairs

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import itertools
 import logging
 import os
 import shutil
@@ -51,7 +52,11 @@ class Shard(NamedTuple):
 
 def _tokenize_shard(passages: list[Passage], config: CorpusConfig, tokenizer: Tokenizer) -> Shard:
     sentences = split_shard(passages, config)
-    ids, lengths = tokenizer.encode_corpus(sentences.texts)
+    if passages[0].as_written:
+        edges = itertools.pairwise([*sentences.passage_starts, len(sentences.texts)])
+        ids, lengths = tokenizer.encode_documents([sentences.texts[a:b] for a, b in edges])
+    else:
+        ids, lengths = tokenizer.encode_corpus(sentences.texts)
     return Shard(
         ids.astype(token_dtype(len(tokenizer))),
         lengths.astype(np.int32),
@@ -152,11 +157,11 @@ def prepare_store(
     hold_out: bool = True,
 ) -> None:
     work = _shard_folder(folder, made_from)
-    corpus = Corpus(config)
+    corpus = Corpus(config, as_written=tokenizer.keeps_white_space)
     train_paths = _write_shards(corpus, config, tokenizer, work / "train")
     heldout_paths = []
     if config.eval_file:
-        heldout_corpus = Corpus(config, heldout=True)
+        heldout_corpus = Corpus(config, heldout=True, as_written=tokenizer.keeps_white_space)
         heldout_paths = _write_shards(heldout_corpus, config, tokenizer, work / "heldout")
     sizes = _bucket_sizes(train_paths, corpus)
     if not sizes.any():

@@ -31,8 +31,11 @@ def full_precision() -> Iterator[None]:
 
 
 def probe(pretrained: PretrainedModel) -> dict[str, np.ndarray]:
-    """Two pairs of random tokens as transformers takes them; the second is padded."""
-    length = min(pretrained.max_length, 16)
+    """Two pairs of random tokens as transformers takes them; the second is padded.
+
+    They are longer than a local layer sees.
+    """
+    length = min(pretrained.max_length, 16 + (pretrained.architecture.window(1) or 0))
     ordinary = np.flatnonzero(pretrained.tokenizer.is_ordinary)
     columns = np.tile(np.arange(length), (2, 1))
     inputs = {

@@ -121,7 +121,7 @@ class PairedBatch(NamedTuple):
     teacher_sequence_ids: np.ndarray  # [rows, teacher length] 0 is padding
     owners: np.ndarray  # [rows, teacher length] the column of the student's token that it spells
     token_weights: np.ndarray  # [rows, length] 1 where the teacher reads the token
-    text_weights: np.ndarray  # [rows, slots] 1 for each packed text
+    text_weights: np.ndarray  # [rows, length // 3] 1 for each packed text, of 3 tokens or more
 
 
 def _unmasked(batch: PretrainingBatch, prompt: Sequence[int]) -> np.ndarray:
@@ -172,17 +172,19 @@ class Respeller:
             batch.sequence_ids[at],
             at[1],
         ]
-        slots = np.arange(1, batch.cls_positions.shape[1] + 1)
-        has_text = (planes[2][:, :, None] == slots).any(axis=1)
+        has_text = np.zeros((rows, length // 3), bool)
+        has_text[at[0], batch.sequence_ids[at] - 1] = True
         weights = (x.astype(np.float32) for x in (sizes > 0, has_text))
         return PairedBatch._make([token_ids, *batch[1:4], *planes, *weights])
 
 
 def _means(states: tf.Tensor, groups: tf.Tensor, count: int) -> tf.Tensor:
     """[batch, count, hidden] Of `states` by their `groups` [batch, length]; -1 is in none."""
-    members = tf.one_hot(groups, count)  # [batch, length, count]
-    sizes = tf.maximum(tf.reduce_sum(members, axis=1), 1.0)
-    return tf.matmul(members, states, transpose_a=True) / sizes[..., None]
+    rows = tf.shape(groups)[0]
+    ids = tf.where(groups >= 0, groups + count * tf.range(rows)[:, None], -1)  # [batch, length]
+    sums = tf.math.unsorted_segment_sum(states, ids, rows * count)  # [batch * count, hidden]
+    sizes = tf.math.unsorted_segment_sum(tf.ones_like(states[..., :1]), ids, rows * count)
+    return tf.reshape(sums / tf.maximum(sizes, 1.0), [rows, count, states.shape[-1]])
 
 
 def distillation_sums(
@@ -251,6 +253,7 @@ class DistillationObjective(Objective):
             self.network = Network(shapes, devices.precision, resolved.step.recompute)
         full = teacher.architecture
         network = Network.of(full.encoder_shapes(), teacher.weights, devices.precision)
+        self.teacher = network, full
         self._teacher = functools.partial(StatesHead(), TensorFlowOps(network), full)
 
         spellings = teacher.spelling_rows, teacher.spelling_lengths

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import json
 import re
 import sqlite3
 import tempfile
@@ -16,7 +17,7 @@ from bertpre.errors import UserError
 from bertpre.read.documents import Paragraphs, read_paragraphs
 from bertpre.read.files import find_files
 from bertpre.read.sources import Damage, Source
-from bertpre.read.text import clean, split_sentences
+from bertpre.read.text import SURROGATE, clean, last_break, split_as_written, split_sentences
 
 _LONGEST_COUNTED = 4096
 # UTF-8 that was once read as Windows-1252, and the mark of bytes that an earlier tool lost.
@@ -173,14 +174,20 @@ class Passage(NamedTuple):
     digest: int  # of the whole document
     opens_document: bool
     is_split: bool  # each paragraph is a sentence already
+    as_written: bool = False  # nothing is cleaned, and the paragraphs join into the document
 
 
 class Corpus:
     """The text of --input_file, or of --eval_file if `heldout`. `summary` grows with it."""
 
-    def __init__(self, config: CorpusConfig, heldout: bool = False, flag: str = "") -> None:
-        """Errors name `flag`, if the files came from another than those two."""
-        self._config = config
+    def __init__(
+        self, config: CorpusConfig, heldout: bool = False, flag: str = "", as_written: bool = False
+    ) -> None:
+        """Errors name `flag`, if the files came from another than those two.
+
+        `as_written` is for a tokenizer that `keeps_white_space`.
+        """
+        self._config, self._as_written = config, as_written
         self._heldout = heldout
         self._flag = flag or ("eval_file" if heldout else "input_file")
         self._names = config.eval_file if heldout else config.input_file
@@ -210,7 +217,7 @@ class Corpus:
         with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as seen:
             seen.execute("CREATE TABLE seen (digest INTEGER PRIMARY KEY, heldout INTEGER)")
             if self._config.eval_file and not self._heldout:
-                heldout = Corpus(self._config, heldout=True).passages()
+                heldout = Corpus(self._config, heldout=True, as_written=self._as_written).passages()
                 digests = ((passage.digest,) for passage in heldout)
                 seen.executemany("INSERT OR IGNORE INTO seen VALUES (?, 1)", digests)
             for path in self.paths:
@@ -225,9 +232,9 @@ class Corpus:
             raise UserError(f"--{self._flag}: {named} holds no text{detail}. Name files that do.")
 
     def _read_file(self, source: Source, seen: sqlite3.Connection) -> Iterator[Passage]:
-        paragraph_stream = read_paragraphs(source, self._config, self._total_files)
+        stream = read_paragraphs(source, self._config, self._total_files, self._as_written)
         is_empty = True
-        for digest, chunks in _documents(source, paragraph_stream):
+        for digest, chunks in _documents(source, stream, self._as_written):
             is_empty = False
             if not seen.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", (digest,)).rowcount:
                 found = seen.execute("SELECT heldout FROM seen WHERE digest = ?", (digest,))
@@ -240,46 +247,63 @@ class Corpus:
             self.summary.documents += 1
             is_split = source.guesses.get("line_layout", self._config.line_layout) == "sentence"
             for index, paragraphs in enumerate(chunks):
-                yield Passage(paragraphs, digest, index == 0, is_split)
+                yield Passage(paragraphs, digest, index == 0, is_split, self._as_written)
         if is_empty:
             source.drop("files with no text")
 
 
-def _documents(source: Source, stream: Paragraphs) -> Iterator[tuple[int, Iterable[list[str]]]]:
-    """Each document's digest and chunks. A long one waits on disk until its digest is known."""
+def _documents(
+    source: Source, stream: Paragraphs, as_written: bool
+) -> Iterator[tuple[int, Iterable[list[str]]]]:
+    """Each document's digest and chunks. A long one waits on disk until its digest is known.
+
+    The digest is of the clean text, so white space alone makes no other document.
+    """
     while True:
         with contextlib.ExitStack() as cleanup:
             hasher, spool = hashlib.sha256(), None
-            paragraphs, size, file_ended = list[str](), 0, True
+            paragraphs, size, has_text, file_ended = list[str](), 0, False, True
             for raw in stream:
                 if raw is None:
-                    if paragraphs or spool:
-                        file_ended = False
-                        break
-                    continue
+                    file_ended = False
+                    break
                 text, removed = clean(raw)
+                if text:
+                    hasher.update(text.encode() + b" ")
+                    has_text = True
+                if as_written:
+                    text, removed = SURROGATE.subn("", raw)
                 if removed:
                     source.drop("control characters", count=removed)
                 if not text:
                     continue
-                hasher.update(text.encode() + b" ")
                 paragraphs.append(text)
                 size += len(text)
                 if size >= _PASSAGE_CHARACTERS:
+                    chunk, paragraphs = (
+                        _between_words(paragraphs) if as_written else (paragraphs, [])
+                    )
                     spool = spool or cleanup.enter_context(tempfile.TemporaryFile())
-                    spool.write("\t".join(paragraphs).encode() + b"\n")
-                    paragraphs, size = [], 0
-            if paragraphs or spool:
+                    spool.write(json.dumps(chunk, ensure_ascii=False).encode() + b"\n")
+                    size = sum(map(len, paragraphs))
+            if has_text:
                 digest = int.from_bytes(hasher.digest()[:8]) >> 1  # SQLite's integers are signed
                 yield digest, _chunks(spool, paragraphs)
         if file_ended:
             return
 
 
+def _between_words(paragraphs: list[str]) -> tuple[list[str], list[str]]:
+    """A chunk and the rest. No token goes on from a word into the white space after it."""
+    text = "".join(paragraphs)
+    chunk = text[: last_break(text, len(text))].rstrip() or text
+    return [chunk], [rest] if (rest := text[len(chunk) :]) else []
+
+
 def _chunks(spool: IO[bytes] | None, last: list[str]) -> Iterator[list[str]]:
     if spool:
         spool.seek(0)
-        yield from (line[:-1].decode().split("\t") for line in spool)
+        yield from map(json.loads, spool)
     if last:
         yield last
 
@@ -311,6 +335,9 @@ def split_shard(shard: list[Passage], config: CorpusConfig) -> SplitShard:
     for index, passage in enumerate(shard):
         starts[index] = len(texts)
         language = None if passage.is_split else config.language
+        if passage.as_written:
+            texts += split_as_written("".join(passage.paragraphs), language)
+            continue
         for paragraph in passage.paragraphs:
             texts += split_sentences(paragraph, language)
     characters = np.array([len(text) - text.startswith(" ") for text in texts], np.int32)

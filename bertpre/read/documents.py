@@ -1,5 +1,6 @@
 """Reads a file of any format as paragraphs, and finds where its documents end."""
 
+import collections
 import html
 import itertools
 import re
@@ -12,7 +13,8 @@ from bertpre.read.sources import MAX_RECORD_CHARACTERS, Source
 from bertpre.read.tables import DOC_OPENS, Table
 from bertpre.read.text import UNSPACED, last_break, split_sentences
 
-# What every format's reader yields: paragraphs, and None where a document ends.
+# What every format's reader yields: paragraphs, and None where a document ends. They have their
+# line ends, so that with `as_written` they join into the document.
 Paragraphs = Iterator[str | None]
 _WIKITEXT = "title (WikiText)"
 _WIKITEXT_TITLE = re.compile(r" ?= [^=].* =\s*$")  # a section's heading has more: ` = = A = = `
@@ -25,18 +27,23 @@ _SENTENCE_END = re.compile(r"[.!?。！？…:][\"'”’)\]」』]*$")
 _SPEECH = re.compile(r"\s*[\"“‘«「—]")
 _UNSPACED_PAIR = re.compile(f"[{UNSPACED}、。，]{{2}}")
 _HANGUL_PAIR = re.compile("[가-힣]{2}")
+_CODE_SUFFIX = re.compile(
+    r"\.(py|[ch](pp)?|cc|cs|java|kt|scala|[jt]sx?|go|rs|rb|php|swift|sh|sql|r|lua|css|ya?ml|toml)"
+)
 
 
-def read_paragraphs(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
+def read_paragraphs(
+    source: Source, config: CorpusConfig, files: int, as_written: bool = False
+) -> Paragraphs:
     table = Table.of_source(source, "input_file")
     if table.format == "text":
-        return _read_plain_text(source, config, files)
+        return _read_plain_text(source, config, files, as_written)
     if table.format == "wikiextractor":
         paragraphs = _read_wiki_docs(source)
     else:
         paragraphs = _read_table(source, table, config.document_separator)
     if config.document_separator == "file":
-        return (paragraph for paragraph in paragraphs if paragraph is not None)
+        return ("\n" if paragraph is None else paragraph for paragraph in paragraphs)
     return paragraphs
 
 
@@ -50,7 +57,7 @@ def _article(source: Source, title: str, lines: Iterable[str]) -> Paragraphs:
     if paragraphs in ([], [unescape(title)]):
         source.drop("empty articles")
     else:
-        yield from paragraphs
+        yield from "\n".join(paragraphs).splitlines(keepends=True)
         yield None
 
 
@@ -108,12 +115,12 @@ def _read_table(source: Source, table: Table, separator: str) -> Paragraphs:
 
     if separator == "auto" and _is_wikitext([text_in(row) for row in first]):
         source.guesses["document_separator"] = _WIKITEXT  # the Hub's copy has a row for each line
-        yield from _split_at_titles(text_in(row) for _, row in rows)
+        yield from _split_at_titles(text_in(row).removesuffix("\n") + "\n" for _, row in rows)
         return
     for number, row in rows:
         text = text_in(row)
         if text.strip():
-            yield from text.splitlines()
+            yield from text.splitlines(keepends=True)
             yield None
         else:
             source.drop("rows with no text", number)
@@ -183,12 +190,24 @@ def _guess_separator(source: Source, blocks: list[list[str]], wrapped: bool, fil
     return "file" if blocks_are_paragraphs and (one_of_many or is_story) else "blank_line"
 
 
-def _read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragraphs:
+def _is_code(source: Source, blocks: list[list[str]]) -> bool:
+    """By its name, or by its levels of indentation, of which prose has one at most."""
+    depths = [len(line) - len(line.lstrip(" \t")) for block in blocks for line in block]
+    levels = [n for depth, n in collections.Counter(depths).items() if depth and n > 1]
+    is_nested = len(levels) > 1 and sum(levels) - max(levels) > 0.1 * len(depths)
+    return is_nested or any(_CODE_SUFFIX.fullmatch(x.lower()) for x in source.path.suffixes[-1:])
+
+
+def _read_plain_text(
+    source: Source, config: CorpusConfig, files: int, as_written: bool
+) -> Paragraphs:
     """`files` counts the input's files: many small ones are taken for a document each."""
     blocks = _blocks(source.head)
     layout, separator = config.line_layout, config.document_separator
     if separator == "auto" and _is_wikitext(source.head):
         separator = _WIKITEXT
+    if separator == "auto" and as_written and _is_code(source, blocks):
+        separator = "file"  # its blank lines end no document
     may_wrap = layout in ("auto", "wrapped") and separator not in ("line", _WIKITEXT)
     width = _page_width(blocks) if may_wrap and not _is_wrapped(blocks) else 0
     if layout == "auto":
@@ -198,9 +217,27 @@ def _read_plain_text(source: Source, config: CorpusConfig, files: int) -> Paragr
             layout = "sentence" if _is_sentences(blocks, config.language) else "paragraph"
     if separator == "auto":
         separator = _guess_separator(source, blocks, layout == "wrapped", files)
+    if as_written and layout == "wrapped" and config.line_layout == "auto":
+        layout, width = "paragraph", 0  # lines are joined only on request
     source.guesses.update(line_layout=layout, document_separator=separator)
     paragraphs = _join_lines(source, layout, separator, width)
+    if separator in ("line", "blank_line"):
+        paragraphs = _without_last_line_end(paragraphs)
     yield from _split_at_titles(filter(None, paragraphs)) if separator == _WIKITEXT else paragraphs
+
+
+def _without_last_line_end(paragraphs: Paragraphs) -> Paragraphs:
+    """The line ends that separate documents are part of none."""
+    waiting = ""
+    for paragraph in paragraphs:
+        if paragraph is None:
+            waiting = ""
+            yield None
+        elif text := paragraph.rstrip("\n") if paragraph.strip() else "":
+            yield waiting + text
+            waiting = paragraph[len(text) :]
+        else:
+            waiting += paragraph
 
 
 def _join_lines(source: Source, layout: str, separator: str, width: int) -> Paragraphs:

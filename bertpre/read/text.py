@@ -18,10 +18,12 @@ CONTROL = re.compile(
     r"\x1b\[[\d;]*m|"  # a whole terminal colour code
     r"[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ud800-\udfff\ufeff\ufffe\uffff]"
 )
+SURROGATE = re.compile("[\ud800-\udfff]")  # which tokenizers refuses
 _THAI_GAP = re.compile(r"(?<=[\u0e01-\u0edf])(?= [\u0e01-\u0e2e\u0e40-\u0e44\u0e81-\u0edf])")
 # An ASCII stop, with any quotes or brackets after it, that follows a script that has spaces.
 _SPACED_STOP = re.compile(rf"(?<![{UNSPACED}.!?])[.!?]+[!-~”’»]*\Z")
 _OPENS_APART = re.compile(f"[ {UNSPACED}]")
+_FILLED_LINE = re.compile(r"\S(?:.*\S)?")
 _SHORTEST_THAI_SENTENCE = 60
 _LONGEST_SENTENCE = 2000
 _LONGEST_SPLITTER_INPUT = 20_000
@@ -82,6 +84,15 @@ def split_sentences(paragraph: str, language: str | None) -> list[str]:
                     sentences += _split_further(text)
             space = " " if sentence.endswith(" ") else ""
     return sentences
+
+
+def split_as_written(text: str, language: str | None) -> list[str]:
+    """Sentences, each with the white space before it. Joined, they give `text`."""
+    ends = [0]
+    for line in _FILLED_LINE.findall(text):
+        for sentence in filter(None, map(str.strip, split_sentences(line, language))):
+            ends.append(text.index(sentence, ends[-1]) + len(sentence))
+    return [text[a:b] for a, b in itertools.pairwise([0, *ends[1:-1], len(text)])]
 
 
 def _rejoined(sentences: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tokenizers
 
-from bertpre.read.text import UNSPACED, clean
+from bertpre.read.text import SURROGATE, UNSPACED, clean
 
 SPACE = "▁"  # SentencePiece's mark for a space
 # What str.split() splits at, and what `clean` removes, as tokenizers' expressions spell them.
@@ -17,11 +17,11 @@ WHITE_SPACE = (
     r"\t-\r\x{1c}- \x{85}\x{a0}\x{1680}\x{2000}-\x{200a}\x{2028}\x{2029}\x{202f}\x{205f}\x{3000}"
 )
 _CONTROL = r"\e\[[\d;]*m|[\x00-\x08\x0e-\x1b\x{7f}-\x{84}\x{86}-\x{9f}\x{feff}\x{fffe}\x{ffff}]"
-SURROGATE = re.compile("[\ud800-\udfff]")  # which tokenizers refuses
-
-
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _UNSPACED = re.compile(f"[{UNSPACED}]")
+# Puts a space before a text. `add_prefix_space` would also put one after each added token, and
+# ModernBERT's indentation is added tokens.
+_FIRST_SPACE = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "first", "split": False}
 
 
 class SpecialIds(NamedTuple):
@@ -69,17 +69,36 @@ class Tokenizer:
         size = max(self._engine.get_vocab().values()) + 1
         self.tokens: list[str] = [self._engine.id_to_token(i) or "" for i in range(size)]
         self.special = SpecialIds(*map(self.tokens.index, special_pieces))
+        # It was trained on line breaks and indentation, so no corpus or table is cleaned for it.
+        self.keeps_white_space = self.is_byte_level
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled engine forgets `encode_special_tokens`."""
         return type(self), (self.spec, [self.tokens[i] for i in self.special])
 
     def for_fine_tuning(self, opens_with_space: bool) -> Self:
-        """A task's texts are data: they are cleaned, and no word in them is a special token."""
+        """A task's texts are data: no word in them is a special token.
+
+        They are cleaned, unless the tokenizer `keeps_white_space`.
+        """
+        source, cleans = self, not self.keeps_white_space
+        if opens_with_space and not cleans and not self.adds_prefix_space:
+            source = self._with_first_space()
         tuned = object.__new__(type(self))
-        vars(tuned).update(vars(self), cleans=True, specials_are_text=True)
-        tuned.opens_with_space |= opens_with_space and self.is_byte_level
+        vars(tuned).update(vars(source), cleans=cleans, specials_are_text=True)
+        tuned.opens_with_space |= opens_with_space and cleans and self.is_byte_level
         return tuned
+
+    def _with_first_space(self) -> Self:
+        spec = json.loads(self.spec)
+        steps = spec["pre_tokenizer"].get("pretokenizers", [spec["pre_tokenizer"]])
+        if _FIRST_SPACE in steps:
+            return self
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [_FIRST_SPACE, *steps]}
+        _trim_no_first_letter(spec)
+        return type(self)(
+            json.dumps(spec, ensure_ascii=False), [self.tokens[i] for i in self.special]
+        )
 
     def exported_spec(self) -> str:
         """A tokenizer.json that does the cleaning itself."""
@@ -90,8 +109,7 @@ class Tokenizer:
             spec["normalizer"] = {"type": "Sequence", "normalizers": steps}
         if self.is_byte_level and self.opens_with_space:
             spec["pre_tokenizer"]["add_prefix_space"] = True
-            if "add_prefix_space" in (spec["post_processor"] or {}):  # or a first letter is lost
-                spec["post_processor"]["add_prefix_space"] = True
+            _trim_no_first_letter(spec)
         return json.dumps(spec, ensure_ascii=False)
 
     def __len__(self) -> int:
@@ -149,6 +167,18 @@ class Tokenizer:
         """
         return _encoded(self._engine, texts)
 
+    def encode_documents(self, documents: Sequence[Sequence[str]]) -> Encoded:
+        """The ids of tokenizing each document whole, with the lengths of its sentences."""
+        whole = ["".join(sentences) for sentences in documents]
+        ids, lengths = [], []
+        encodings = self._engine.encode_batch(whole, add_special_tokens=False)
+        for sentences, encoding in zip(documents, encodings, strict=True):
+            token_ends = np.array([end for _, end in encoding.offsets], np.int64)
+            edges = token_ends.searchsorted(np.cumsum([len(x) for x in sentences]), "right")
+            ids.append(encoding.ids)
+            lengths.append(np.diff(edges, prepend=0))
+        return Encoded(Encoded.of(ids).ids, np.concatenate(lengths))
+
     def engine_for(self, texts: Sequence[str]) -> tokenizers.Tokenizer:
         """One that finds special tokens, if these texts have any and they are not ordinary text."""
         marks = not self.specials_are_text and any(map(self._special_names.search, texts))
@@ -178,14 +208,27 @@ class Tokenizer:
         return np.array([bool(_BYTE_PIECE.fullmatch(piece)) for piece in self.tokens])
 
     @functools.cached_property
+    def is_white_space(self) -> np.ndarray:
+        """[vocabulary] A line break or indentation. One space is instead a part of its word."""
+        pieces = self.readable_tokens
+        return np.array([x != SPACE and x.replace(SPACE, " ").isspace() for x in pieces])
+
+    @functools.cached_property
     def starts_word(self) -> np.ndarray:
         """[vocabulary] Punctuation is a word, and so is a piece of a script that has no spaces."""
         if self.is_byte_level:  # its bytes from 0xAE on are spelled as that code point
             opens = np.array(["\xe0" <= token[:1] <= "\xe9" for token in self.tokens])
-            return (opens & self.is_byte) | [_starts_word(x) for x in self.readable_tokens]
+            is_first = [_starts_word(x) for x in self.readable_tokens]
+            return (opens & self.is_byte) | self.is_white_space | is_first
         if json.loads(self.spec)["model"].get("continuing_subword_prefix"):
             return np.array([not p.startswith("##") or _is_unspaced(p[2:]) for p in self.tokens])
         return np.array([_starts_word(piece) for piece in self.tokens])
+
+
+def _trim_no_first_letter(spec: dict[str, Any]) -> None:
+    """RoBERTa's offsets leave out a token's space, unless they know that it was added."""
+    if "add_prefix_space" in (spec["post_processor"] or {}):
+        spec["post_processor"]["add_prefix_space"] = True
 
 
 def _is_unspaced(piece: str) -> bool:

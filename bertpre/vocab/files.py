@@ -9,7 +9,7 @@ from typing import Any
 import tokenizers
 from tokenizers.implementations import BertWordPieceTokenizer, ByteLevelBPETokenizer
 
-from bertpre import storage
+from bertpre import migrate, storage
 from bertpre.errors import UserError
 from bertpre.vocab import SpecialIds, Tokenizer, cleaning_steps, new_engine
 from bertpre.vocab.spiece import SentencePieceTokenizer
@@ -17,7 +17,7 @@ from bertpre.vocab.spiece import SentencePieceTokenizer
 log = logging.getLogger(__name__)
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SPIECE, TOKENIZER_JSON, _CONFIG, _WORDS = (
     "spiece.model",
     "tokenizer.json",
@@ -158,6 +158,9 @@ def read_tokenizer(folder: Path, lower_case: bool = False) -> Tokenizer:
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{folder} has no usable tokenizer ({error}). Restore its files.") from None
     tokenizer.specials_are_text = bool(config.get("split_special_tokens"))
+    tokenizer.keeps_white_space &= not cleans
+    if (folder / storage.RECORD).exists():  # a run's, which goes on as it began
+        tokenizer.keeps_white_space &= _read_record(folder)["keeps_white_space"]
     return tokenizer
 
 
@@ -188,13 +191,18 @@ def save_vocabulary(folder: Path, tokenizer: Tokenizer, made_from: dict[str, Any
     """A run's vocab/, with the hash of each file."""
     with storage.new_folder(folder) as building:
         write_tokenizer(building, tokenizer)
-        storage.seal(building, FORMAT_VERSION, {"pieces": len(tokenizer), "made_from": made_from})
+        facts = {"pieces": len(tokenizer), "keeps_white_space": tokenizer.keeps_white_space}
+        storage.seal(building, FORMAT_VERSION, facts | {"made_from": made_from})
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    fix = "Run `bertpre vocab` first; to bring your own vocabulary, give it --vocab_file."
+    return storage.read_record(folder / storage.RECORD, FORMAT_VERSION, fix, migrate.vocabulary)
 
 
 def read_vocabulary_record(folder: Path) -> dict[str, Any]:
     """Refuses files that are not those that the record, and so the later stages, were made with."""
-    fix = "Run `bertpre vocab` first; to bring your own vocabulary, give it --vocab_file."
-    record = storage.read_record(folder / storage.RECORD, FORMAT_VERSION, fix)
+    record = _read_record(folder)
     if changed := storage.first_changed(folder, record["files"]):
         raise UserError(
             f"{changed} is not the vocabulary that this run's token store and checkpoints are made "

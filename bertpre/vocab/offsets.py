@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.read.text import CONTROL, UNSPACED, clean, split_words
-from bertpre.vocab import SPACE, SURROGATE, Tokenizer
+from bertpre.read.text import CONTROL, SURROGATE, UNSPACED, clean, split_words
+from bertpre.vocab import SPACE, Tokenizer
 
 _TEXTS_AT_ONCE = 1024
+_UNSEEN = re.compile(r"[\x00-\x1f\x7f-\x9f\ufeff]")  # no span begins or ends with one
 # For tokens that no training span ended in. 은, 이, 가, 도 and 로 end too many names to be here.
 _PARTICLE = re.compile(r"(?<=\w)(에서는|에서도|에서|에게|에는|으로|부터|까지|[을를는에])$")
 
@@ -24,7 +25,8 @@ class Located(NamedTuple):
     """One text's tokens, without `[CLS]` and `[SEP]`.
 
     Offsets leave out white space, so a token that is only a space is empty, and lies at the start
-    of the next word. Tokens that spell one character, such as its bytes, each cover all of it.
+    of the next word. Line breaks and indentation are empty too, at the end of the word before.
+    Tokens that spell one character, such as its bytes, each cover all of it.
     """
 
     text: str  # as the user gave it
@@ -35,7 +37,8 @@ class Located(NamedTuple):
     def covering(self, start: int, end: int) -> range:
         """The tokens that overlap `text[start:end]`, with the space token that opens it."""
         first = min(self.ends.searchsorted(start, "right"), self.starts.searchsorted(start))
-        return range(first, max(first, self.starts.searchsorted(end)))
+        stop = self.starts.searchsorted(end)
+        return range(first, stop if any(self.starts[first:stop] < self.ends[first:stop]) else first)
 
 
 def locate(texts: Sequence[str], tokenizer: Tokenizer) -> list[Located]:
@@ -45,7 +48,8 @@ def locate(texts: Sequence[str], tokenizer: Tokenizer) -> list[Located]:
         raw = texts[at : at + _TEXTS_AT_ONCE]
         read, origins = zip(*map(_as_cleaned if tokenizer.cleans else _as_given, raw), strict=True)
         rows = tokenizer.encode_texts(raw).rows()
-        found += map(_in_raw_text, raw, read, origins, rows, _offsets(read, rows, tokenizer))
+        offsets = _offsets(read, rows, tokenizer)
+        found += map(functools.partial(_in_raw_text, tokenizer), raw, read, origins, rows, offsets)
     return found
 
 
@@ -156,13 +160,25 @@ def _combines(character: str) -> bool:
 
 
 def _in_raw_text(
-    raw: str, read: str, origins: np.ndarray, ids: np.ndarray, offsets: np.ndarray
+    tokenizer: Tokenizer,
+    raw: str,
+    read: str,
+    origins: np.ndarray,
+    ids: np.ndarray,
+    offsets: np.ndarray,
 ) -> Located:
     """Moves offsets from the text that was `read` to the user's, without their white space."""
+    read = _UNSEEN.sub(" ", read)
     filled = np.flatnonzero(~np.char.isspace(np.frombuffer(read.encode("utf-32-le"), "<U1")))
     origins = np.append(origins[filled], [(len(raw), len(raw))], axis=0)
     firsts, stops = filled.searchsorted(offsets)
     starts = origins[firsts, 0]
+    if tokenizer.keeps_white_space:
+        is_empty = firsts >= stops
+        opens_word = np.array([tokenizer.tokens[i] == "Ġ" for i in ids], bool)
+        opens_word &= ~np.append(is_empty, True)[1:]
+        is_between = is_empty & ~opens_word
+        starts[is_between] = np.append(0, origins[:, 1])[firsts[is_between]]
     ends = np.maximum.accumulate(np.where(firsts < stops, origins[stops - 1, 1], starts))
     return Located(raw, ids, np.minimum.accumulate(starts[::-1])[::-1], ends)
 
@@ -208,8 +224,8 @@ def word_starts(tokens: Located, words: list[tuple[int, int]] | None = None) -> 
     for start, end in words:
         is_inside[start + 1 : end] = True
     starts = ~is_inside[tokens.starts]
-    follows_space_token = tokens.starts[:-1] == tokens.ends[:-1]
-    starts[1:] &= (tokens.starts[1:] >= tokens.ends[:-1]) & ~follows_space_token
+    # A space token has the start of its word's first token.
+    starts[1:] &= (tokens.starts[1:] >= tokens.ends[:-1]) & (tokens.starts[1:] > tokens.starts[:-1])
     starts[:1] = True
     return starts
 
@@ -300,7 +316,7 @@ def words_of(text, by_character):
 
 def places_of(text, encoding, positions):
     # [tokens, 2] each token's start and end in the text, without white space
-    text = re.sub(r"[\x00-\x1f\x7f-\x9f\ufeff]", " ", text)  # or control characters
+    text = re.sub(r"{_UNSEEN.pattern}", " ", text)  # or control characters
     places, tokens, offsets, bytes_end = [], encoding.tokens, encoding.offsets, 0
     for i in positions:
         start, end = offsets[i]
@@ -308,8 +324,11 @@ def places_of(text, encoding, positions):
         if is_byte := re.fullmatch("<0x..>", tokens[i]):  # of a character that has no token
             start = places[-1][0] if tokens[i][3] in "89AB" else max(start, bytes_end)
             end = start + 1
-        if tokens[i] in ("▁", "Ġ") or start == end:  # a space lies at the start of the next word
+        is_blank = not text[slice(*offsets[i + 1])].strip()  # the next token
+        if tokens[i] == "▁" or tokens[i] == "Ġ" and not is_blank:  # at the start of its word
             start = end = len(text) - len(text[offsets[i][0] :].lstrip())
+        elif start == end:  # a line break or indentation, at the end of the word before
+            start = end = places[-1][1] if places else 0
         else:  # with any accents that have no token of their own
             end = start + len(text[start:end].rstrip())
             limit = offsets[i + 1][0] if i < positions[-1] else len(text)
@@ -323,7 +342,8 @@ def word_starts(places, words):
     # [tokens + 1] whether a span may begin at each token, and so end before it
     inside = {{i for start, end in words for i in range(start + 1, end)}}
     pairs = zip(places, places[1:])
-    return np.array([True, *(a < b <= c and c not in inside for (a, b), (c, _) in pairs), True])
+    apart = (a < c and b <= c and c not in inside for (a, b), (c, _) in pairs)
+    return np.array([True, *apart, True])
 
 
 def windows(encoding, positions, before, size, overlap):

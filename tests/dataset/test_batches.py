@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -5,7 +7,7 @@ from bertpre.config import VocabConfig
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import Text
 from bertpre.vocab.spiece import SentencePieceTokenizer, train_vocabulary
-from tests.helpers import KOREAN, examples, random_text
+from tests.helpers import KOREAN, examples, random_text, text_of
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,32 @@ def test_rows_are_98_percent_full(tokenizer, length, documents, sentences, words
         random_text(tokenizer, documents, sentences, words), tokenizer, examples(length), 1
     )
     assert (batches.rows(0, batches.epochs.rows_in_epoch).sequence_ids > 0).mean() >= 0.98
+
+
+@pytest.mark.parametrize("objective", ["mlm", "mlm_nsp"])
+@pytest.mark.parametrize("length", [2048, 8192])
+def test_long_rows_of_short_texts_waste_no_slots(tokenizer, length, objective):
+    text = random_text(tokenizer, 40_000, (1, 3), (2, 12))
+    batches = Batches(text, tokenizer, examples(length, objective=objective), 1)
+    batch = batches.rows(0, batches.epochs.rows_in_epoch)
+    texts = batch.sequence_ids.max(axis=1)
+    assert (batch.sequence_ids > 0).mean() > 0.98
+    assert batch.mlm_weights.mean() > 0.98
+    assert batch.mlm_weights.sum() / (unmasked(batch) > 8).sum() == pytest.approx(0.15, abs=0.002)
+    assert texts.min() > length / 16
+    assert batch.cls_positions.shape[1] <= (1 if objective == "mlm" else 1.1 * texts.mean())
+
+
+def test_documents_that_fit_a_long_row_stay_whole_in_every_block(tokenizer, monkeypatch):
+    monkeypatch.setattr("bertpre.dataset.packing._LONG_CHUNKS_IN_BLOCK", 40)
+    sizes = np.random.default_rng(0).lognormal(5.5, 1.3, 2000).astype(int) // 10 + 1
+    text = text_of([[10] * size for size in sizes], lambda n: np.full(n, 300))
+    batches = Batches(text, tokenizer, examples(2048, objective="mlm"), 1)
+    epochs = batches.epochs
+    found = {tuple(x) for n in range(epochs.blocks) for x in epochs.block(n).first.reshape(-1, 2)}
+    long = [(a, b) for a, b in itertools.pairwise(text.documents) if 256 < b - a <= 2046]
+    assert epochs.blocks > 2 and len(long) > 500 and found >= set(long)
+    assert (batches.rows(0, epochs.rows_in_epoch).sequence_ids > 0).mean() > 0.98
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from tests.helpers import examples, random_text, text_of
 def pairs_of(plan, blocks=None):
     """[pairs, 2] A, [pairs, 2] B and the labels of one epoch."""
     found = [plan.block(number) for number in blocks or range(plan.blocks)]
+    found = [block.widened(max(x.labels.shape[1] for x in found)) for block in found]
     first, second, labels = (np.concatenate(field) for field in zip(*found, strict=True))
     used = first[..., 1] > first[..., 0]
     return first[used], second[used], labels[used]
@@ -19,14 +20,17 @@ def pairs_of(plan, blocks=None):
 DOCUMENTS = st.lists(st.lists(st.integers(1, 50), min_size=1, max_size=20), min_size=1, max_size=12)
 
 
+@pytest.mark.parametrize("longest_short_row", [0, 512])
 @pytest.mark.parametrize("objective", ["mlm_nsp", "mlm_sop", "mlm"])
 @given(DOCUMENTS, st.sampled_from([8, 16, 40]), st.booleans(), st.booleans())
 def test_an_epoch_holds_each_token_once_in_pairs_that_fit(
-    objective, documents, length, pack, whole
+    longest_short_row, objective, documents, length, pack, whole
 ):
     text = text_of(documents)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bertpre.dataset.packing._CHUNKS_IN_BLOCK", 3)
+        patch.setattr("bertpre.dataset.packing._LONG_CHUNKS_IN_BLOCK", 5)
+        patch.setattr("bertpre.dataset.packing._LONGEST_SHORT_ROW", longest_short_row)
         plan = Epochs(text, examples(length, objective=objective, pack=pack), 1, whole)
     first, second, labels = pairs_of(plan)
     segments = [segment for segment in [*first, *second] if segment[1] > segment[0]]

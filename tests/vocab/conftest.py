@@ -25,4 +25,7 @@ def any_tokenizer(request):
         **{"unk_token": "[UNK]"} if request.param == "metaspace" else {}
     )
     engine.train_from_iterator(lines, 700, special_tokens=SPECIAL, show_progress=False)
+    if request.param == "byte level":  # as ModernBERT has them
+        engine.normalizer = tokenizers.normalizers.NFC()
+        engine.add_tokens(["    ", "   ", "  "])
     return Tokenizer(engine.to_str(), SPECIAL)

@@ -13,7 +13,7 @@ from bertpre.read.text import clean, split_words
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks import make_task
-from bertpre.vocab.offsets import Located, learn_trims, locate, locate_words, span_of
+from bertpre.vocab.offsets import Located, learn_trims, locate, locate_words, span_of, word_starts
 from tests.helpers import ENGLISH, KOREAN
 
 PARTS = [*"ab. \t\n\0\u0301\u1112\u1161\u11ab서雨😀İ▁\xa0", "the", "[SEP]", "\x1b[0m"]
@@ -24,8 +24,9 @@ PARTS = [*"ab. \t\n\0\u0301\u1112\u1161\u11ab서雨😀İ▁\xa0", "the", "[SEP]
 def test_any_text_has_the_training_ids_and_offsets_that_slice_back(any_tokenizer, text):
     tuned, cleaned = any_tokenizer.for_fine_tuning(opens_with_space=True), clean(text)[0]
     (tokens,) = locate([text], tuned)
-    assert list(tokens.ids) == list(tuned.encode_corpus([cleaned and f" {cleaned}"]).ids)
-    assert_offsets_cover_the_text(tokens, text)
+    read = cleaned and " " * tuned.opens_with_space + cleaned if tuned.cleans else text
+    assert list(tokens.ids) == list(tuned.encode_corpus([read]).ids)
+    assert_offsets_cover_the_text(tokens, text, tuned.cleans)
 
 
 @given(st.lists(st.sampled_from(PARTS)).map("".join))
@@ -54,6 +55,17 @@ def test_each_token_has_the_place_that_it_spells(any_tokenizer):
     found = [text[a:b] for a, b in zip(tokens.starts, tokens.ends, strict=True)]
     for own, piece in zip(found, spelled, strict=True):
         assert own.lower() == piece.lower() or not piece.isalpha()
+
+
+@pytest.mark.parametrize("any_tokenizer", ["byte level"], indirect=True)
+def test_a_span_begins_after_line_breaks_and_indentation(any_tokenizer):
+    text = "\nthe \n    ferry\n\n雨 雨\n"
+    (tokens,) = locate([text], any_tokenizer.for_fine_tuning(True))
+    may_break = [*word_starts(tokens), True]
+    for start, end, spelled in [(1, 4, "the"), (10, 15, "ferry"), (17, 18, "雨"), (19, 20, " 雨")]:
+        own = tokens.covering(start, end)
+        assert any_tokenizer.decode(tokens.ids[own]) == spelled
+        assert may_break[own.start] and may_break[own.stop]
 
 
 def test_words_keep_their_places_through_cleaning(any_tokenizer):
@@ -107,6 +119,7 @@ TEXTS = [
     " ",
     "\ufeffOslo",
     " Cafe\u0301  (뷁똠쀍에서)\r\n梅雨😀😀, a_b ทีม 듯\u1172 " * 9,
+    "\nthe ferry \n    leaves\t at  seven\n\n雨 \n",
 ]
 
 
@@ -135,7 +148,7 @@ def test_the_onnx_example_equals_predict(any_tokenizer, labels, options, tmp_pat
     names["run"] = lambda encodings: logits([x.ids for x in encodings])
     exec(task.onnx_usage(), names)
 
-    columns = [TEXTS] if labels else [["Who?", ENGLISH[:200]] * 3, TEXTS]
+    columns = [TEXTS] if labels else [["Who?", ENGLISH[:200]] * 3 + ["Why?"], TEXTS]
     runner = Runner(lambda *_: lambda batch: logits(batch[0]), Encoding(tuned, length))
     expected = task.decode(task.predict(runner, columns))
     served = names["predict"](TEXTS if labels else list(zip(*columns, strict=True)))

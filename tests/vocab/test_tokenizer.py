@@ -69,7 +69,17 @@ def test_a_special_token_is_text_only_after_fine_tuning(any_tokenizer):
 def test_a_fine_tuned_model_reads_odd_text_as_its_clean_twin(any_tokenizer):
     texts = ["\ufeff the\x1b[0m\xa0 cafe\u0301\0\n", "the café"]
     odd, plain = ids_of(any_tokenizer.for_fine_tuning(False), texts)
-    assert odd == plain
+    assert (odd == plain) != any_tokenizer.is_byte_level
+
+
+@pytest.mark.parametrize("any_tokenizer", ["byte level"], indirect=True)
+def test_a_byte_level_tokenizer_keeps_white_space_and_a_tagger_adds_one_space(any_tokenizer):
+    text, published = "if a:\n    b  =\t1\r\n\n", library(any_tokenizer)
+    assert ids_of(any_tokenizer.for_fine_tuning(False), [text]) == [published.encode(text).ids]
+    tagger = any_tokenizer.for_fine_tuning(True).for_fine_tuning(True)
+    assert ids_of(tagger, [text, f" {text}"]) == [published.encode(f" {text}").ids] * 2
+    by_word = library(tagger).encode(["the", "ferry", "."], is_pretokenized=True)
+    assert by_word.ids == published.encode(" the ferry .").ids
 
 
 def test_an_export_gives_the_same_ids_here_and_in_transformers(staged, tmp_path):
