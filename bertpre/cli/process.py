@@ -5,11 +5,12 @@ import ctypes
 import functools
 import gc
 import hashlib
-import importlib
+import importlib.metadata
 import logging
 import os
 import re
 import shutil
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from bertpre.progress import notebook_shell
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_COMPILED_STEPS, _ROOM_FOR_CACHE = 100, 1 << 30
+_CUDA_COMPILER = "nvidia-cuda-nvcc-cu12"  # which the [gpu] extra brings
 
 
 class _AboveTheBar(logging.Handler):
@@ -71,25 +73,54 @@ def return_freed_memory() -> None:
         ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
+def _add_xla_flag(name: str, folder: Path) -> None:
+    """A user's own value stays. A flag that XLA does not know would abort the process."""
+    flags = os.environ.get("XLA_FLAGS", "").strip()
+    if name not in flags and flags[:1] in ("", "-"):  # anything else is the name of a file
+        os.environ["XLA_FLAGS"] = f'{flags} --{name}="{folder}"'.strip()
+
+
+def prefer_pips_cuda() -> None:
+    """XLA would take the system's compiler first, which may be too new or too old for the card."""
+    for package in importlib.metadata.distributions(name=_CUDA_COMPILER):
+        _add_xla_flag("xla_gpu_cuda_data_dir", Path(str(package.locate_file("nvidia/cuda_nvcc"))))
+
+
+def _kinds_of_gpu() -> list[str]:
+    """With their driver. TensorFlow cannot be asked, since it reads its flags as it starts."""
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        found = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return sorted(set(found.stdout.strip().splitlines()))
+
+
 def keep_compiled_steps() -> None:
-    """Has XLA keep what it compiles, for this kind of processor and this TensorFlow."""
+    """Has XLA keep what it compiles and autotunes, for these processors and these libraries."""
     info = Path("/proc/cpuinfo")
     if "TF_XLA_FLAGS" in os.environ or not info.exists():
         return
     features = " ".join(re.findall(r"(?:flags|Features)\s*:.*", info.read_text())[:1])
-    tensorflow = [x.version for x in importlib.metadata.distributions(name="tensorflow")]
-    key = f"{features} {tensorflow} {os.environ.get('XLA_FLAGS')}"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bertpre" / "xla"
-    folder = home / hashlib.sha256(key.encode()).hexdigest()[:16]
+    gpus = _kinds_of_gpu()
+    packages = ["tensorflow", *([_CUDA_COMPILER, "nvidia-cudnn-cu12"] if gpus else [])]
+    versions = [x.version for name in packages for x in importlib.metadata.distributions(name=name)]
+    key = f"{features} {gpus} {versions} {os.environ.get('XLA_FLAGS')}"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bertpre"
+    digest = hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder, tuned = home / "xla" / digest, home / "autotuning" / digest
     with contextlib.suppress(OSError):  # a cache that cannot be written is done without
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for path in sorted(home.glob("*/*"), key=os.path.getmtime)[:-_MOST_COMPILED_STEPS]:
-            path.unlink()
-        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _ROOM_FOR_CACHE:
-            os.environ["TF_XLA_FLAGS"] = (
-                f'--tf_xla_persistent_cache_directory="{folder}" '
-                "--tf_xla_persistent_cache_device_types=CPU"
-            )
+        for path in sorted(home.glob("xla/*/*"), key=os.path.getmtime)[:-_MOST_COMPILED_STEPS]:
+            path.unlink(missing_ok=True)  # workers may share a home
+        if not os.access(folder, os.W_OK) or shutil.disk_usage(folder).free <= _ROOM_FOR_CACHE:
+            return
+        # TensorFlow would load one kind of GPU's code on another, and fail.
+        only_cpu = "" if len(gpus) == 1 else " --tf_xla_persistent_cache_device_types=CPU"
+        os.environ["TF_XLA_FLAGS"] = f'--tf_xla_persistent_cache_directory="{folder}"{only_cpu}'
+        if gpus:
+            tuned.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _add_xla_flag("xla_gpu_per_fusion_autotune_cache_dir", tuned)
 
 
 @contextlib.contextmanager
@@ -133,6 +164,7 @@ def load_tensorflow(verbose: bool) -> None:
     # Compiles about a quarter sooner, and the step is no slower: its time goes to library products.
     os.environ.setdefault("XLA_FLAGS", "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE")
     keep_freed_memory()
+    prefer_pips_cuda()
     keep_compiled_steps()
     gc.set_threshold(100_000)  # importing and tracing make millions of objects that all stay
     if verbose:
@@ -171,6 +203,7 @@ def start_tensorflow_in_notebook() -> None:
     if not set_up_notebook():
         return
     if "tensorflow" not in sys.modules:
+        prefer_pips_cuda()
         keep_compiled_steps()
         import_tensorflow_quietly()
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
