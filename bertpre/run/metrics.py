@@ -43,6 +43,7 @@ _FORMS = {
     "mse": "MSE {plain}",
     "calibration_error": "calibration error {:.1%}",
     "tokens_per_second": "| {:,.0f} tokens/s",
+    "share_of_peak": "({:.0%} of the peak)",
 }
 
 

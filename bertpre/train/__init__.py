@@ -30,6 +30,7 @@ from bertpre.run.metrics import (
 )
 from bertpre.train.devices import Devices, is_disk_full
 from bertpre.train.plugins import Event, Schedule, make_callbacks
+from bertpre.train.speed import Speedometer
 from bertpre.train.step import Objective, Totals, TrainStep
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _STEPS_BETWEEN_AGREEMENTS = 4
 _MOST_SKIPPED_IN_A_ROW = 10
 _EVALUATIONS, _FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50
 _MOST_SECONDS_BETWEEN_SAVES = 600
-_BATCHES_AHEAD = 4
+_BATCHES_AHEAD = 16  # enough to keep a GPU busy while the next block of rows is packed
 
 
 class Clock:
@@ -110,6 +111,7 @@ class Trainer:
         self._schedule = Schedule(resolved.config.optimization)
         self._callbacks = make_callbacks(self._config.callbacks)
         self.step = TrainStep(objective, devices, resolved)
+        self._speedometer = Speedometer(resolved.step, devices, self.step.batch)
         self.state = State()
         self._metrics: MetricsLog | None = None  # on the chief
         self._callback_stops = False
@@ -194,7 +196,7 @@ class Trainer:
         state, step = self.state, self.step
         for ahead in range(state.step, state.step + _BATCHES_AHEAD + 1):
             if ahead not in self._batches:
-                self._batches[ahead] = self._thread.submit(step.batch, ahead)
+                self._batches[ahead] = self._thread.submit(self._speedometer.batch, ahead)
         batch, state.learning_rate = self._batches.pop(state.step).result(), self._learning_rate()
         try:
             step(batch, state.learning_rate, state.step)
@@ -250,7 +252,7 @@ class Trainer:
         metrics = totals.means | {
             "learning_rate": state.learning_rate,
             "gradient_norm": totals.gradient_norm,
-            "tokens_per_second": totals.tokens / seconds if seconds else None,
+            **self._speedometer.metrics(totals.tokens, seconds),
             "skipped_steps": state.skipped_steps,
             "skipped_in_a_row": in_a_row,
         }

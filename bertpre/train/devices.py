@@ -7,7 +7,9 @@ import functools
 import gc
 import logging
 import os
+import re
 import signal
+import textwrap
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -40,13 +42,19 @@ class Devices:
         self.gpus = _choose_gpus(config.device)
         self._config = config
         self._use(strategy or _choose_strategy(self.gpus))
+        # The compute capability of the oldest GPU on any worker, so that all choose alike.
+        self.capability: tuple[int, int] | None = None
+        if self.gpus:
+            found = np.zeros((self.workers, 2))
+            found[self.worker] = _oldest_capability(self.gpus)
+            self.capability = min((int(a), int(b)) for a, b in self.add_up_array(found))
         self.choose_precision(wants_bfloat16=False)
 
     def choose_precision(self, wants_bfloat16: bool) -> None:
         """`wants_bfloat16` is for `--precision=auto` on a CPU that has it."""
         self.precision = self._config.precision
-        if self.precision == "auto" and self.gpus:
-            self.precision = _gpu_precision(self.gpus)
+        if self.precision == "auto" and self.capability:
+            self.precision = _gpu_precision(self.capability)
         elif self.precision == "auto":
             all_have_it = wants_bfloat16 and not self.add_up([not cpu_has_bfloat16()])[0]
             self.precision = "bfloat16" if all_have_it else "float32"
@@ -60,7 +68,8 @@ class Devices:
             lambda context: context.replica_id_in_sync_group
         )
         self.first_replica = int(strategy.experimental_local_results(ids)[0])
-        self.is_chief = self.first_replica == 0
+        self.worker = self.first_replica // self.local_replicas
+        self.is_chief = self.worker == 0
         self._sum_over_workers = tf.function(self._sum_of_first_replicas, autograph=False)
 
     @classmethod
@@ -104,8 +113,12 @@ class Devices:
         names, self.gpus = self.strategy.extended.worker_devices[:replicas], self.gpus[:replicas]
         self._use(mirrored(tuple(names)) if replicas > 1 else tf.distribute.get_strategy())
 
+    @property
+    def gpu_names(self) -> list[str]:
+        return [_details(gpu).get("device_name", "GPU") for gpu in self.gpus]
+
     def __str__(self) -> str:
-        names = collections.Counter(_details(gpu).get("device_name", "GPU") for gpu in self.gpus)
+        names = collections.Counter(self.gpu_names)
         gpus = ", ".join(f"{count} x {name}" for name, count in names.items())
         here = f"GPU ({gpus})" if gpus else f"CPU ({_cores()} core{'s' * (_cores() > 1)})"
         if self.workers > 1:
@@ -163,7 +176,7 @@ def inference_device(device: str, precision: str = "auto") -> tuple[bool, str]:
     """Whether a GPU is used, and in what precision. It takes memory only as it needs it."""
     gpus = _choose_gpus(device)
     if precision == "auto":
-        precision = _gpu_precision(gpus) if gpus else "float32"
+        precision = _gpu_precision(_oldest_capability(gpus)) if gpus else "float32"
     return bool(gpus), precision
 
 
@@ -184,11 +197,37 @@ def device_errors_explained() -> Iterator[None]:
             "--recompute_activations, neither of which changes the result; or lower "
             "--eval_batch_size, --train_batch_size or --max_seq_length."
         ) from None
-    except (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError):
-        raise TrainingError(
+    except tf.errors.OpError as error:
+        if advice := _advice_on(error):
+            raise TrainingError(f"{advice}\nTensorFlow says: {cause_of(error)}") from None
+        raise
+
+
+def _advice_on(error: tf.errors.OpError) -> str | None:
+    """TensorFlow raises one error for a lost worker and for a missing compiler."""
+    if re.search("ptxas|nvlink|libdevice|PTX compil", cause_of(error)):
+        return (
+            "XLA could not compile for the GPU with the CUDA that it found. Install bertpre's "
+            "[gpu] extra, which brings one. In a script of your own, also set "
+            "XLA_FLAGS=--xla_gpu_cuda_data_dir=SITE_PACKAGES/nvidia/cuda_nvcc."
+        )
+    if "fmha" in cause_of(error).lower():
+        return "Fused attention failed. Run the same command with --attention=plain to resume."
+    lost = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
+    if isinstance(error, lost) and cluster_resolver(gpus=0):
+        return (
             "Another worker has stopped, or cannot be reached. The checkpoints are whole: run "
             "the same command on every worker to resume."
-        ) from None
+        )
+    return "The device failed. Any checkpoints are whole." if isinstance(error, lost) else None
+
+
+def cause_of(error: Exception) -> str:
+    """Its message in a line, without the stack traces that TensorFlow puts into it."""
+    lines = (line.strip() for line in str(error).splitlines() if not line.startswith("  "))
+    noise = "Graph execution error", "Detected at node", "[[", "Stack trace for op"
+    kept = dict.fromkeys(line for line in lines if line and not line.startswith(noise))
+    return textwrap.shorten(" ".join(kept), 800) or type(error).__name__
 
 
 def _cores() -> int:
@@ -209,8 +248,8 @@ def _oldest_capability(gpus: list[Any]) -> tuple[int, int]:
     return min(_details(gpu).get("compute_capability") or (0, 0) for gpu in gpus)
 
 
-def _gpu_precision(gpus: list[Any]) -> str:
-    return "bfloat16" if _oldest_capability(gpus) >= (8, 0) else "float16"
+def _gpu_precision(capability: tuple[int, int]) -> str:
+    return "bfloat16" if capability >= (8, 0) else "float16"
 
 
 def _choose_gpus(device: str) -> list[Any]:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from bertpre.config import DeviceConfig
 from bertpre.config.hardware import RUNTIME_BYTES, Hardware
-from bertpre.errors import UserError
+from bertpre.errors import TrainingError, UserError
 from bertpre.export import tensorflow_formats
 from bertpre.train import devices
 from tests.helpers import resolved, succeeds
@@ -39,7 +39,7 @@ def test_the_memory_estimate_is_within_3_percent_of_the_compilers_plan(
 
 
 def test_micro_batches_are_stored_only_if_they_were_given():
-    plan = resolved(10**10, T4, preset="base", max_seq_length=512)
+    plan = resolved(10**10, T4, preset="base", max_seq_length=512, train_batch_size=256)
     assert plan.micro_batches == 16  # 128 sequences take 41.7 GB, so 32 leave a T4 no margin
     assert plan.config.devices.gradient_accumulation_steps is None  # it may resume elsewhere
     assert resolved(10**10, T4, preset="base", gradient_accumulation_steps=1).micro_batches == 1
@@ -67,6 +67,33 @@ def test_the_oldest_gpu_chooses_the_precision(monkeypatch, capabilities, precisi
     monkeypatch.setattr(devices, "_choose_gpus", lambda _: capabilities)
     monkeypatch.setattr(devices, "_details", lambda gpu: {"compute_capability": gpu})
     assert devices.Devices(DeviceConfig(), tf.distribute.get_strategy()).precision == precision
+
+
+def test_logical_gpus_keep_their_limits_and_the_others_grow(monkeypatch):
+    grown = []
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: ["divided", "whole"])
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", {"divided": [1, 2]}.get)
+    monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda x, _: grown.append(x))
+    monkeypatch.setattr(devices, "_details", lambda _: {"compute_capability": (7, 5)})
+    assert (devices.inference_device("auto"), grown) == ((True, "float16"), ["whole"])
+
+
+@pytest.mark.parametrize(
+    ("workers", "cause", "advice"),
+    [
+        (1, "No PTX compilation provider is available.", "XLA could not compile for the GPU"),
+        (2, "Neither ptxas/nvlink nor nvjtlink is available.", "XLA could not compile for the GPU"),
+        (1, "The driver is gone.", "The device failed"),
+        (2, "Socket closed.", "Another worker has stopped"),
+    ],
+)
+def test_only_a_cluster_blames_another_worker_and_the_cause_is_shown(
+    monkeypatch, workers, cause, advice
+):
+    monkeypatch.setattr(devices, "cluster_resolver", lambda gpus: workers > 1)
+    explained = pytest.raises(TrainingError, match=f"(?s)^{advice}.*says: {cause}$")
+    with explained, devices.device_errors_explained():
+        raise tf.errors.UnavailableError(None, None, cause)
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_refused():
