@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bertpre import report, storage
-from bertpre.config import Budget, Config, OptimizerConfig
+from bertpre.config import Budget, Config
 from bertpre.config.hardware import Hardware
 from bertpre.config.recipes import TaskRecipe
 from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning, resolve_pretraining
@@ -21,6 +21,7 @@ from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
 from bertpre.run.metrics import counted
 from bertpre.train import Trainer
+from bertpre.train.check import check_step, why_not_fused
 from bertpre.train.devices import Devices, device_errors_explained
 from bertpre.train.discovery import missing_gpu_warning
 from bertpre.train.optimizers import make_optimizer
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 
 def settle(plan: Plan[Any], devices: Devices) -> None:
     """Before any long work: refuses what is mistyped, and chooses what depends on the devices."""
-    recipe = _rough_recipe(plan)
+    recipe = _roughly_resolved(plan).config.optimization
     make_optimizer(recipe, "matrices", lambda: 1.0)
     Schedule(recipe)
     make_callbacks(plan.asked.training.callbacks)
@@ -40,14 +41,16 @@ def settle(plan: Plan[Any], devices: Devices) -> None:
     if plan.is_unsized:
         choose_auto_sizes(plan, devices.measured())
     devices.choose_precision(plan.wants_bfloat16)
+    rough = _roughly_resolved(plan)
+    why_not_fused(rough.config.devices.attention, rough.model, devices)
 
 
-def _rough_recipe(plan: Plan[Any]) -> OptimizerConfig:
-    """Its numbers depend on the data, but its optimizer and its schedule do not."""
+def _roughly_resolved(plan: Plan[Any]) -> Resolved[Any]:
+    """Its numbers depend on the data, but its optimizer, its schedule and its heads do not."""
     data, facts = DataSize(vocab_size=1, tokens=1), plan.facts(Hardware())
     if isinstance(plan.asked, Config):
-        return resolve_pretraining(plan.asked, data, facts).config.optimization
-    return resolve_finetuning(plan.config, data, TaskRecipe(), facts).config.optimization
+        return resolve_pretraining(plan.asked, data, facts)
+    return resolve_finetuning(plan.config, data, TaskRecipe(), facts)
 
 
 @contextlib.contextmanager
@@ -109,6 +112,7 @@ def train(
     with ThreadPoolExecutor(1) as thread:  # initial weights take about as long as compiling
         made = None if isinstance(start, Checkpoint) else thread.submit(start)
         trainer = Trainer(objective, resolved, devices, run, manifest)
+        check_step(trainer.step, objective, resolved, devices)
         if made and devices.workers == 1:
             trainer.step.compile()
     if isinstance(start, Checkpoint):

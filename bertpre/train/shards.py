@@ -119,7 +119,7 @@ class Shards:
             return state
 
         # The first worker that holds an array gives it. Only holders know its shape.
-        variables, worker = self.updaters[0].slots(), devices.first_replica // len(self.updaters)
+        variables, worker = self.updaters[0].slots(), devices.worker
         holds = np.zeros((len(variables), devices.workers))
         holds[:, worker] = [name in state for name in variables]
         gives = devices.add_up_array(holds).argmax(axis=1) == worker

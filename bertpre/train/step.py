@@ -90,6 +90,10 @@ class TrainStep:
             self._gradients_from_outputs, jit_compile=True, autograph=False
         )
         self._outputs = tf.function(self._forward, jit_compile=True, autograph=False)
+        self._on_each = tf.function(
+            lambda *x: self._devices.strategy.run(self._alone, (self.gradients, *x)),
+            autograph=False,
+        )
         # Fine-tuning has a few lengths. XLA compiles each, but one graph can serve them all,
         # unless attention is fused or in blocks, which need the length while they are traced.
         needs_length = self._objective.network.fuses_attention or self._longest > LONGEST_WHOLE
@@ -126,6 +130,27 @@ class TrainStep:
                 self(self.batch(0), 0.0, 0)
         self.totals.close()
 
+    def gradients_on_each(self, micro_batch: Any, scale: float) -> list[tuple[Tensors, tf.Tensor]]:
+        """Each local replica's gradients and loss on one micro-batch, as a whole first batch.
+
+        No replica waits for another, so a failure on one worker leaves the others able to go on.
+        """
+        return self._devices.by_device(self._on_each(micro_batch, np.float32(scale)))
+
+    def gradients_uncompiled(self, micro_batch: Any) -> tuple[Tensors, tf.Tensor]:
+        """The same, once."""
+        tensors = micro_batch._make(map(tf.constant, micro_batch))
+        return self._alone(self._gradients, tensors, tf.constant(1.0))
+
+    def _alone(self, gradients: Any, batch: Any, scale: tf.Tensor) -> tuple[Tensors, tf.Tensor]:
+        counts, first = self._counts(batch), tf.constant(0, tf.int64)
+        found, sums = gradients(batch, counts, scale, first, first)
+        return found, self._loss(sums, counts)
+
+    def _counts(self, batch: Any) -> Tensors:
+        tokens = tf.reduce_sum(tf.cast(batch.sequence_ids > 0, tf.float32))
+        return self._objective.counts(batch) | {"tokens": tokens}
+
     def _step(self, batch: Any, learning_rate: tf.Tensor, step: tf.Tensor, count: int) -> None:
         scale = tf.identity(self.updaters[0].loss_scale)
         results = self._devices.strategy.run(self._on_replica, (batch, scale, step, count))
@@ -140,8 +165,7 @@ class TrainStep:
     def _on_replica(self, batch: Any, scale: tf.Tensor, step: tf.Tensor, count: int) -> Any:
         """In `count` micro-batches."""
         replica = tf.distribute.get_replica_context()
-        tokens = tf.reduce_sum(tf.cast(batch.sequence_ids > 0, tf.float32))
-        counts = replica.all_reduce("sum", self._objective.counts(batch) | {"tokens": tokens})
+        counts = replica.all_reduce("sum", self._counts(batch))
         first = tf.cast(replica.replica_id_in_sync_group, tf.int32) * count
         takes_two_passes = self._objective.couples_examples and count * self._devices.replicas > 1
         if takes_two_passes:
@@ -228,12 +252,15 @@ class TrainStep:
     ) -> tuple[Tensors, Tensors]:
         with tf.GradientTape() as tape:
             sums = find_sums()
-            loss = scale * sum(
-                weight * sums[name] / tf.maximum(counts[name], 1e-9)
-                for name, weight in self._objective.loss_weights.items()
-            )
+            loss = scale * self._loss(sums, counts)
         gradients = tape.gradient(loss, self._variables, unconnected_gradients="zero")
         return {name: tf.convert_to_tensor(x) for name, x in gradients.items()}, sums
+
+    def _loss(self, sums: Tensors, counts: Tensors) -> tf.Tensor:
+        return sum(
+            weight * sums[name] / tf.maximum(counts[name], 1e-9)
+            for name, weight in self._objective.loss_weights.items()
+        )
 
 
 class Totals(NamedTuple):
