@@ -50,14 +50,14 @@ def _gpu_peak() -> int:
 def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     if kind != "stock":
         process.keep_freed_memory()
-    from benchmarks import common, peers
+    from benchmarks import common, peer_runs, peers
     from bertpre.dataset.store import open_store
     from bertpre.vocab.files import read_tokenizer
 
     tokenizer = read_tokenizer(run / "vocab")
     resolved = common.resolved(settings | {"vocab_size": len(tokenizer)})
     text, size = open_store(run / "data").train, settings["train_batch_size"]
-    batches = peers.padded_batches(text, tokenizer, resolved.config.examples, size)
+    batches = peer_runs.padded_batches(text, tokenizer, resolved.config.examples, size)
     if kind == "stock":
         model = peers.new_model(resolved.model, dropout=0.1)
         step = peers.stock_step(model, batches, tokenizer, settings["precision"])

@@ -1,10 +1,12 @@
-"""The PyTorch peers, and the judge that scores any of them, or our export, on held-out text."""
+"""The PyTorch peers. They import no more of bertpre than a machine without its needs can."""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tokenizers
@@ -12,11 +14,11 @@ import torch
 import transformers
 from torch.nn import functional
 
-from bertpre.config import ExamplesConfig
-from bertpre.dataset.batches import Batches, PretrainingBatch, evaluation_batches
-from bertpre.dataset.store import Text
 from bertpre.models.architecture import Architecture
-from bertpre.vocab import Tokenizer
+
+if TYPE_CHECKING:
+    from bertpre.dataset.batches import PretrainingBatch
+    from bertpre.vocab import Tokenizer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Step = Callable[[float], int]  # takes a learning rate, trains on a batch, counts its real tokens
@@ -26,6 +28,18 @@ def new_model(architecture: Architecture, dropout: float) -> Any:
     rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
     config = transformers.BertConfig(**dataclasses.asdict(architecture) | rates)
     return transformers.BertForPreTraining(config).to(DEVICE)
+
+
+def twin(architecture: Architecture, attention: str = "sdpa") -> Any:
+    """The same model in transformers, without the biases that our initial weights add."""
+    special = types.SimpleNamespace(pad=0, cls=2, sep=3)
+    stated = architecture.write_config(special) | {
+        "attention_bias": False,
+        "classifier_bias": False,
+    }
+    config = transformers.AutoConfig.for_model(architecture.model_type, **stated)
+    kind = "AutoModelForPreTraining" if architecture.has_nsp_head else "AutoModelForMaskedLM"
+    return getattr(transformers, kind).from_config(config, attn_implementation=attention).to(DEVICE)
 
 
 def new_modernbert(architecture: Architecture, tokenizer: Tokenizer) -> Any:
@@ -52,7 +66,7 @@ def modernbert_step(
     update = updater(model, precision)
 
     def step(learning_rate: float) -> int:
-        batch = _tensors(next(batches))
+        batch = tensors(next(batches)._asdict())
         labels, real = torch.full_like(batch.token_ids, -100), batch.mlm_weights > 0
         labels[real.nonzero()[:, 0], batch.mlm_positions[real]] = batch.mlm_targets[real]
         with autocast(precision):
@@ -61,15 +75,6 @@ def modernbert_step(
         return int(batch.sequence_ids.sum())
 
     return step
-
-
-def padded_batches(
-    text: Text, tokenizer: Tokenizer, examples: ExamplesConfig, size: int
-) -> Iterator[PretrainingBatch]:
-    """One pair a row. Pairs run to the row's end where they can, as Google's builder makes them."""
-    batches = Batches(text, tokenizer, dataclasses.replace(examples, pack=False), seed=0)
-    batches.epochs.layout = batches.epochs.layout._replace(whole_sentences=False)
-    return (batches.rows(first, size) for first in itertools.count(0, size))
 
 
 def autocast(precision: str) -> Any:
@@ -139,7 +144,7 @@ def stock_step(
     return step
 
 
-def _logits(model: Any, batch: PretrainingBatch) -> tuple[torch.Tensor, torch.Tensor]:
+def masked_logits(model: Any, batch: PretrainingBatch) -> tuple[torch.Tensor, torch.Tensor]:
     """MLM logits at the masked positions only, and NSP logits."""
     if isinstance(model, transformers.ModernBertForMaskedLM):  # which has no NSP head
         states = model.model(batch.token_ids, batch.sequence_ids).last_hidden_state
@@ -154,18 +159,18 @@ def _mean(values: torch.Tensor, weights: Any) -> torch.Tensor:
     return (values * weights.flatten()).sum() / weights.sum().clamp(min=1)
 
 
-def _tensors(batch: PretrainingBatch) -> Any:
-    tensors = (torch.from_numpy(np.ascontiguousarray(field)).to(DEVICE) for field in batch)
-    return PretrainingBatch._make(x if x.is_floating_point() else x.long() for x in tensors)
+def tensors(batch: dict[str, np.ndarray]) -> Any:
+    moved = {k: torch.from_numpy(np.ascontiguousarray(v)).to(DEVICE) for k, v in batch.items()}
+    return types.SimpleNamespace(
+        **{name: x if x.is_floating_point() else x.long() for name, x in moved.items()}
+    )
 
 
-def tuned_step(
-    model: Any, batches: Iterator[PretrainingBatch], compiled: bool, precision: str = "float32"
-) -> Step:
-    """Logits at masked positions only, on batches that are already masked."""
+def tuned_update(model: Any, compiled: bool, precision: str) -> Callable[[Any, float], None]:
+    """Logits at masked positions only, on `tensors` that are already masked."""
 
     def loss_of(batch: Any) -> torch.Tensor:
-        mlm, nsp = _logits(model, batch)
+        mlm, nsp = masked_logits(model, batch)
         mlm = functional.cross_entropy(mlm, batch.mlm_targets.flatten(), reduction="none")
         nsp = functional.cross_entropy(nsp, batch.nsp_labels.flatten(), reduction="none")
         return _mean(mlm, batch.mlm_weights) + _mean(nsp, batch.nsp_weights)
@@ -173,27 +178,22 @@ def tuned_step(
     forward = torch.compile(loss_of) if compiled else loss_of
     update = updater(model, precision)
 
+    def train(batch: Any, learning_rate: float) -> None:
+        with autocast(precision):
+            loss = forward(batch)
+        update(loss, learning_rate)
+
+    return train
+
+
+def tuned_step(
+    model: Any, batches: Iterator[PretrainingBatch], compiled: bool, precision: str = "float32"
+) -> Step:
+    train = tuned_update(model, compiled, precision)
+
     def step(learning_rate: float) -> int:
         batch = next(batches)
-        with autocast(precision):
-            loss = forward(_tensors(batch))
-        update(loss, learning_rate)
+        train(tensors(batch._asdict()), learning_rate)
         return int((batch.sequence_ids > 0).sum())
 
     return step
-
-
-@torch.no_grad()
-def judge(model: Any, text: Text, tokenizer: Tokenizer, length: int) -> dict[str, float]:
-    """Held-out MLM loss and NSP accuracy, on the first 2,048 padded pairs."""
-    model.eval()
-    loss = targets = right = pairs = 0.0
-    heldout = evaluation_batches(text, tokenizer, "mlm_nsp", length, pack=False)
-    for batch in map(_tensors, heldout.one_pass(32, most_rows=2048)):
-        mlm, nsp = _logits(model, batch)
-        losses = functional.cross_entropy(mlm, batch.mlm_targets.flatten(), reduction="none")
-        loss += float(losses @ batch.mlm_weights.flatten())
-        right += float((nsp.argmax(1) == batch.nsp_labels[:, 0]).float() @ batch.nsp_weights[:, 0])
-        targets += float(batch.mlm_weights.sum())
-        pairs += float(batch.nsp_weights.sum())
-    return {"mlm_loss": loss / targets, "nsp_accuracy": right / pairs}

@@ -19,7 +19,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from benchmarks import common, peers
-from benchmarks.peer_runs import Trial, train_peer
+from benchmarks.peer_runs import Trial, judge, train_peer
 from bertpre.cli.process import keep_freed_memory
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
@@ -56,7 +56,7 @@ class Arena:
         with self._loading:
             model = transformers.BertForPreTraining.from_pretrained(run / "export").to(peers.DEVICE)
         last = common.last_evaluation(run)
-        scores = peers.judge(model, self.store.heldout, self.tokenizer, 128)
+        scores = judge(model, self.store.heldout, self.tokenizer, 128)
         figures = {"tokens": last["tokens"], "training_seconds": last["seconds"]}
         return {"seconds": seconds, "frequency_loss": last["frequency_loss"], **figures, **scores}
 

@@ -42,7 +42,7 @@ _CONFIG_KEYS = {
 _THETAS = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 
 
-class Layer(NamedTuple):
+class PreNormLayer(NamedTuple):
     """The names of a layer's parts."""
 
     query: str = "attn.Wq"
@@ -56,8 +56,8 @@ class Layer(NamedTuple):
     mlp_norm: str = "mlp_norm"
 
 
-def layer_names(number: int) -> Layer:
-    return Layer(*(f"{_LAYERS}{number}.{part}" for part in Layer()))
+def layer_names(number: int) -> PreNormLayer:
+    return PreNormLayer(*(f"{_LAYERS}{number}.{part}" for part in PreNormLayer()))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -153,7 +153,8 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
         frequencies, is_new = log_frequencies(store.counts), not (checkpoint or plan.start)
         objective = PretrainingObjective(resolved, devices, batches, heldout, frequencies, is_new)
     objective.has_heldout = text is store.heldout
-    objective.transform = _gradient_transform(plan, resolved)
+    has_new_tokens = bool(config.model.init_checkpoint and stages.is_learned(plan))
+    objective.transform = gradient_transform(resolved, has_new_tokens)
 
     shapes, seed = objective.network.shapes, config.training.random_seed
     initial = functools.partial(new_weights, resolved, store)
@@ -206,11 +207,13 @@ def _announce(resolved: Resolved[Config]) -> None:
     )  # fmt: skip
 
 
-def _gradient_transform(plan: Plan[Config], resolved: Resolved[Config]) -> GradientTransform | None:
+def gradient_transform(
+    resolved: Resolved[Config], has_new_tokens: bool
+) -> GradientTransform | None:
     config, model = resolved.config, resolved.model
     if _matches_words(resolved):
         return freezing(bert_init.frozen_units(model), bert_init.FROZEN_STEPS)
-    if config.model.init_checkpoint and stages.is_learned(plan):
+    if has_new_tokens:
         # The new embeddings adapt to the layers, before the layers could adapt to rough ones.
         tables = (model.token_table, model.output_bias)
         return training_first(tables, config.optimization.num_warmup_steps)

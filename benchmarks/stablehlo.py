@@ -1,0 +1,62 @@
+"""Runs through JAX what `gpu_export` wrote. It needs neither TensorFlow nor bertpre's own needs."""
+
+import gzip
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import compiler
+from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
+from jaxlib.mlir import ir
+
+Values = dict[str, Any]  # arrays by their names, such as weights/NAME and batch/token_ids
+
+jax.config.update("jax_enable_x64", True)  # the step's number has 64 bits
+
+
+def parse(stablehlo: str) -> Any:
+    # TensorFlow leaves copies that StableHLO lacks. A conversion to the same type does as well.
+    stablehlo = re.sub(r"(?<![\w.])mhlo\.copy\b", "stablehlo.convert", stablehlo)
+    with mlir.make_ir_context():
+        return ir.Module.parse(stablehlo)
+
+
+class Program:
+    """One compiled function. It reads its inputs from `values`, and puts its outputs there."""
+
+    def __init__(self, path: Path) -> None:
+        stored = json.loads(gzip.decompress(path.read_bytes()))
+        self.inputs, self._outputs = stored["inputs"], stored["outputs"]
+        aliases = {
+            f"%arg{index}": self._outputs.index(name)
+            for index, name in enumerate(self.inputs)
+            if name in self._outputs
+        }
+
+        def in_place(argument: re.Match[str]) -> str:  # as TensorFlow updates a variable
+            alias = aliases.get(argument[1])
+            return argument[0] + f" {{tf.aliasing_output = {alias} : i32}}" * (alias is not None)
+
+        before, main, rest = re.split(r"(@main\(.*)", stored["stablehlo"], maxsplit=1)
+        main = re.sub(r"(%arg\d+): tensor<\w+>", in_place, main)
+        device, module = jax.devices()[0], parse(before + main + rest)
+        with module.context:
+            self.executable = device.client.compile_and_load(
+                module, xla_client.DeviceList((device,)), compiler.get_compile_options(1, 1)
+            )
+
+    def __call__(self, values: Values) -> None:
+        for name in self.inputs.keys() - values.keys():  # such as the optimizer's moments
+            values[name] = jax.device_put(np.zeros(*self.inputs[name]))
+        results = self.executable.execute([values[name] for name in self.inputs])
+        values.update(zip(self._outputs, results, strict=True))
+
+
+def under(prefix: str, values: Values) -> Values:
+    return {
+        k.removeprefix(f"{prefix}/"): v for k, v in values.items() if k.startswith(prefix + "/")
+    }
