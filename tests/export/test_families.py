@@ -28,7 +28,7 @@ from bertpre.tasks import task_of
 from tests.helpers import ENGLISH, KOREAN, ROOT, SAMPLE, records, refusal, succeeds
 
 FIRSTS = ["The ferry leaves.", " 서울은 수도", "ฝนตก " + "harbour " * 60]
-SECONDS = ["It is dark.", "", "The boats are in the harbour."]
+SECONDS = ["It is\n    dark.", "", "The boats are in the harbour."]
 SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 AUTO = {
     "MaskedLM": transformers.AutoModelForMaskedLM,
@@ -49,6 +49,22 @@ def their_tokenizer(family):
         engine.train_from_iterator([ENGLISH, KOREAN], 600, 2, False, SPECIALS)
         model = json.loads(engine.to_str())["model"]
         return transformers.RobertaTokenizer(model["vocab"], list(map(tuple, model["merges"])))
+    if family == "modernbert":
+        engine = tokenizers.ByteLevelBPETokenizer(unicode_normalizer="nfc")
+        engine.train_from_iterator([ENGLISH, KOREAN], 600, 2, False)
+        engine.add_tokens(["    ", "   ", "  "])
+        names = {f"{x}_token": f"[{x.upper()}]" for x in ("unk", "cls", "sep", "pad", "mask")}
+        engine.add_special_tokens([tokenizers.AddedToken(x, lstrip=True) for x in names.values()])
+        engine.post_processor = tokenizers.processors.TemplateProcessing(
+            "[CLS] $A [SEP]",
+            "[CLS] $A [SEP] $B [SEP]",
+            [(x, engine.token_to_id(x)) for x in ("[CLS]", "[SEP]")],
+        )
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer.from_str(engine.to_str()),
+            model_input_names=["input_ids", "attention_mask"],
+            **names,
+        )
     if family in ("xlm-roberta", "camembert"):
         pieces = [*SPECIALS, "▁", *words, *(f"▁{word}" for word in words)]
         return transformers.XLMRobertaTokenizer(
@@ -61,7 +77,7 @@ def their_tokenizer(family):
     return kind({piece: index for index, piece in enumerate(pieces)})
 
 
-def publish(folder, family, head, labels=2, **saving):
+def publish(folder, family, head, labels=2, settings=(), **saving):
     """Saves a model whose weights are large enough for every part to matter."""
     torch.manual_seed(0)
     tokenizer = their_tokenizer(family)
@@ -71,8 +87,11 @@ def publish(folder, family, head, labels=2, **saving):
         "distilbert": {"hidden_dim": 24, "activation": "relu"},
         "electra": {"intermediate_size": 24, "embedding_size": 8, "hidden_act": "relu"},
         "bert": {"intermediate_size": 24},
+        "modernbert": {"intermediate_size": 24, "num_hidden_layers": 2, "local_attention": 8}
+        | {f"{x}_token_id": tokenizer.pad_token_id for x in ("pad", "cls", "sep", "bos", "eos")},
     }.get(family, {"intermediate_size": 24, "type_vocab_size": 1, "hidden_act": "relu"})
-    model = AUTO[head].from_config(transformers.AutoConfig.for_model(family, **sizes)).eval()
+    config = transformers.AutoConfig.for_model(family, **sizes | dict(settings))
+    model = AUTO[head].from_config(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
@@ -121,7 +140,9 @@ def assert_same_after_export(folder, head, model, tokenizer):
     np.testing.assert_allclose(found[real], expected[real], atol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "distilbert", "electra"])
+@pytest.mark.parametrize(
+    "family", ["roberta", "xlm-roberta", "distilbert", "electra", "modernbert"]
+)
 def test_a_sharded_masked_lm_matches_transformers_before_and_after_export(family, tmp_path):
     folder = tmp_path / "m"
     model, tokenizer = publish(folder, family, "MaskedLM", max_shard_size="8KB")
@@ -140,7 +161,7 @@ def test_a_sharded_masked_lm_matches_transformers_before_and_after_export(family
     assert_same_after_export(folder, "MaskedLM", model, tokenizer)
 
 
-@pytest.mark.parametrize("family", ["roberta", "distilbert", "electra"])
+@pytest.mark.parametrize("family", ["roberta", "distilbert", "electra", "modernbert"])
 def test_a_published_classifier_predicts_and_exports_as_in_transformers(family, tmp_path):
     folder = tmp_path / "m"
     model, tokenizer = publish(folder, family, "SequenceClassification")
@@ -172,21 +193,30 @@ def test_a_rerankers_activation_is_followed_and_its_prompt_is_refused(tmp_path):
         scores(prompts={"q": "query: "}, default_prompt_name="q")
 
 
-def test_onnx_and_saved_model_take_what_the_familys_tokenizer_gives(tmp_path):
-    model, tokenizer = publish(tmp_path / "m", "distilbert", "Model")
+@pytest.mark.parametrize("family", ["distilbert", "modernbert"])
+def test_onnx_and_saved_model_take_what_the_familys_tokenizer_gives(family, tmp_path):
+    model, tokenizer = publish(tmp_path / "m", family, "Model")
+    real = encoded(tokenizer).attention_mask.numpy() > 0
     inputs = {name: x.numpy().astype(np.int32) for name, x in encoded(tokenizer).items()}
     expected = model(**encoded(tokenizer)).last_hidden_state.detach()
     session = onnxruntime.InferenceSession(exported(tmp_path / "m", "onnx") / "onnx/model.onnx")
     (states,) = session.run(None, {name: x.astype(np.int64) for name, x in inputs.items()})
-    np.testing.assert_allclose(states, expected, atol=1e-4)
+    np.testing.assert_allclose(states[real], expected[real], atol=1e-4)
     saved = tf.saved_model.load(str(exported(tmp_path / "m", "saved_model")))
     found = saved.serve(inputs["input_ids"], inputs["attention_mask"])
-    np.testing.assert_allclose(found["last_hidden_state"], expected, atol=1e-4)
+    np.testing.assert_allclose(found["last_hidden_state"][real], expected[real], atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("family", "head"),
-    [("camembert", "TokenClassification"), ("bert", "QuestionAnswering"), ("roberta", "Model")],
+    [
+        *[
+            ("camembert", "TokenClassification"),
+            ("bert", "QuestionAnswering"),
+            ("roberta", "Model"),
+        ],
+        *[("modernbert", head) for head in ("TokenClassification", "QuestionAnswering", "Model")],
+    ],
 )
 def test_other_heads_convert_both_ways(family, head, tmp_path):
     model, tokenizer = publish(tmp_path / "m", family, head)

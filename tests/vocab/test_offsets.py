@@ -100,7 +100,13 @@ def random_session(vocabulary, length, outputs):
         table[0] += 2 * (name == "positions")  # so that it declines some questions
         model.graph.initializer.append(onnx.numpy_helper.from_array(table, name))
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    return lambda ids: session.run(None, {"ids": np.int64(ids), "at": np.arange(len(ids[0]))})[0]
+
+    def logits(ids):
+        (found,) = session.run(None, {"ids": np.int64(ids), "at": np.arange(len(ids[0]))})
+        found[:, 0] += 1e-5 * np.sum(ids, axis=1)[:, None]  # or `[CLS]` would tie in all windows
+        return found
+
+    return logits
 
 
 def served_tokenizer(tokenizer, length):
