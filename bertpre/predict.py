@@ -29,6 +29,7 @@ from bertpre.read.columns import Row, choose_text_columns, has_columns
 from bertpre.read.records import items_of, write_json_lines
 from bertpre.read.tables import Table
 from bertpre.run import Run
+from bertpre.run.metrics import counted
 from bertpre.runner import (
     Placement,
     Runner,
@@ -324,6 +325,7 @@ def named_outputs(
     """What other tools get: the task's output, or else the encoder's; and the weights it reads."""
     model = pretrained.architecture.for_fine_tuning()
     has_pooler = model.pooler_shapes().keys() <= pretrained.weights.keys()
+    has_pooler &= not model.transforms_for_tasks  # those weights are then the masked-LM head's
 
     def outputs(ops: Ops, tokens: Tokens) -> dict[str, Array]:
         if task:
@@ -401,7 +403,7 @@ def _with_progress(parts: Iterable[Part], rows: int, runner: Runner, label: str)
 
     def show(fraction: float) -> None:
         so_far = done + int(fraction * size)
-        progress.update(so_far / rows if rows else 0.0, f"{so_far:,} rows")
+        progress.update(so_far / rows if rows else 0.0, counted(so_far, "row"))
 
     with Progress(label) as progress, runner.encoding.counting_long_texts():
         try:

@@ -78,8 +78,9 @@ ForwardFor = Callable[[float, int], Forward]
 def _on_device(on_gpu: bool) -> Iterator[None]:
     import tensorflow as tf
 
+    avoids_gpu = not on_gpu and tf.config.get_visible_devices("GPU")
     try:
-        with contextlib.nullcontext() if on_gpu else tf.device("CPU:0"):
+        with tf.device("CPU:0") if avoids_gpu else contextlib.nullcontext():
             yield
     except tf.errors.ResourceExhaustedError:
         fix = "Free some of it, or give --device=cpu" if on_gpu else "Free some of it"

@@ -16,6 +16,7 @@ from bertpre.vocab import SPACE, Encoded, Tokenizer
 
 _SHOWN, _GUESSES = 5, 3
 _FEWEST_TOKENS, _MOST_TOKENS, _MOST_MAPPED_TOKENS = 8, 36, 14
+_VISIBLE = str.maketrans("\n\r\t", "↵␍⇥")  # a byte-level tokenizer has tokens for these
 
 
 class Filled(NamedTuple):
@@ -42,6 +43,10 @@ class _Candidate(NamedTuple):
     ids: np.ndarray
     at: int  # the place to mask
     merit: tuple[bool, bool]
+
+
+def _shown(tokenizer: Tokenizer, token_id: int) -> str:
+    return tokenizer.readable_tokens[token_id].translate(_VISIBLE)
 
 
 def _is_word(piece: str) -> bool:
@@ -95,8 +100,8 @@ def _fill(pretrained: PretrainedModel, ids: np.ndarray, at: int) -> Filled:
         f"{before} " if through[len(before) :].startswith(" ") else before,
         tokenizer.tokens[tokenizer.special.mask],
         whole[len(through) :],
-        tokenizer.readable_tokens[ids[at]],
-        [(tokenizer.readable_tokens[i], float(probabilities[i])) for i in best],
+        _shown(tokenizer, ids[at]),
+        [(_shown(tokenizer, i), float(probabilities[i])) for i in best],
     )
 
 
@@ -104,7 +109,7 @@ def _attention(pretrained: PretrainedModel, ids: np.ndarray) -> list[AttentionMa
     """The first and the last head, of the first and the last layer."""
     layers: list[np.ndarray] = []
     tokens, _ = _encode(pretrained, ids, NumpyOps(pretrained.weights, layers))
-    pieces = [pretrained.tokenizer.readable_tokens[i] for i in tokens.token_ids[0]]
+    pieces = [_shown(pretrained.tokenizer, i) for i in tokens.token_ids[0]]
     return [
         AttentionMap(layer + 1, head + 1, pieces, layers[layer][0, head].tolist())
         for layer in sorted({0, len(layers) - 1})

@@ -75,11 +75,14 @@ def is_search_folder(folder: Path | None) -> TypeGuard[Path]:
 
 
 def _titled_document(title: str, body: str) -> _Document:
-    title, body = clean(title)[0], clean(body)[0]
-    opening, rest = body[: len(title)], body[len(title) :]
-    is_in_a_word = title[-1:].isalnum() and rest[:1].isalnum()
-    if title and opening.casefold() == title.casefold() and not is_in_a_word:
-        body = rest.lstrip(" .:")
+    """The body stays as written, for a tokenizer that reads line breaks."""
+    title, cleaned = clean(title)[0], clean(body)[0]
+    body = body.strip() if cleaned else ""
+    for text in (body, cleaned):
+        opening, rest = text[: len(title)], text[len(title) :]
+        is_in_a_word = title[-1:].isalnum() and rest[:1].isalnum()
+        if title and opening.casefold() == title.casefold() and not is_in_a_word:
+            return _Document(title, re.sub(r"^[\s.:]+", "", rest))
     return _Document(title, body)
 
 

@@ -182,6 +182,11 @@ def test_the_cnn_head_and_its_student_train(published, tmp_path):
 def test_short_rows_beside_a_long_one_are_trimmed_and_the_update_is_the_same(
     published, tmp_path, monkeypatch
 ):
+    def written(name, texts):
+        rows = [{"tokens": x, "tags": ["NV"[len(w) % 2] for w in x]} for x in map(str.split, texts)]
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+        return tmp_path / name
+
     lengths, outputs = set(), TaskObjective.outputs
 
     def noted(self, batch, key):
@@ -190,12 +195,11 @@ def test_short_rows_beside_a_long_one_are_trimmed_and_the_update_is_the_same(
 
     monkeypatch.setattr(TaskObjective, "outputs", noted)
     monkeypatch.setattr("bertpre.dataset.sequences._MUCH_PADDING", 1000)
-    (tmp_path / "eval").mkdir()
-    flags = {"train_batch_size": 8, "gradient_accumulation_steps": 8, "optimizer": "sgd"}
-    flags |= {"train_file": table(tmp_path, [*SHORT[:7], LONG], "ab" * 4)}
-    flags |= {"eval_file": table(tmp_path / "eval", SHORT[-4:], "abab")}
-    longest = len(tuned(published, tmp_path / "trimmed", **flags).encode(LONG))
-    assert lengths == {128, longest}
+    flags = {"train_batch_size": 4, "gradient_accumulation_steps": 4, "optimizer": "sgd"}
+    flags |= {"train_file": written("t.jsonl", [*SHORT[:3], LONG]), "task": "token_classification"}
+    flags |= {"eval_file": written("e.jsonl", SHORT[-4:])}
+    tuned(published, tmp_path / "trimmed", **flags)
+    assert min(lengths) == 128 < 512 < max(lengths)
     monkeypatch.setattr(Buckets, "trimmed_sizes", lambda self: {})
     tuned(published, tmp_path / "padded", **flags)
     assert_same_weights(*(last_weights(tmp_path / x) for x in ("trimmed", "padded")), 1e-6)
