@@ -45,18 +45,22 @@ docs: $(VENV)/.installed ## Write docs/flags.md from the settings' declarations
 bench: $(VENV)/.installed-dev ## Time training beside two PyTorch peers, on INPUT=path or the demo
 	@$(BIN)/python -m benchmarks.throughput $${INPUT:+--input_file="$$INPUT"} $(ARGS)
 
-# JAX's and PyTorch's CUDA libraries would overwrite TensorFlow's, so each has its own environment.
+# PyTorch's CUDA libraries would overwrite TensorFlow's, so it has an environment of its own.
 JAX_VENV ?= .venv-bench/jax
 PEERS_VENV ?= .venv-bench/peers
 
-bench-gpu: $(VENV)/.installed $(if $(GPU_EXTRA),$(PEERS_VENV),$(JAX_VENV))/.installed ## Check and time the step on a GPU; without one, compile it for one
-	@$(BIN)/python -m benchmarks.gpu --jax_python=$(JAX_VENV)/bin/python \
-		$(if $(GPU_EXTRA),--device=gpu --peers_python=$(PEERS_VENV)/bin/python) $${INPUT:+--input_file="$$INPUT"} $(ARGS)
+ifeq ($(GPU),1)
+bench-gpu: $(VENV)/.installed $(PEERS_VENV)/.installed ## Time training on a GPU beside PyTorch; without one, try the exported step in JAX
+	@$(BIN)/python -m benchmarks.gpu --peers_python=$(PEERS_VENV)/bin/python $${INPUT:+--input_file="$$INPUT"} $(ARGS)
+else
+bench-gpu: $(VENV)/.installed-dev $(JAX_VENV)/.installed
+	@$(BIN)/python -m benchmarks.gpu_export build/steps --small --steps=40 --cases bert modernbert base-128 $${INPUT:+--input_file="$$INPUT"} $(ARGS)
+	@$(JAX_VENV)/bin/python -m benchmarks.gpu_run build/steps --attention=plain --nopeers
+endif
 
 $(JAX_VENV)/.installed:
-	@echo "Installing XLA's GPU compiler into $(JAX_VENV), which takes a few gigabytes"
 	@$(PYTHON) -m venv $(JAX_VENV)
-	@$(JAX_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'jax[cuda13]==0.10.2'
+	@$(JAX_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'jax>=0.10.2,<0.12'
 	@touch $@
 
 $(PEERS_VENV)/.installed: pyproject.toml constraints.txt

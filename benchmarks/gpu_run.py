@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bertpre.models.agreement import WHOLE, disagreement, gradient_errors
 
 from bertpre.models import architecture_from_record
+from bertpre.models.agreement import WHOLE, disagreement, gradient_errors
 
 _ROUNDS, _SECONDS = 3, 0.7
 _LAST_STEPS = 30  # whose mean loss is the final one
@@ -115,7 +115,7 @@ def _rates(step: Callable[[int], Any], wait: Callable[[], Any], tokens: float) -
 def time_ours(case: Case, attention: str) -> Iterator[Answer]:
     import jax
 
-    from benchmarks.gpu_compiler import kernels
+    from benchmarks.gpu_kernels import kernels
 
     started, step = time.perf_counter(), Ours(case, attention)
     seconds = time.perf_counter() - started

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from bertpre.config import Budget
-from bertpre.models.architecture import Architecture
+from bertpre.models.architecture import LONGEST_WHOLE, QUERY_BLOCK, Architecture
 
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
 _COMPILING_FLOPS = 2.5e11  # what a CPU could have done while one layer compiles
@@ -95,11 +95,15 @@ class Hardware(NamedTuple):
         model, size, masked = step.model, self.activation_bytes, step.masked_fraction
         hidden, layers = model.hidden_size, model.num_hidden_layers
         # Bytes for one token. The last layer is computed at the masked tokens alone.
-        attention = model.num_attention_heads * step.length
+        attention = model.scores_kept(step.length) / layers  # of an average layer
         scores, logits = size * attention, 4 * masked * step.logits
         layer = size * (8 * hidden + 2 * model.intermediate_size) + 2 * scores
+        if model.is_gated:  # it also has a residual stream in float32
+            layer += size * model.intermediate_size + (4 - size) * 2 * hidden
         if model.attention_probs_dropout_prob:
             layer += attention  # its mask
+        if step.length > LONGEST_WHOLE:  # a block's scores and their gradients
+            scores += 3 * 4 * model.num_attention_heads * QUERY_BLOCK
         per_token = (layers - 1 + (masked or 1)) * layer + size * 4 * hidden + max(scores, logits)
         if step.recompute:
             per_token = size * layers * hidden + max(layer + scores, logits)

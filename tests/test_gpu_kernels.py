@@ -1,4 +1,4 @@
-from benchmarks.gpu_compiler import kernels
+from benchmarks.gpu_kernels import kernels
 
 MODULE = """HloModule example
 
@@ -25,4 +25,4 @@ ENTRY %main (p: (f32[4]), m: bf16[2,3]) -> (f32[4]) {
 
 
 def test_kernels_count_once_a_trip_and_write_their_results_but_not_their_workspace():
-    assert kernels(MODULE) == [(1, 2 * 4, True, 99), (1, 5 + 4, False, 0), (3, 4 * 4, False, 0)]
+    assert kernels(MODULE) == [(1, 2 * 4), (1, 5 + 4), (3, 4 * 4)]
