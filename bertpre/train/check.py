@@ -25,7 +25,7 @@ from bertpre.train.step import Objective, TrainStep
 log = logging.getLogger(__name__)
 
 _TOKENS, _LONGEST_ROW = 512, 1024  # that the CPU computes, so that it takes seconds
-_DRAWS = 2  # of weights. Bad luck, as with a ReLU at its bend, fails one; a fault fails all.
+_DRAWS = 3  # of weights. Bad luck, as with a ReLU at its bend, fails one; a fault fails all.
 _MOST_LOSS_ERROR = 0.03
 _GAIN = 0.7  # of a matrix: with more, deep layers make tokens alike; with less, attention is flat
 
