@@ -5,6 +5,7 @@ that rounding is most of it, and then no tolerance tells a sound step from a wro
 """
 
 import dataclasses
+import importlib.metadata
 import logging
 import math
 import os
@@ -175,11 +176,13 @@ class _Check:
                 network.precision, network.fuses_attention = self._devices.precision, was_fused
 
     def facts(self) -> str:
-        build, devices = tf.sysconfig.get_build_info(), self._devices
+        packages = (f"{x.name} {x.version}" for x in importlib.metadata.distributions())
+        cuda = sorted(x for x in packages if x.startswith(("nvidia-cud", "nvidia-cublas")))
+        devices = self._devices
         return (
-            "Please put these lines in a bug report:\n"
-            f"  bertpre {__version__}, TensorFlow {tf.__version__}, built for CUDA "
-            f"{build.get('cuda_version')} and cuDNN {build.get('cudnn_version')}\n"
+            "Please put this in a bug report, with what nvidia-smi prints:\n"
+            f"  bertpre {__version__}, TensorFlow {tf.__version__}, "
+            f"{', '.join(cuda) or 'no CUDA from pip'}\n"
             f"  {devices}, compute capability {devices.capability}\n"
             f"  {type(self._objective).__name__}, micro-batch {self._padded[0].shape}, "
             f"{self._model}\n"

@@ -224,7 +224,8 @@ def _advice_on(error: tf.errors.OpError) -> str | None:
 
 def cause_of(error: Exception) -> str:
     """Its message in a line, without the stack traces that TensorFlow puts into it."""
-    lines = (line.strip() for line in str(error).splitlines() if not line.startswith("  "))
+    message = re.sub(r"\{\{function_node .*?\}\}", "", str(error)).strip()
+    lines = (line.strip() for line in message.splitlines() if not line.startswith("  "))
     noise = "Graph execution error", "Detected at node", "[[", "Stack trace for op"
     kept = dict.fromkeys(line for line in lines if line and not line.startswith(noise))
     return textwrap.shorten(" ".join(kept), 800) or type(error).__name__
