@@ -78,13 +78,13 @@ def check_step(
     )
 
 
-class _Outcome(NamedTuple):
+class _Computed(NamedTuple):
     loss: float
     gradients: Weights
 
 
-def _unscaled(gradients: Any, loss: tf.Tensor, scale: float = 1.0) -> _Outcome:
-    return _Outcome(float(loss), {name: x.numpy() / scale for name, x in gradients.items()})
+def _unscaled(gradients: Any, loss: tf.Tensor, scale: float = 1.0) -> _Computed:
+    return _Computed(float(loss), {name: x.numpy() / scale for name, x in gradients.items()})
 
 
 class _Check:
@@ -126,42 +126,42 @@ class _Check:
         network = self._objective.network
         for seed in range(_DRAWS):
             network.set_weights(_random_weights(network.shapes, seed))
-            outcomes = self._on_devices()
+            computed = self._on_devices()
             expected = self._on_cpu("float32")
-            errors = [gradient_errors(x.gradients, expected.gradients) for x in outcomes]
+            errors = [gradient_errors(x.gradients, expected.gradients) for x in computed]
             self.error, rounding = max(x[WHOLE] for x in errors), None
             if any(map(disagreement, errors)):  # is rounding as bad on the CPU?
                 rounding = gradient_errors(self._on_cpu("bfloat16").gradients, expected.gradients)
             faults = [disagreement(x, rounding) for x in errors] + [
                 f"the loss is {loss:.4g}, and on the CPU {expected.loss:.4g}"
-                for loss, _ in outcomes
+                for loss, _ in computed
                 if not abs(loss - expected.loss) <= _MOST_LOSS_ERROR * max(1, abs(expected.loss))
             ]
             if not any(faults):
                 return None
         return next(filter(None, faults))
 
-    def _on_devices(self) -> list[_Outcome]:
+    def _on_devices(self) -> list[_Computed]:
         """Of each of this worker's replicas."""
         try:
-            outcomes = self._scaled_until_finite(self._padded)
+            computed = self._scaled_until_finite(self._padded)
             if not self._is_thinned:  # otherwise it has shown only that the real shape compiles
-                return outcomes
+                return computed
         except tf.errors.ResourceExhaustedError:  # the trainer will halve the micro-batch
             pass
         return self._scaled_until_finite(self._small)
 
-    def _scaled_until_finite(self, batch: Any) -> list[_Outcome]:
+    def _scaled_until_finite(self, batch: Any) -> list[_Computed]:
         """float16 may overflow under the first loss scale, as in training."""
         scale = float(self._step.updaters[0].loss_scale)
         while True:
             results = self._step.gradients_on_each(batch, scale)
-            outcomes = [_unscaled(gradients, loss, scale) for gradients, loss in results]
-            if scale == 1 or all(np.isfinite(x).all() for x in outcomes[0].gradients.values()):
-                return outcomes
+            computed = [_unscaled(gradients, loss, scale) for gradients, loss in results]
+            if scale == 1 or all(np.isfinite(x).all() for x in computed[0].gradients.values()):
+                return computed
             scale = max(1.0, scale / 8)
 
-    def _on_cpu(self, precision: str) -> _Outcome:
+    def _on_cpu(self, precision: str) -> _Computed:
         """Uncompiled, so by TensorFlow's own kernels, without XLA or the written-out products."""
         objective = self._objective
         networks = [objective.network, *(objective.teacher or ())[:1]]

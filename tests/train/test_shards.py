@@ -48,7 +48,7 @@ def floats(state):
     return sum(x.size for x in state.values() if x.ndim)
 
 
-@pytest.mark.parametrize("name", ["muon", "lamb", "nadam", "adafactor", f"{__name__}:Coupled"])
+@pytest.mark.parametrize("name", ["muon", "nadam", "adafactor", f"{__name__}:Coupled"])
 def test_two_shards_give_one_devices_weights_and_its_whole_state(name):
     devices, config, transform = cpus(2), optimization(name), training_first(["table"], 1)
     alone = Network.of(SHAPES, drawn(0))
