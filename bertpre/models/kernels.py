@@ -111,7 +111,7 @@ def project(x: tf.Tensor, kernels: Sequence[Any], biases: Sequence[Any]) -> list
 def layer_norm(x: tf.Tensor, gamma: Any, beta: Any, epsilon: float) -> tf.Tensor:
     """Of [tokens, hidden], in float32. Autodiff would write two float32 copies of the input."""
     gamma, beta, size = tf.convert_to_tensor(gamma), tf.convert_to_tensor(beta), x.shape[-1]
-    if not _is_written_out(x):
+    if len(x.shape) > 2 or not _is_written_out(x):
         return keras.ops.layer_normalization(x, gamma, beta, epsilon=epsilon)
 
     @tf.custom_gradient
