@@ -6,9 +6,10 @@ what each gives.
 
 import math
 import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from scipy import linalg, sparse
 
 from bertpre.models.architecture import NSP_HEAD, Architecture, Shapes, Weights
 from bertpre.models.bert import (
@@ -21,19 +22,16 @@ from bertpre.models.bert import (
     TYPE_TABLE,
     layer_names,
 )
+from bertpre.models.counts import STRETCH, neighbour_of, neighbour_regressions, token_vectors
 
 _OUTPUT_GAIN = f"{MLM_NORM}.weight"
 _TOKEN_RMS = 0.03  # as in published BERTs, so that one learning rate suits all in fine-tuning
 _POSITION_FRACTION = 0.6  # of an embedding's variance
 _EMBEDDING_RMS = _TOKEN_RMS / math.sqrt(1 - _POSITION_FRACTION)  # what the first norm divides by
 _NEIGHBOUR_SCORE = 10.0  # the attention logit of the neighbour, at any width and head size
-_NEIGHBOUR_SAMPLE, _TOPIC_SAMPLE, _ATTENTION_SAMPLE = 1 << 23, 1 << 21, 1 << 19  # in tokens
-_STRETCH, _TOPIC_BLOCK = 1024, 64  # tokens
-_TOPIC_FRACTION = 0.2  # of the dimensions
 _MARK_DIMENSIONS = 3  # the last ones, which word matching takes
-_PRIOR_COUNT = 5  # damps tokens that were seen only a few times
 _FROM_COUNTS = 0.97  # of an embedding's length; the rest is noise, which keeps rare tokens apart
-_NEIGHBOUR_GAIN, _LOGIT_GAIN, _RIDGE = 0.7, 3.5, 0.3
+_NEIGHBOUR_GAIN, _LOGIT_GAIN = 0.7, 3.5
 # Word matching: the last three hidden dimensions carry its signal.
 _FOUND, _RARITY, _SEGMENT = -3, -2, -1
 _SIGNAL = 2.0  # the size of the segment and rarity marks, after the embeddings' norm
@@ -92,26 +90,27 @@ def local_attention_weights(
     for layer in map(layer_names, range(model.num_hidden_layers)):
         query, key = _matrices(weights, layer.query, layer.key)
         for head in range(model.num_attention_heads):
-            offset = _neighbour_of(head)
+            offset = neighbour_of(head)
             cos, sin = np.diag(np.cos(offset * frequencies)), np.diag(np.sin(offset * frequencies))
             rows = slice(head * size, head * size + 2 * waves)
             key[rows, : 2 * waves] += gain * np.eye(2 * waves)
             query[rows, : 2 * waves] += gain * np.block([[cos, -sin], [sin, cos]])
-        for name in (f"{layer.value}.weight", f"{layer.attention_output}.weight"):
-            orthogonal = np.linalg.qr(_rng(seed, name).standard_normal((hidden, hidden)))[0]
-            weights[name] = (0.7 * _depth_factor(model) * orthogonal).astype(np.float32)
+        pass_values_on(weights, model, layer, seed)
     return weights
+
+
+def pass_values_on(weights: Weights, model: Architecture, layer: Any, seed: int) -> None:
+    """Orthogonal value and output matrices. `layer` has the names of its parts."""
+    for name in (f"{layer.value}.weight", f"{layer.attention_output}.weight"):
+        orthogonal = np.linalg.qr(_rng(seed, name).standard_normal(weights[name].shape))[0]
+        weights[name] = (0.7 * depth_factor(model) * orthogonal).astype(np.float32)
 
 
 def _position_waves(model: Architecture) -> int:
     return min(model.head_size, model.hidden_size // 2) // 2
 
 
-def _neighbour_of(head: int) -> int:
-    return (head // 2 + 1) * (1 if head % 2 else -1)  # -1, +1, -2, +2, ...
-
-
-def _depth_factor(model: Architecture) -> float:
+def depth_factor(model: Architecture) -> float:
     """Up to four layers, each adds a neighbour at full gain. Deeper stacks share that sum."""
     return min(1.0, 4 / model.num_hidden_layers) ** 0.25
 
@@ -125,13 +124,12 @@ def add_cooccurrence(
 ) -> None:
     """Changes local-attention weights, so that step 0 is near a bigram model.
 
-    The counts of pairs are sparse, and come from a sample of bounded size. `counts` [vocabulary]
-    are those of all of `tokens`.
+    `counts` [vocabulary] are those of all of `tokens`.
     """
     # Most of the position table's waves get their dimensions to themselves.
     first = _position_waves(model) * 7 // 4
     size = model.hidden_size - first - _MARK_DIMENSIONS
-    if size < 2 or len(tokens) < _STRETCH:
+    if size < 2 or len(tokens) < STRETCH:
         return
     frequencies = (counts / counts.sum()).astype(np.float32)
     found = token_vectors(tokens, frequencies, size, np.random.default_rng(seed))
@@ -139,90 +137,28 @@ def add_cooccurrence(
     length = _FROM_COUNTS * table.std() * math.sqrt(model.hidden_size / size)
     table *= math.sqrt(1 - _FROM_COUNTS**2)
     table[:, first : first + size] += length * found
-    _predict_from_neighbours(weights, model, _sample(tokens, _ATTENTION_SAMPLE), frequencies)
+    layers = [layer_names(number) for number in range(model.num_hidden_layers)]
+    predict_from_neighbours(weights, model, layers, tokens, frequencies)
     # The MLM head passes that prediction on: at a bias of 1, its activation is nearly linear.
     weights[f"{MLM_DENSE}.weight"] += 0.5 * np.eye(model.hidden_size, dtype=np.float32)
     weights[f"{MLM_DENSE}.bias"] += 1
     weights[_OUTPUT_GAIN] *= _LOGIT_GAIN
 
 
-def token_vectors(
-    tokens: np.ndarray, frequencies: np.ndarray, size: int, rng: np.random.Generator
-) -> np.ndarray:
-    """[vocabulary, size] Close for tokens with the same neighbours and topics; zero if unseen."""
-    vocab_size, topic_size = len(frequencies), int(_TOPIC_FRACTION * size)
-    follows = _pair_counts(_sample(tokens, _NEIGHBOUR_SAMPLE), 1, vocab_size)
-    neighbours = sparse.hstack([_damped(follows), _damped(follows.T.tocsr())], format="csr")
-    parts = [_components(neighbours, size - topic_size, rng)]
-    if topic_size:
-        blocks = _sample(tokens, _TOPIC_SAMPLE).reshape(-1, _TOPIC_BLOCK)
-        numbers = np.broadcast_to(np.arange(len(blocks), dtype=np.int32)[:, None], blocks.shape)
-        topics = _counts(blocks, numbers, (vocab_size, len(blocks))).sqrt()
-        weight = sparse.diags_array((topics.sum(axis=1) + _PRIOR_COUNT) ** -0.5)
-        parts.append(_components(weight @ topics, topic_size, rng))
-    # A part that a token's sample lacks stays zero.
-    centred = [_unit(x - frequencies @ x) * x.any(axis=1, keepdims=True) for x in parts]
-    rotation = linalg.qr(rng.standard_normal((size, size), np.float32))[0]  # evens out dimensions
-    return _unit(np.hstack(centred)) @ rotation
-
-
-def _sample(tokens: np.ndarray, most: int) -> np.ndarray:
-    """[stretches, _STRETCH] evenly spread over the text."""
-    starts = np.linspace(0, len(tokens) - _STRETCH, min(most, len(tokens)) // _STRETCH, dtype=int)
-    return np.lib.stride_tricks.sliding_window_view(tokens, _STRETCH)[starts].astype(np.int32)
-
-
-def _counts(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
-    ones = np.ones(rows.size, np.float32)
-    return sparse.csr_array((ones, (rows.ravel(), columns.ravel())), shape)
-
-
-def _pair_counts(sample: np.ndarray, distance: int, vocab_size: int) -> sparse.csr_array:
-    """[vocabulary, vocabulary] how often the second comes so far after the first."""
-    return _counts(sample[:, :-distance], sample[:, distance:], (vocab_size, vocab_size))
-
-
-def _damped(counts: sparse.csr_array) -> sparse.csr_array:
-    """The root of each count over the roots of its margins. It did better here than PPMI."""
-    rows, columns = (sparse.diags_array((counts.sum(x) + _PRIOR_COUNT) ** -0.25) for x in (1, 0))
-    return rows @ counts.sqrt() @ columns
-
-
-def _components(matrix: sparse.csr_array, size: int, rng: np.random.Generator) -> np.ndarray:
-    """[rows, size] by a randomized SVD, without the first component, which is only frequency."""
-    from sklearn.utils.extmath import randomized_svd  # slow to import
-
-    seed = int(rng.integers(2**31))
-    left, strengths, _ = randomized_svd(matrix, size + 1, n_iter=3, random_state=seed)
-    found = (left * np.sqrt(strengths))[:, 1:]
-    found[np.diff(matrix.indptr) == 0] = 0
-    return _unit(np.pad(found, {1: (0, size - found.shape[1])}))
-
-
-def _unit(x: np.ndarray) -> np.ndarray:
-    return x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-12)
-
-
-def _predict_from_neighbours(
-    weights: Weights, model: Architecture, sample: np.ndarray, frequencies: np.ndarray
+def predict_from_neighbours(
+    weights: Weights,
+    model: Architecture,
+    layers: Sequence[Any],
+    tokens: np.ndarray,
+    frequencies: np.ndarray,
 ) -> None:
-    """Each head's value and output matrices regress a token's embedding on its neighbour's."""
-    table, size = _unit(weights[TOKEN_TABLE]), model.head_size
-    table -= frequencies @ table
-    covariance = table.T @ (frequencies[:, None] * table)
-    whitening = np.linalg.inv(covariance + _RIDGE * np.eye(model.hidden_size))
-    for head in range(model.num_attention_heads):
-        offset = _neighbour_of(head)
-        if offset < 0:  # the next head looks as far the other way
-            pairs = _pair_counts(sample, -offset, len(table))
-            forward = whitening @ (table.T @ (pairs @ table) / pairs.sum()) @ whitening
-        left, strengths, right = np.linalg.svd(forward.T if offset < 0 else forward)
-        strengths = np.sqrt(strengths[:size] / strengths[:size].mean())
-        gain = _NEIGHBOUR_GAIN * _depth_factor(model) ** 2 / abs(offset)
-        roots, units = np.sqrt(gain * strengths), slice(head * size, (head + 1) * size)
-        for layer in map(layer_names, range(model.num_hidden_layers)):
-            value, output = _matrices(weights, layer.value, layer.attention_output)
-            value[units], output[:, units] = roots[:, None] * right[:size], left[:, :size] * roots
+    """Sets the value and output matrices of `layers`, which have the names of their parts."""
+    table, heads = weights[model.token_table], model.num_attention_heads
+    values, outputs = zip(*neighbour_regressions(table, tokens, frequencies, heads), strict=True)
+    root = math.sqrt(_NEIGHBOUR_GAIN) * depth_factor(model)
+    for layer in layers:
+        value, output = _matrices(weights, layer.value, layer.attention_output)
+        value[:], output[:] = root * np.vstack(values), root * np.hstack(outputs)
 
 
 def can_match_words(model: Architecture) -> bool:

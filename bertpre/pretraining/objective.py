@@ -9,10 +9,11 @@ from bertpre.config import Config
 from bertpre.config.resolve import Resolved
 from bertpre.dataset.batches import Batches, PretrainingBatch, log_frequencies
 from bertpre.dataset.store import Store
-from bertpre.models import bert_init
+from bertpre.models import bert_init, modernbert_init
 from bertpre.models.architecture import Weights
 from bertpre.models.heads import pretraining_counts, pretraining_sums
 from bertpre.models.kernels import Sampler
+from bertpre.models.modernbert import ModernBert
 from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
 from bertpre.runner import mean_metrics, measure_pretraining
 from bertpre.train.devices import Devices
@@ -99,13 +100,19 @@ def new_weights(resolved: Resolved[Config], store: Store) -> Weights:
     """For a run from scratch."""
     config, model, frequencies = resolved.config, resolved.model, log_frequencies(store.counts)
     shapes, seed = model.encoder_shapes() | model.pretraining_shapes(), config.training.random_seed
-    if config.model.recipe == "classic":
-        return bert_init.classic_weights(shapes, model.initializer_range, seed)
-    if not model.position_table:
+    is_classic, text = config.model.recipe == "classic", (store.train.tokens, store.counts)
+    if isinstance(model, ModernBert):
+        if is_classic:
+            return modernbert_init.classic_weights(shapes, model, seed)
+        weights = modernbert_init.local_attention_weights(shapes, model, frequencies, seed)
+        if config.model.cooccurrence_init:
+            modernbert_init.add_cooccurrence(weights, model, *text, seed)
+        return weights
+    if is_classic:
         return bert_init.classic_weights(shapes, model.initializer_range, seed)
     weights = bert_init.local_attention_weights(shapes, model, frequencies, seed)
     if config.model.cooccurrence_init:
-        bert_init.add_cooccurrence(weights, model, store.train.tokens, store.counts, seed)
+        bert_init.add_cooccurrence(weights, model, *text, seed)
     if _matches_words(resolved):
         bert_init.add_word_matching(weights, model, frequencies)
     return weights

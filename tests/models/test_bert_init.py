@@ -7,6 +7,7 @@ from bertpre.dataset.batches import log_frequencies
 from bertpre.models import bert_init
 from bertpre.models.architecture import NSP_HEAD, Tokens, dense_shapes, norm_shapes
 from bertpre.models.bert import OUTPUT_BIAS, TOKEN_TABLE, Bert
+from bertpre.models.counts import token_vectors
 from bertpre.models.numpy_ops import NumpyOps
 from tests.helpers import assert_same_weights
 
@@ -65,7 +66,7 @@ def cycling_text(size):
 def test_tokens_with_the_same_neighbours_get_close_vectors_and_an_unseen_one_none():
     text = cycling_text(50_000)
     frequencies = np.bincount(text, minlength=MASK + 1) / len(text)
-    vectors = bert_init.token_vectors(text, frequencies, 4, np.random.default_rng(0))
+    vectors = token_vectors(text, frequencies, 4, np.random.default_rng(0))
     distances = np.linalg.norm(vectors[:MASK, None] - vectors[:MASK], axis=2) + 9 * np.eye(MASK)
     assert (distances.argmin(axis=1) % KINDS == np.arange(MASK) % KINDS).all()
     assert not vectors[MASK].any()
