@@ -1,5 +1,6 @@
 """Answers "is it working?" from a run's curves. docs/report.md states the rules."""
 
+import os
 import statistics
 from typing import NamedTuple
 
@@ -210,7 +211,9 @@ def _against_simple_model(run: History, facts: _Signs) -> tuple[str, str]:
         choice = f"For now, {name} may serve {'better' if lead else 'as well'}."
     if facts.cut_short:
         return reason, f"{choice} For a fair comparison, {_go_on(run)}."
-    tries = "pretrain for longer on text of this domain, or start from a published model"
+    is_from_the_hub = not os.path.isabs(run.config.as_dict()["model"] or "/")
+    other = "another" if is_from_the_hub else "a published"
+    tries = f"pretrain for longer on text of this domain, or start from {other} model"
     if run.task and run.task.can_self_train and not run.config.as_dict()["unlabeled_file"]:
         flags = "" if "self_training" in run.results else " and --self_training"
         tries = f"give more text as --unlabeled_file{flags}, {tries}"

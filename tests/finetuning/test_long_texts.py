@@ -134,7 +134,7 @@ def test_windows_of_128_can_be_asked_for_and_a_length_past_the_limit_cannot(publ
     assert "Use --max_seq_length=8192 or less" in refusal("finetune", **flags)
 
 
-def test_tagging_puts_a_space_before_each_word_as_transformers_does(published, tmp_path):
+def test_tagging_puts_a_space_before_each_word_as_transformers_does(published, tmp_path, compiled):
     lines = (
         f"{word}\t{'NV'[len(word) % 2]}\n" + "\n" * (i % 6 == 5) for i, word in enumerate(WORDS)
     )
