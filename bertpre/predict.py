@@ -131,8 +131,9 @@ class Model:
                 f"The text has {len(sequence.ids)} tokens, and the model takes "
                 f"{runner.encoding.length}. Shorten it."
             )
+        pieces = tokenizer.readable_tokens
         return [
-            [Guess(tokenizer.tokens[i], float(row[i]), int(i)) for i in np.argsort(-row)[:top_k]]
+            [Guess(pieces[i], float(row[i]), int(i)) for i in np.argsort(-row)[:top_k]]
             for row in token_probabilities(pretrained, runner(sequence)[0, is_mask])
         ]
 

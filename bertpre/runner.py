@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 # is what it loses by that, and what TensorFlow takes to start, as measured on 2 cores.
 _NUMPY_SECONDS_AN_ACTIVATION = 5e-9
 _IMPORTING_SECONDS, _TRACING_SECONDS = 3.0, 0.6
-# Estimates for a GPU: the passes over memory that fusing saves, and what it takes for one shape.
+# Estimates for a GPU: the passes over memory that fusing saves, and compiling one shape, which
+# takes a CPU about as long.
 _UNFUSED_SECONDS_AN_ACTIVATION, _COMPILING_SECONDS_A_LAYER = 2e-11, 1.5
 _BATCHES_IN_FLIGHT = 32
 _SHORTEST_SHAPE = 32
@@ -115,6 +116,7 @@ def by_size_of_work(
 
     def forward_for(tokens: float, length: int) -> Forward:
         start = _TRACING_SECONDS + _IMPORTING_SECONDS * ("tensorflow" not in sys.modules)
+        start += has_one_shape * model.num_hidden_layers * _COMPILING_SECONDS_A_LAYER
         scores = 2 * model.num_attention_heads * sum(model.keys_seen(length))
         lost = tokens * (model.activations(0) + scores + logits) * _NUMPY_SECONDS_AN_ACTIVATION
         if placement.insists or lost > start:

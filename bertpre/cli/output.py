@@ -149,7 +149,8 @@ def guesses(filled: Mapping[str, list[list[Guess]]]) -> str:
         for number, best in enumerate(masks, 1):
             if len(masks) > 1:
                 lines.append(f" mask {number}:")
-            lines += [f"  {guess.probability:6.4f}  {guess.piece}" for guess in best]
+            shown = (f"  {guess.probability:6.4f}  {guess.piece}" for guess in best)
+            lines += [line.replace("\n", "\\n") for line in shown]  # a token may be a line break
     return "\n".join(lines)
 
 

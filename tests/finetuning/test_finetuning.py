@@ -97,9 +97,9 @@ def test_replicas_accumulation_and_several_lengths_give_the_same_weights(
     flags = {"model": trained, "train_file": tuned.with_name("train.csv"), "train_batch_size": 8}
     flags |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_train_steps": 12}
     flags |= {"optimizer": "sgd", "learning_rate": 0.1, "baseline": False}
-    monkeypatch.setattr(sequences, "_few_lengths", lambda needed, _: [needed.max()])
+    monkeypatch.setattr(sequences, "_few_lengths", lambda needed, *_: [needed.max()])
     succeeds("finetune", **flags, output_dir=tmp_path / "plain")
-    monkeypatch.setattr(sequences, "_few_lengths", lambda x, _: [int(np.median(x)), x.max()])
+    monkeypatch.setattr(sequences, "_few_lengths", lambda x, *_: [int(np.median(x)), x.max()])
     on_two_replicas(monkeypatch)
     succeeds("finetune", **flags, gradient_accumulation_steps=2, output_dir=tmp_path / "split")
     assert_same_weights(last_weights(tmp_path / "split"), last_weights(tmp_path / "plain"), 1e-5)

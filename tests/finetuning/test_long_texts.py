@@ -94,6 +94,8 @@ def test_a_published_model_fills_and_embeds_a_long_text_whole(published):
     expected = theirs(published, "ForMaskedLM", masked)[0].logits[0, -2].softmax(-1)
     best = model.fill_mask(masked)[0][0]
     assert best[1:] == pytest.approx((expected.max().item(), expected.argmax().item()), abs=1e-4)
+    text = transformers.AutoTokenizer.from_pretrained(published).decode([best.id])
+    assert best.piece.replace("▁", " ") == text
     for length in (None, 128):
         outputs, inputs = theirs(published, "", LONG, truncation=True, max_length=length)
         assert inputs.input_ids.shape[1] == (length or len(model.encode(LONG))) != 512
