@@ -102,12 +102,10 @@ def write_onnx(
             "--format=onnx needs the onnx extra: pip install tf2onnx onnxruntime"
         ) from None
     signature = signature_of(pretrained, "int64")
-    function = tf.function(trained_forward(pretrained), input_signature=signature)
-    is_large = sum(array.nbytes for array in pretrained.weights.values()) > _MOST_BYTES
+    function = tf.function(trained_forward(pretrained), input_signature=signature, autograph=False)
     vars(np).setdefault("product", np.prod)  # tf2onnx calls it for a large model; NumPy 2 lacks it
-    model, apart = tf2onnx.convert.from_function(
-        function, signature, opset=17, large_model=is_large
-    )
+    # Unless it takes the model for a large one, it copies all the weights for each of its passes.
+    model, apart = tf2onnx.convert.from_function(function, signature, opset=17, large_model=True)
     for tensor in model.graph.initializer:
         if tensor.external_data:  # tf2onnx would give each a file of its own
             tensor.raw_data = apart.name_to_tensor_data.pop(tensor.external_data[0].value)

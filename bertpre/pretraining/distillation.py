@@ -249,10 +249,10 @@ class DistillationObjective(Objective):
         shapes = self._trained | (model.pretraining_shapes() if teacher.lends_mlm_head else heads)
         if teacher.shares_tokens:
             del self._trained[model.token_table]
+        full = teacher.architecture
         with devices.strategy.scope():
             self.network = Network(shapes, devices.precision, resolved.step.recompute)
-        full = teacher.architecture
-        network = Network.of(full.encoder_shapes(), teacher.weights, devices.precision)
+            network = Network.of(full.encoder_shapes(), teacher.weights, devices.precision)
         self.teacher = network, full
         self._teacher = functools.partial(StatesHead(), TensorFlowOps(network), full)
 
