@@ -17,7 +17,7 @@ from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
 from bertpre.export.huggingface import write_config_json
 from bertpre.export.tensorflow_formats import check_outputs, probe, signature_of, trained_forward
-from bertpre.models.architecture import Tokens
+from bertpre.models.architecture import Architecture, Tokens
 from bertpre.pretrained import PretrainedModel
 from bertpre.run import ExportManifest, Run
 from bertpre.run.metrics import counted
@@ -120,7 +120,8 @@ def write_onnx(
 
     notes = []
     if trial:
-        small = _save(_quantized(folder / _MODEL), folder / _QUANTIZED)
+        kept = _after_gates(model.graph, pretrained.architecture)
+        small = _save(_quantized(folder / _MODEL, kept), folder / _QUANTIZED)
         notes = [f"Size: {small / 1e6:,.1f} MB, against {size / 1e6:,.1f} MB in float32."]
         notes += _compare(pretrained, trial, [exact, _session(folder / _QUANTIZED)])
         for note in notes:
@@ -161,7 +162,14 @@ def _name_axes(model: Any) -> None:
                 axis.dim_param = name
 
 
-def _quantized(exact: Path) -> Any:
+def _after_gates(graph: Any, model: Architecture) -> list[str]:
+    """The products that stay in float32. A gate's outputs have outliers, which int8 cannot span."""
+    shape = [model.intermediate_size, model.hidden_size]
+    kernels = {x.name for x in graph.initializer if model.is_gated and list(x.dims) == shape}
+    return [x.name for x in graph.node if x.op_type == "MatMul" and x.input[1] in kernels]
+
+
+def _quantized(exact: Path, in_float32: list[str]) -> Any:
     """Weights of 7 bits with a scale for each column: 8 would overflow on a CPU without VNNI."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
@@ -177,6 +185,7 @@ def _quantized(exact: Path) -> Any:
                 ["MatMul", "Gather"],
                 per_channel=True,
                 reduce_range=True,
+                nodes_to_exclude=in_float32,
                 use_external_data_format=True,
             )
         finally:

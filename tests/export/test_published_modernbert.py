@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import numpy as np
+import onnx
 import pytest
 import torch
 import transformers
@@ -106,6 +107,9 @@ def test_a_published_classifier_keeps_its_head_and_is_served_in_int8(tmp_path):
     assert found == pytest.approx(expected, abs=1e-4)
     found = [p if label == "a" else 1 - p for label, p in serve(run, "--quantize")(texts)]
     assert found == pytest.approx(expected, abs=0.15)
+    graph = onnx.load(run / "export_onnx" / "onnx" / "model_quantized.onnx").graph
+    floats = [x.dims for x in graph.initializer if x.data_type == onnx.TensorProto.FLOAT]
+    assert [24, 16] in floats and [16, 24] not in floats  # `mlp.Wo`, but not `mlp.Wi`
 
 
 def test_a_taggers_export_spaces_words_that_come_split(tmp_path):
