@@ -13,6 +13,7 @@ _FAST_BUT_FOR_THE_START = (
 )
 CHANGES = {
     "none": "",
+    "ModernBERT": "--architecture=modernbert",
     "no co-occurrence counts": "--nocooccurrence_init",
     "the whole vocabulary in each softmax": "--softmax_samples=0",
     "classic initial weights": f"--recipe=classic {_FAST_BUT_FOR_THE_START}",

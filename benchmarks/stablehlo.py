@@ -18,11 +18,20 @@ Values = dict[str, Any]  # arrays by their names, such as weights/NAME and batch
 jax.config.update("jax_enable_x64", True)  # the step's number has 64 bits
 
 
-def parse(stablehlo: str) -> Any:
+def module_of(stored: dict[str, Any]) -> Any:
+    """In which a variable's new value takes the place of its old one, as in TensorFlow."""
+    names, outputs = list(stored["inputs"]), stored["outputs"]
+
+    def in_place(argument: re.Match[str]) -> str:
+        if (name := names[int(argument[1])]) not in outputs:
+            return argument[0]
+        return f"{argument[0]} {{tf.aliasing_output = {outputs.index(name)} : i32}}"
+
+    before, main, rest = re.split(r"(@main\(.*)", stored["stablehlo"], maxsplit=1)
+    text = before + re.sub(r"%arg(\d+): tensor<\w+>", in_place, main) + rest
     # TensorFlow leaves copies that StableHLO lacks. A conversion to the same type does as well.
-    stablehlo = re.sub(r"(?<![\w.])mhlo\.copy\b", "stablehlo.convert", stablehlo)
     with mlir.make_ir_context():
-        return ir.Module.parse(stablehlo)
+        return ir.Module.parse(re.sub(r"(?<![\w.])mhlo\.copy\b", "stablehlo.convert", text))
 
 
 class Program:
@@ -31,19 +40,7 @@ class Program:
     def __init__(self, path: Path) -> None:
         stored = json.loads(gzip.decompress(path.read_bytes()))
         self.inputs, self._outputs = stored["inputs"], stored["outputs"]
-        aliases = {
-            f"%arg{index}": self._outputs.index(name)
-            for index, name in enumerate(self.inputs)
-            if name in self._outputs
-        }
-
-        def in_place(argument: re.Match[str]) -> str:  # as TensorFlow updates a variable
-            alias = aliases.get(argument[1])
-            return argument[0] + f" {{tf.aliasing_output = {alias} : i32}}" * (alias is not None)
-
-        before, main, rest = re.split(r"(@main\(.*)", stored["stablehlo"], maxsplit=1)
-        main = re.sub(r"(%arg\d+): tensor<\w+>", in_place, main)
-        device, module = jax.devices()[0], parse(before + main + rest)
+        device, module = jax.devices()[0], module_of(stored)
         with module.context:
             self.executable = device.client.compile_and_load(
                 module, xla_client.DeviceList((device,)), compiler.get_compile_options(1, 1)

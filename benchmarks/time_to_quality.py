@@ -54,7 +54,11 @@ class Arena:
         argv = [*pin, *common.command("pretrain", *flags, **self._text, **budget)]
         seconds = common.timed(argv, env=os.environ | {"TF_XLA_FLAGS": ""})  # it compiles afresh
         with self._loading:
-            model = transformers.BertForPreTraining.from_pretrained(run / "export").to(peers.DEVICE)
+            kind = getattr(
+                transformers,
+                transformers.AutoConfig.from_pretrained(run / "export").architectures[0],
+            )
+            model = kind.from_pretrained(run / "export").to(peers.DEVICE)
         last = common.last_evaluation(run)
         scores = judge(model, self.store.heldout, self.tokenizer, 128)
         figures = {"tokens": last["tokens"], "training_seconds": last["seconds"]}

@@ -20,7 +20,7 @@ from bertpre import storage
 from bertpre.config.resolve import model_fields
 from bertpre.errors import UserError
 from bertpre.models import ARCHITECTURES
-from bertpre.models.architecture import Architecture, Shapes, Weights
+from bertpre.models.architecture import BOW_HEAD, Architecture, Shapes, Weights
 from bertpre.run import EXPORT_MANIFEST, ExportManifest, Run
 from bertpre.run.checkpoints import Checkpoint, FinetuningManifest, PretrainingManifest, TaskSpec
 from bertpre.vocab import Tokenizer
@@ -217,7 +217,7 @@ def _with_prompt_length(options: dict[str, Any], tokenizer: Tokenizer) -> dict[s
 
 def _in_the_labels_units(checkpoint: Checkpoint, temperature: float) -> Weights:
     """The scale of standardized targets, and the temperature, go into the head's last layer."""
-    weights = checkpoint.weights()
+    weights = {k: v for k, v in checkpoint.weights().items() if not k.startswith(BOW_HEAD)}
     if isinstance(checkpoint.manifest, FinetuningManifest):
         mean, deviation = checkpoint.manifest.target_scale
         deviation /= temperature

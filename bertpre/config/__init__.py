@@ -176,6 +176,12 @@ class ExamplesConfig(Section):
     nsp_loss_weight: float = setting(
         None, "Of the NSP loss, beside the MLM loss. By default, the recipe's.", at_least=0
     )
+    bow_loss_weight: float = setting(
+        None,
+        "Of the bag-of-words loss, which teaches what a document is about; 0 turns it off. By "
+        "default, the recipe's where documents are longer than a sequence, and otherwise 0.",
+        at_least=0,
+    )
     softmax_samples: int = setting(
         None,
         "Tokens that stand for the vocabulary in a training step's softmax; 0 for all of it. By "

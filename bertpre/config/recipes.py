@@ -11,6 +11,7 @@ from bertpre.models.architecture import Architecture
 
 Defaults = dict[str, Any]  # by the settings' names
 
+BOW_LOSS_WEIGHT = 1.0
 _EPOCHS_WITHOUT_DROPOUT = 8
 _USUAL_LENGTH = 128
 # Width pays before depth does, since the embeddings start from counts.

@@ -122,7 +122,7 @@ class Batches:
     ) -> None:
         whole_sentences |= not config.pack or config.objective == "mlm_sop"
         self.epochs = Epochs(text, config, seed, whole_sentences)
-        self._text, self._special, self._seed = text, tokenizer.special, seed
+        self.text, self._special, self._seed = text, tokenizer.special, seed
         self._mask = Masker(tokenizer, config, self.epochs.most_text)
 
     def rows(self, first: int, count: int) -> PretrainingBatch:
@@ -162,7 +162,7 @@ class Batches:
             block.first[..., 0].ravel()[pair] + position - 1,
             block.second[..., 0].ravel()[pair] + past_first,
         )
-        ids = self._text.tokens.take(source, mode="clip").astype(np.int32)
+        ids = self.text.tokens.take(source, mode="clip").astype(np.int32)
         ids[position == 0] = self._special.cls
         ids[(past_first == -1) | (position == flat_sizes[pair] - 1)] = self._special.sep
 

@@ -22,6 +22,7 @@ PRETRAINING = "ForPreTraining"
 SEQUENCE_CLASSIFICATION = "ForSequenceClassification"
 
 NSP_HEAD, SPAN_HEAD = "cls.seq_relationship", "qa_outputs"
+BOW_HEAD = "bag_of_words"  # it only serves training, so it is in checkpoints and in no model
 # Beyond so many tokens, attention takes a block of queries at a time, and keeps no scores.
 LONGEST_WHOLE, QUERY_BLOCK = 512, 128
 _FINE_TUNING_DROPOUT = 0.1
@@ -50,8 +51,8 @@ def norm_shapes(name: str, size: int, bias: bool = True) -> Shapes:
 
 
 def rotary_frequencies(head_size: int, theta: float) -> np.ndarray:
-    """[head_size / 2] in radians a token."""
-    return (theta ** -(np.arange(0, head_size, 2) / head_size)).astype(np.float32)
+    """[head_size / 2] in radians a token, rounded as in transformers: a long text shows that."""
+    return 1 / (theta ** (np.arange(0, head_size, 2) / head_size)).astype(np.float32)
 
 
 def count_parameters(shapes: Shapes) -> int:

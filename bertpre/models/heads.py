@@ -192,12 +192,18 @@ class MaskedLmHead(Head):
         return ops.cast(model.transform(ops, model.encode(ops, tokens)), "float32")
 
 
-def pretraining_sums(ops: ScoringOps, model: Architecture, batch: Any) -> dict[str, Array]:
+def read_states(ops: Ops, model: Architecture, batch: Any, *more: Array) -> Array:
+    """[batch, masks + pairs + more, hidden] The last layer is computed at these positions alone."""
+    pairs = [batch.cls_positions] if model.has_nsp_head else []
+    positions = ops.concatenate([batch.mlm_positions, *pairs, *more], axis=1)
+    return model.encode(ops, Tokens(*batch[:4]), positions)
+
+
+def pretraining_sums(
+    ops: ScoringOps, model: Architecture, batch: Any, states: Array | None = None
+) -> dict[str, Array]:
     """Of cross-entropy and of right guesses, over the real targets of a `PretrainingBatch`."""
-    positions = batch.mlm_positions
-    if model.has_nsp_head:
-        positions = ops.concatenate([positions, batch.cls_positions], axis=1)
-    states = model.encode(ops, Tokens(*batch[:4]), positions)  # [batch, masks + pairs, hidden]
+    states = read_states(ops, model, batch) if states is None else states
     masks = batch.mlm_positions.shape[1]
     masked = model.transform(ops, ops.flatten(states[:, :masks]))  # [batch * masks, embedding]
     targets = ops.flatten(batch.mlm_targets)
@@ -208,7 +214,8 @@ def pretraining_sums(ops: ScoringOps, model: Architecture, batch: Any) -> dict[s
     weights = ops.flatten(batch.nsp_weights)
     losses = hits = weights * 0
     if model.has_nsp_head:
-        logits = ops.dense(NSP_HEAD, model.pool(ops, ops.flatten(states[:, masks:])))
+        first_states = ops.flatten(states[:, masks : masks + batch.cls_positions.shape[1]])
+        logits = ops.dense(NSP_HEAD, model.pool(ops, first_states))
         losses, hits = ops.cross_entropy(ops.cast(logits, "float32"), ops.flatten(batch.nsp_labels))
     return sums | {"nsp_loss": ops.sum(losses * weights), "nsp_accuracy": ops.sum(hits * weights)}
 

@@ -7,12 +7,13 @@ import tensorflow as tf
 
 from bertpre.config import Config
 from bertpre.config.resolve import Resolved
+from bertpre.dataset.bags import BagBatch, Bags, rarity
 from bertpre.dataset.batches import Batches, PretrainingBatch, log_frequencies
 from bertpre.dataset.store import Store
 from bertpre.models import bert_init, modernbert_init
-from bertpre.models.architecture import Weights
-from bertpre.models.heads import pretraining_counts, pretraining_sums
-from bertpre.models.kernels import Sampler
+from bertpre.models.architecture import BOW_HEAD, Shapes, Weights, dense_shapes
+from bertpre.models.heads import pretraining_counts, pretraining_sums, read_states
+from bertpre.models.kernels import Sampler, product
 from bertpre.models.modernbert import ModernBert
 from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
 from bertpre.runner import mean_metrics, measure_pretraining
@@ -21,11 +22,12 @@ from bertpre.train.optimizers import GradientTransform, Tensors, freezing, train
 from bertpre.train.step import Objective
 
 _FIRST_BATCHES = 4
+_BOW_GAIN = 0.3
 _METRICS = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
 
 
 class PretrainingObjective(Objective):
-    """Masked LM and NSP."""
+    """Masked LM, NSP and the bag-of-words loss."""
 
     score_name = "mlm_loss"
 
@@ -40,16 +42,20 @@ class PretrainingObjective(Objective):
     ) -> None:
         """The first evaluation of a model that `is_new` is only a glance."""
         examples, self._config = resolved.config.examples, resolved.config.training
-        self._model, self._train, self._is_new = resolved.model, train, is_new
+        self._model, self._is_new = resolved.model, is_new
+        self._train = Bags(train, log_frequencies) if examples.bow_loss_weight else train
         self.loss_weights = {"mlm_loss": 1.0, "nsp_loss": examples.nsp_loss_weight}
         self.steps_in_epoch = train.epochs.rows_in_epoch / self._config.train_batch_size
         with devices.strategy.scope():
-            shapes = self._model.encoder_shapes() | self._model.pretraining_shapes()
-            self.network = Network(shapes, devices.precision, resolved.step.recompute)
+            self.network = Network(_shapes(resolved), devices.precision, resolved.step.recompute)
         is_sampled = 0 < examples.softmax_samples < len(log_frequencies)
         self._sampler = Sampler(log_frequencies, examples.softmax_samples) if is_sampled else None
         # The best guess among a sample of the vocabulary is right too often to be an accuracy.
         self.metrics = [x for x in _METRICS if not (is_sampled and x == "mlm_accuracy")]
+        if examples.bow_loss_weight:
+            self.metrics = [*self.metrics, "bow_loss"]
+            self.loss_weights = {**self.loss_weights, "bow_loss": examples.bow_loss_weight}
+            self._bag_prior = tf.constant(log_frequencies + np.log(rarity(log_frequencies)))
         self._log_frequencies = log_frequencies
         self._measure = self.network.function(
             measure_pretraining(self._model), compiled=True, waits=False
@@ -57,16 +63,37 @@ class PretrainingObjective(Objective):
         batches = heldout.one_pass(self._config.eval_batch_size, self._config.max_eval_sequences)
         self.heldout = list(batches)
 
-    def batch(self, step: int, first: int, count: int) -> PretrainingBatch:
+    def batch(self, step: int, first: int, count: int) -> PretrainingBatch | BagBatch:
         return self._train.rows(step * self._config.train_batch_size + first, count)
 
-    def counts(self, batch: PretrainingBatch) -> Tensors:
-        return pretraining_counts(TensorFlowOps(self.network), batch)
+    def counts(self, batch: Any) -> Tensors:
+        counts = pretraining_counts(TensorFlowOps(self.network), batch)
+        if isinstance(batch, BagBatch):
+            counts["bow_loss"] = tf.reduce_sum(batch.bag_weights)
+        return counts
 
-    def sums(self, batch: PretrainingBatch, key: Key, step: tf.Tensor) -> Tensors:
+    def sums(self, batch: Any, key: Key, step: tf.Tensor) -> Tensors:
         among = self._sampler(self._config.random_seed, step) if self._sampler else None
-        sums = pretraining_sums(TensorFlowOps(self.network, key, among), self._model, batch)
+        ops, has_bags = TensorFlowOps(self.network, key, among), isinstance(batch, BagBatch)
+        states = read_states(ops, self._model, batch, *[batch.bag_positions] if has_bags else [])
+        sums = pretraining_sums(ops, self._model, batch, states)
+        if has_bags:
+            sums["bow_loss"] = self._bow_loss(ops, batch, states)
         return {name: sums[name] for name in self.metrics}
+
+    def _bow_loss(self, ops: TensorFlowOps, batch: BagBatch, states: tf.Tensor) -> tf.Tensor:
+        """A text's mean state goes through one matrix and the token table, to its bag's words."""
+        states, members = tf.cast(states, tf.float32), batch.bag_members[:, :, None]
+        others = batch.bag_positions.shape[1]
+        total = tf.reduce_sum(states[:, : members.shape[1]] * members, axis=1)
+        total += tf.reduce_sum(states[:, states.shape[1] - others :], axis=1)
+        vectors = ops.dense(
+            BOW_HEAD, total / tf.maximum(1.0, tf.reduce_sum(members, axis=1) + others)
+        )
+        table = self.network.variables[self._model.token_table]
+        logits = product(vectors, table, transpose_b=True) + self._bag_prior
+        own = tf.gather(tf.nn.log_softmax(logits), batch.bag_ids, batch_dims=1)
+        return -tf.reduce_sum(own * batch.bag_weights)
 
     def evaluate(self) -> dict[str, Any]:
         batches, self._is_new = self.heldout[: _FIRST_BATCHES if self._is_new else None], False
@@ -96,8 +123,24 @@ def _matches_words(resolved: Resolved[Config]) -> bool:
     return is_new and is_wanted and bert_init.can_match_words(resolved.model)
 
 
+def _shapes(resolved: Resolved[Config]) -> Shapes:
+    model = resolved.model
+    shapes = model.encoder_shapes() | model.pretraining_shapes()
+    if resolved.config.examples.bow_loss_weight:
+        width = shapes[model.token_table].shape[1]
+        shapes |= dense_shapes(BOW_HEAD, model.hidden_size, width, "heads", bias=False)
+    return shapes
+
+
 def new_weights(resolved: Resolved[Config], store: Store) -> Weights:
     """For a run from scratch."""
+    bow = {f"{BOW_HEAD}.weight": _BOW_GAIN * np.eye(resolved.model.hidden_size, dtype=np.float32)}
+    return _model_weights(resolved, store) | (
+        bow if resolved.config.examples.bow_loss_weight else {}
+    )
+
+
+def _model_weights(resolved: Resolved[Config], store: Store) -> Weights:
     config, model, frequencies = resolved.config, resolved.model, log_frequencies(store.counts)
     shapes, seed = model.encoder_shapes() | model.pretraining_shapes(), config.training.random_seed
     is_classic, text = config.model.recipe == "classic", (store.train.tokens, store.counts)

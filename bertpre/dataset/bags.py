@@ -1,0 +1,78 @@
+"""Targets of the bag-of-words loss: for each row's longest text, the words of its document."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bertpre.dataset.batches import Batches
+from bertpre.dataset.packing import RANDOM
+from bertpre.dataset.store import Text
+
+_BAG_TOKENS = 512  # of a longer document, those around the text
+_READ_TOKENS = 16
+_M = 1
+_COMMON = 1e-3  # a token of this frequency counts half
+
+
+class BagBatch(NamedTuple):
+    """A `PretrainingBatch`, and then the bags."""
+
+    token_ids: np.ndarray
+    type_ids: np.ndarray
+    position_ids: np.ndarray
+    sequence_ids: np.ndarray
+    mlm_positions: np.ndarray
+    mlm_targets: np.ndarray
+    mlm_weights: np.ndarray
+    cls_positions: np.ndarray
+    nsp_labels: np.ndarray
+    nsp_weights: np.ndarray
+    bag_positions: np.ndarray  # [rows, _READ_TOKENS] whose mean state predicts the bag
+    bag_members: np.ndarray  # [rows, predictions] 1 at the masked tokens that join that mean
+    bag_ids: np.ndarray  # [rows, _BAG_TOKENS]
+    bag_weights: np.ndarray  # [rows, _BAG_TOKENS] they add up to 1 in a row
+
+
+def rarity(log_frequencies: np.ndarray) -> np.ndarray:
+    """[vocabulary] from 0 to 1, as in Arora et al. (2017)."""
+    return _COMMON / (_COMMON + np.exp(log_frequencies))
+
+
+def typical_document(text: Text) -> int:
+    """The length of the document that the median token is in, with documents in order of length."""
+    lengths = np.sort(np.diff(text.documents))
+    return int(lengths[lengths.cumsum().searchsorted(len(text.tokens) / 2)])
+
+
+class Bags:
+    def __init__(self, batches: Batches, log_frequencies: np.ndarray) -> None:
+        self._batches, self._text, self._rarity = batches, batches.text, rarity(log_frequencies)
+
+    def rows(self, first: int, count: int) -> BagBatch:
+        batch, block = self._batches.rows(first, count), self._batches.epochs.rows(first, count)
+        spans = np.stack([block.first, block.second], axis=2)  # [rows, slots, segments, 2]
+        sizes, rows = np.diff(spans)[..., 0], np.arange(count)
+        slot = sizes.sum(axis=2).argmax(axis=1)
+        segment = sizes[rows, slot].argmax(axis=1)
+        # A random pair is of two documents, so its longer segment stands alone.
+        is_whole = (block.labels[rows, slot] != RANDOM)[:, None]
+        members = batch.sequence_ids == slot[:, None] + 1
+        members &= is_whole | (batch.type_ids == segment[:, None])
+        spread = (np.arange(_READ_TOKENS) + 0.5) / _READ_TOKENS * members.sum(axis=1, keepdims=True)
+        positions = (members.argmax(axis=1)[:, None] + spread).astype(np.int32)
+        masked = np.take_along_axis(members, batch.mlm_positions, axis=1) * batch.mlm_weights * _M
+
+        middle, documents = spans[rows, slot, segment].sum(axis=1) // 2, self._text.documents
+        number = documents.searchsorted(middle, side="right")
+        start, end = documents[number - 1], documents[number]
+        start = np.maximum(start, np.minimum(middle - _BAG_TOKENS // 2, end - _BAG_TOKENS))
+        places = start[:, None] + np.arange(_BAG_TOKENS)
+        ids = self._text.tokens.take(places, mode="clip").astype(np.int32)
+        ids = np.sort(np.where(places < end[:, None], ids, -1), axis=1)
+        # A token's weight is the root of its count, put at the first of its places.
+        firsts = np.flatnonzero(np.diff(ids, prepend=-2))
+        weights = np.zeros(ids.shape, np.float32)
+        weights.flat[firsts] = np.sqrt(np.diff(firsts, append=ids.size))
+        weights *= self._rarity[ids] * (ids >= 0)
+        weights /= weights.sum(axis=1, keepdims=True)
+        return BagBatch(*batch, positions, masked, np.maximum(ids, 0), weights)
