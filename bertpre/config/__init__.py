@@ -313,8 +313,8 @@ class TrainingConfig(Section):
         None, "A budget in passes over the text.", above=0, may_change=True
     )
     max_minutes: float | None = setting(
-        None, "A budget in minutes of training. Of several, the first to end counts.", above=0,
-        may_change=True,
+        None, "A budget in minutes, from the command's start to its end. Of several budgets, the "
+        "first to end counts.", above=0, may_change=True,
     )  # fmt: skip
     train_batch_size: int = setting(
         None, "Sequences in one update, over all devices and micro-batches.", at_least=1
@@ -325,13 +325,13 @@ class TrainingConfig(Section):
     )  # fmt: skip
     max_eval_sequences: int = setting(
         None, "The most held-out sequences that an evaluation in pretraining reads. By default "
-        "1,024 up to length 128, and as many tokens at a greater length.", at_least=1,
-        may_change=True,
+        "1,024 up to length 128, and as many tokens at a greater length; fewer if --max_minutes "
+        "is short.", at_least=1, may_change=True,
     )  # fmt: skip
     random_seed: int = setting(12345, "Seeds everything.", at_least=0, below=2**31)
     eval_steps: int | None = setting(
-        None, "Steps between evaluations. By default each tenth of the budget, and at least 50.",
-        at_least=1, may_change=True,
+        None, "Steps between evaluations. By default at tenths of the budget, at least 50 apart, "
+        "and fewer in a short run.", at_least=1, may_change=True,
     )  # fmt: skip
     log_steps: int = setting(20, "Steps between training records.", at_least=1, may_change=True)
     save_checkpoints_steps: int | None = setting(

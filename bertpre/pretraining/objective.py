@@ -95,6 +95,13 @@ class PretrainingObjective(Objective):
         own = tf.gather(tf.nn.log_softmax(logits), batch.bag_ids, batch_dims=1)
         return -tf.reduce_sum(own * batch.bag_weights)
 
+    @property
+    def next_evaluation_share(self) -> float:  # type: ignore[override]
+        return min(1.0, _FIRST_BATCHES / len(self.heldout)) if self._is_new else 1.0
+
+    def warm_up(self) -> None:
+        self._measure(self.heldout[0])
+
     def evaluate(self) -> dict[str, Any]:
         batches, self._is_new = self.heldout[: _FIRST_BATCHES if self._is_new else None], False
         targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in batches])
