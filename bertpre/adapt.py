@@ -165,7 +165,8 @@ def warn_if_too_large(
 ) -> None:
     """Too large means few steps in the minutes given or, with none given, hours of training."""
     model, speed = step.model, hardware.steps_per_minute(step)
-    wanted, possible = budget.last_step(steps_in_epoch), budget.minutes * speed
+    wanted = budget.last_step(steps_in_epoch)
+    possible = hardware.training_minutes(budget.minutes, step) * speed
     if possible < min(wanted, _FEWEST_STEPS, 3 * steps_in_epoch):
         problem = (
             f"is large for --max_minutes={budget.minutes:g}, which allows about "

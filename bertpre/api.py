@@ -15,6 +15,7 @@ from bertpre.predict import Model
 from bertpre.pretrained import open_model
 from bertpre.read.records import write_json_lines
 from bertpre.run import Result, Run
+from bertpre.run.timer import now
 
 _FLAGS = {
     "texts": "input_file",
@@ -39,6 +40,7 @@ def pretrain(config: Config, output_dir: str | os.PathLike[str], *, texts: Any =
 
     `texts` stands for `input_file`: an iterable of documents, or a frame with one in each row.
     """
+    started = now()
     start_tensorflow_in_notebook()
     from bertpre.pretraining import run as pretraining
     from bertpre.train.devices import graphs_freed
@@ -46,7 +48,8 @@ def pretrain(config: Config, output_dir: str | os.PathLike[str], *, texts: Any =
     run = Run(output_dir)
     given = _settings_with_data(run, config, {"texts": texts})
     with graphs_freed():
-        return _DisplayedResult(**vars(pretraining.pretrain(plan_pretraining(run, given))))
+        plan = plan_pretraining(run, given, started=started)
+        return _DisplayedResult(**vars(pretraining.pretrain(plan)))
 
 
 def fine_tune(
@@ -62,6 +65,7 @@ def fine_tune(
     `train` and `eval` stand for `train_file` and `eval_file`: each is a frame, or an iterable of
     dicts, with the columns that the file would have. `unlabeled` is texts, for self-training.
     """
+    started = now()
     start_tensorflow_in_notebook()
     from bertpre import finetuning
     from bertpre.train.devices import graphs_freed
@@ -69,7 +73,8 @@ def fine_tune(
     run = Run(output_dir)
     given = _settings_with_data(run, config, {"train": train, "eval": eval, "unlabeled": unlabeled})
     with graphs_freed():
-        return _DisplayedResult(**vars(finetuning.finetune(plan_finetuning(run, given))))
+        plan = plan_finetuning(run, given, started)
+        return _DisplayedResult(**vars(finetuning.finetune(plan)))
 
 
 def load(

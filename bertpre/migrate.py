@@ -17,7 +17,7 @@ _RENAMED_SETTINGS = {
 }
 _RENAMED_SCHEDULE_ARGUMENTS = {"final_share": "final_fraction", "decay_share": "decay_fraction"}
 # What the first release did, which had no settings for these.
-_FIRST_PRETRAINING = {"softmax_samples": 0, "cooccurrence_init": False}
+_FIRST_PRETRAINING = {"softmax_samples": 0, "cooccurrence_init": False, "bow_loss_weight": 0.0}
 _FIRST_FINETUNING = dict.fromkeys(["windows", "baseline", "calibrate", "self_training"], False)
 # The options with which each task reads its files and predicts as it then did.
 _AS_IT_WAS_TRAINED: dict[str, dict[str, Any]] = {

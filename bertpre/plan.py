@@ -1,6 +1,7 @@
 """Joins what the user asks for now with what the run folder holds, before any long work."""
 
 import dataclasses
+import functools
 import json
 import logging
 import math
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, cast
 
+import loky
 import numpy as np
 
 from bertpre import storage
@@ -32,6 +34,7 @@ from bertpre.pretrained import PretrainedModel, open_model
 from bertpre.read.corpus import Corpus
 from bertpre.read.files import absolute_patterns, check_output_dir, find_files
 from bertpre.run import Run
+from bertpre.run.timer import Timer, now
 from bertpre.vocab.files import read_vocabulary_record
 from bertpre.vocab.spiece import check_size
 
@@ -43,6 +46,8 @@ _MODELS = ["init_checkpoint", "model"]
 _SHORT_TEXTS_IN_DISTILLATION = 0.5  # so that queries and single sentences come out right too
 _BYTES_PER_TOKEN = 4.1  # of UTF-8; English gives 3.9 and Korean 4.3, with 8,192 ids
 _SAMPLE_BYTES = 1 << 23
+# On one core, roughly. A vocabulary is learned from 600 characters of text for each of its tokens.
+_TOKENS_A_SECOND, _VOCABULARY_TOKENS_A_SECOND = 1e6, 600
 
 
 @dataclasses.dataclass
@@ -50,11 +55,15 @@ class Plan(Generic[C]):
     run: Run
     asked: C  # now or earlier
     start: PretrainedModel | None = None
+    started: float = dataclasses.field(default_factory=now)  # when the command did
 
     def __post_init__(self) -> None:
         self.trained = self.run.manifest  # as the command found it
         self.resumes = self.trained is not None  # so most of its settings are fixed
         _ = self.config  # which refuses settings that contradict each other
+        self.timer = Timer(
+            self.asked.training.budget.minutes, self.started, self.run.seconds_waited
+        )
 
     def facts(self, hardware: Hardware) -> Facts:
         return Facts(self.start, self.trained.model if self.trained else None, hardware)
@@ -66,6 +75,19 @@ class Plan(Generic[C]):
             return cast(C, with_sizes(self.asked, self.facts(Hardware())))
         assert self.start, "fine-tuning starts from a model, or from its own checkpoint"
         return with_length(self.asked, self.start, self.resumes)
+
+    @functools.cached_property
+    def text_tokens(self) -> int:
+        """Of a pretraining run: those of the token store or, before there is one, an estimate."""
+        assert isinstance(self.asked, Config)
+        if (self.run.data / storage.RECORD).exists():
+            return len(open_store(self.run.data, check=()).train.tokens)
+        corpus, size = Corpus(self.asked.corpus), 0
+        for passage in corpus.passages():
+            size += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
+            if size > _SAMPLE_BYTES and corpus.share_read:
+                return round(size / corpus.share_read / _BYTES_PER_TOKEN)
+        return max(1, round(size / _BYTES_PER_TOKEN))
 
     @property
     def is_unsized(self) -> bool:
@@ -86,20 +108,25 @@ class Plan(Generic[C]):
 
 
 def plan_pretraining(
-    run: Run, given: Mapping[str, Any], reads_text: bool = True, trains: bool = True
+    run: Run,
+    given: Mapping[str, Any],
+    reads_text: bool = True,
+    trains: bool = True,
+    started: float | None = None,
 ) -> Plan[Config]:
+    started = started or now()
     asked, resumes = _over_stored(Config, run, given, trains)
     for flag in ("input_file", "eval_file"):
         if reads_text and (named := getattr(asked.corpus, flag)):
             find_files(named, flag)
             check_output_dir(run.path, named, flag)
     if resumes:
-        return Plan(run, asked)
+        return Plan(run, asked, None, started)
     if asked.model.init_checkpoint:
         start = open_model(asked.model.init_checkpoint)
         asked = _for_start(asked, start)
         asked = asked.replace(init_checkpoint=start.pinned_name or asked.model.init_checkpoint)
-        return Plan(run, asked, start.read_now() if trains else start)
+        return Plan(run, asked, start.read_now() if trains else start, started)
     if asked.examples.objective == "distillation":
         raise UserError("--objective=distillation needs a model: name one with --init_checkpoint.")
     if asked.vocab.add_tokens:
@@ -116,7 +143,7 @@ def plan_pretraining(
         learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
         size = asked.vocab.vocab_size or learned.get("vocab_size")
         asked = asked.with_derived({"vocab_size": size})
-    plan = Plan(run, asked)
+    plan = Plan(run, asked, None, started)
     if not plan.config.vocab.vocab_file:
         check_size(plan.config.vocab.vocab_size)
     return plan
@@ -166,7 +193,10 @@ def _for_masked_lm(asked: Config, start: PretrainedModel) -> Config:
     return asked
 
 
-def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[FinetuneConfig]:
+def plan_finetuning(
+    run: Run, given: Mapping[str, Any], started: float | None = None
+) -> Plan[FinetuneConfig]:
+    started = started or now()
     asked, resumes = _over_stored(FinetuneConfig, run, given, trains=True)
     if not asked.finetuning.model or not asked.finetuning.train_file:
         raise UserError("Name the model with --model, and the labelled table with --train_file.")
@@ -174,9 +204,11 @@ def plan_finetuning(run: Run, given: Mapping[str, Any]) -> Plan[FinetuneConfig]:
     if given.get("unlabeled_file") and not resumes:
         find_files(asked.finetuning.unlabeled_file, "unlabeled_file")
     if newest := run.checkpoints.newest_record():
-        return Plan(run, asked, PretrainedModel.from_checkpoint(run, newest))
+        return Plan(run, asked, PretrainedModel.from_checkpoint(run, newest), started)
     start = open_model(asked.finetuning.model).read_now()
-    plan = Plan(run, asked.replace(model=start.pinned_name or asked.finetuning.model), start)
+    plan = Plan(
+        run, asked.replace(model=start.pinned_name or asked.finetuning.model), start, started
+    )
     if warning := untrained_length_warning(asked.finetuning.max_seq_length, start):
         log.warning("%s", warning)
     return plan
@@ -358,21 +390,27 @@ def _refuse_stored_imports(run: Run, config: Settings, given: Mapping[str, Any])
             )
 
 
-def text_tokens(plan: Plan[Config]) -> int:
-    """Those of the token store or, before there is one, an estimate."""
-    if (plan.run.data / storage.RECORD).exists():
-        return len(open_store(plan.run.data, check=()).train.tokens)
-    corpus, size = Corpus(plan.config.corpus), 0
-    for passage in corpus.passages():
-        size += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
-        if size > _SAMPLE_BYTES and corpus.share_read:
-            return round(size / corpus.share_read / _BYTES_PER_TOKEN)
-    return max(1, round(size / _BYTES_PER_TOKEN))
+def preparing_seconds(plan: Plan[Any]) -> float:
+    """An estimate, for the vocabulary and the token store that a run still lacks."""
+    if not isinstance(plan.asked, Config) or (plan.run.data / storage.RECORD).exists():
+        return 0.0
+    config = plan.config
+    cores = config.corpus.num_workers or loky.cpu_count()
+    seconds = plan.text_tokens / (min(cores, 8) * _TOKENS_A_SECOND)  # one process reads for all
+    size = config.vocab.vocab_size
+    is_learned = (
+        replaces_vocabulary(size, plan.start) if plan.start else not config.vocab.vocab_file
+    )
+    if is_learned and not plan.run.vocab.exists():
+        seconds += (
+            min(size, plan.text_tokens * _BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
+        )
+    return seconds
 
 
 def choose_auto_sizes(plan: Plan[Any], hardware: Hardware) -> None:
     """For a plan that `is_unsized`."""
-    values, tokens = plan.asked.as_dict(), text_tokens(plan)
+    values, tokens = plan.asked.as_dict(), plan.text_tokens
     sizes = choose_sizes(values, tokens, hardware)
     plan.asked = plan.asked.with_derived(sizes | {"preset": "auto"})
     model = plan.config.model

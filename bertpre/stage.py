@@ -15,11 +15,12 @@ from bertpre.config.recipes import TaskRecipe
 from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning, resolve_pretraining
 from bertpre.config.schema import Settings
 from bertpre.models.architecture import Weights
-from bertpre.plan import Plan, choose_auto_sizes
+from bertpre.plan import Plan, choose_auto_sizes, preparing_seconds
 from bertpre.report.verdict import repeats_warning
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
-from bertpre.run.metrics import counted
+from bertpre.run.metrics import counted, duration
+from bertpre.run.timer import Timer
 from bertpre.train import Trainer
 from bertpre.train.check import check_step, why_not_fused
 from bertpre.train.devices import Devices, device_errors_explained
@@ -39,10 +40,18 @@ def settle(plan: Plan[Any], devices: Devices) -> None:
     make_callbacks(plan.asked.training.callbacks)
     _warn(missing_gpu_warning(plan.asked.devices.device))
     if plan.is_unsized:
-        choose_auto_sizes(plan, devices.measured())
+        choose_auto_sizes(plan, with_time_gone(plan, devices, devices.measured()))
     devices.choose_precision(plan.wants_bfloat16)
     rough = _roughly_resolved(plan)
     why_not_fused(rough.config.devices.attention, rough.model, devices)
+
+
+def with_time_gone(plan: Plan[Any], devices: Devices, hardware: Hardware) -> Hardware:
+    """For planning with what --max_minutes leaves, by the chief's clock."""
+    if not plan.timer.is_limited:
+        return hardware
+    gone = plan.timer.elapsed + preparing_seconds(plan) if devices.is_chief else 0.0
+    return hardware._replace(seconds_gone=devices.from_chief(gone))
 
 
 def _roughly_resolved(plan: Plan[Any]) -> Resolved[Any]:
@@ -84,14 +93,14 @@ def is_finished(
     is_same = config.budget == Budget.of(before)
     if state.stopped_early and is_same and list(config.callbacks) == before["callbacks"]:
         return True
-    return resolved.budget.spent(state.step, state.seconds, steps_in_epoch) >= 1
+    return resolved.budget.spent(state.step, state.seconds_of_budget, steps_in_epoch) >= 1
 
 
 def say_finished(state: State) -> None:
     log.info(
         "This run is finished, at step %s after %.1f minutes. To train further, give a larger "
         "--num_train_steps, --num_train_epochs or --max_minutes.",
-        f"{state.step:,}", state.seconds / 60,
+        f"{state.step:,}", state.waited / 60,
     )  # fmt: skip
 
 
@@ -102,6 +111,7 @@ def train(
     run: Run,
     manifest: Manifest,
     start: Checkpoint | Callable[[], Weights],
+    timer: Timer,
     label: str = "Training",
 ) -> None:
     """From a checkpoint, or from the initial weights that a function gives."""
@@ -109,19 +119,24 @@ def train(
         storage.write_file(run.config, resolved.config.to_toml())
     settings = resolved.config.as_dict()
     manifest = dataclasses.replace(manifest, settings=settings, precision=devices.precision)
-    with ThreadPoolExecutor(1) as thread:  # initial weights take about as long as compiling
-        made = None if isinstance(start, Checkpoint) else thread.submit(start)
-        trainer = Trainer(objective, resolved, devices, run, manifest)
+    with ThreadPoolExecutor(2) as threads:  # initial weights take about as long as compiling
+        made = None if isinstance(start, Checkpoint) else threads.submit(start)
+        trainer = Trainer(objective, resolved, devices, run, manifest, timer)
         check_step(trainer.step, objective, resolved, devices)
+        # A GPU may lack the memory for both at once.
+        warmed = None if devices.gpus else threads.submit(objective.warm_up)
         if made and devices.workers == 1:
-            trainer.step.compile()
+            with timer.measuring("compiling"):
+                trainer.step.compile()
+        warmed.result() if warmed else objective.warm_up()
     if isinstance(start, Checkpoint):
         trainer.resume(start)
     elif made:  # machines can round otherwise, so every worker takes the chief's
         weights = {name: devices.array_from_chief(x) for name, x in made.result().items()}
         objective.network.set_weights(weights)
         del made, weights
-    _announce(resolved, objective.steps_in_epoch, devices)
+    left = max(0.0, timer.training_left(trainer.state.seconds, resolved.share_of_minutes))
+    _announce(resolved, objective.steps_in_epoch, devices, left)
     with report.kept_up_to_date(run, devices.is_chief) as refresh_report:
         trainer.train(refresh_report, label)
     state, last_step = trainer.state, resolved.budget.last_step(objective.steps_in_epoch)
@@ -137,13 +152,15 @@ def _warn(warning: str | None) -> None:
         log.warning("%s", warning)
 
 
-def _announce(resolved: Resolved[Any], steps_in_epoch: float, devices: Devices) -> None:
+def _announce(
+    resolved: Resolved[Any], steps_in_epoch: float, devices: Devices, seconds: float
+) -> None:
     budget, warmup = resolved.budget, resolved.config.optimization.num_warmup_steps
     steps = budget.last_step(steps_in_epoch)
     limits = [counted(steps, "step")] if math.isfinite(steps) else []
-    if math.isfinite(minutes := budget.minutes):
-        time = counted(minutes, "minute") if minutes >= 2 else counted(60 * minutes, "second")
-        limits.append(f"{time} of --max_minutes{', whichever ends first' if limits else ''}")
+    if math.isfinite(seconds):
+        first = ", whichever ends first" if limits else ""
+        limits.append(f"the {duration(seconds)} that --max_minutes leaves{first}")
     log.info("Training on %s, for %s", devices, " or ".join(limits))
     if math.isfinite(steps):
         _warn(repeats_warning(steps / steps_in_epoch))

@@ -54,7 +54,7 @@ def _section(arguments: Arguments, kind: Any) -> Any:
 
 def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) -> Plan[Config]:
     run = Run(arguments("output_dir"))
-    return plan_pretraining(run, _asked(arguments, Config), reads_text, trains)
+    return plan_pretraining(run, _asked(arguments, Config), reads_text, trains, arguments.started)
 
 
 def _data_plan(arguments: Arguments) -> Plan[Config]:
@@ -64,18 +64,22 @@ def _data_plan(arguments: Arguments) -> Plan[Config]:
     return plan
 
 
-def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
+def _is_dry_run(arguments: Arguments, plan: Plan[Any]) -> bool:
     load_tensorflow(arguments("verbose"))
     if arguments("dry_run"):
+        from bertpre import finetuning, stage
         from bertpre.pretraining import data
         from bertpre.report.verdict import repeats_warning
-        from bertpre.stage import settle
         from bertpre.train.devices import Devices
 
         devices = Devices.planned(plan.asked.devices)
-        settle(plan, devices)
-        forecast = data.forecast(plan, devices.hardware())
-        devices.keep(forecast.resolved.replicas)
+        stage.settle(plan, devices)
+        if isinstance(plan.asked, Config):
+            forecast = data.forecast(plan, stage.with_time_gone(plan, devices, devices.hardware()))
+            devices.keep(forecast.resolved.replicas)
+        else:
+            forecast = finetuning.forecast(plan, devices)
+        forecast.warn_if_short()
         if warning := repeats_warning(forecast.planned_tokens / forecast.corpus_tokens):
             log.warning("%s", warning)
         print(output.forecast(forecast, str(devices)))
@@ -84,6 +88,10 @@ def _is_dry_run(arguments: Arguments, plan: Plan[Config]) -> bool:
 
 def pretrain(arguments: Arguments) -> None:
     plan = _plan(arguments)
+    if not arguments("dry_run"):
+        from bertpre.pretraining import data
+
+        load_tensorflow(arguments("verbose"), data.early_preparation(plan))
     if _is_dry_run(arguments, plan):
         return
     from bertpre.pretraining import run as pretraining
@@ -255,8 +263,9 @@ def embed(arguments: Arguments) -> None:
 
 def finetune(arguments: Arguments) -> None:
     run = Run(arguments("output_dir"))
-    plan = plan_finetuning(run, _asked(arguments, FinetuneConfig))
-    load_tensorflow(arguments("verbose"))
+    plan = plan_finetuning(run, _asked(arguments, FinetuneConfig), arguments.started)
+    if _is_dry_run(arguments, plan):
+        return
     from bertpre import finetuning
 
     result = finetuning.finetune(plan)

@@ -32,7 +32,9 @@ class _Options(Section):
 
     output_dir: str | None = setting(None, "The run's folder.")
     config: str | None = setting(None, "A TOML file of settings. Flags override it.")
-    dry_run: bool = setting(False, "Print the resolved config and the plan, and do nothing.")
+    dry_run: bool = setting(
+        False, "Print the resolved config, the plan and its time, and do nothing."
+    )
     json: bool = setting(False, "Print the result as JSON.")
     dump: bool = setting(False, "Print the text as read: a sentence a line.")
     format: str = setting(
@@ -104,6 +106,7 @@ class Arguments(NamedTuple):
     command: Command
     given: dict[str, Any]  # the flags that were typed
     texts: list[str]
+    started: float | None = None  # by `time.monotonic`
 
     def __call__(self, name: str) -> Any:
         return self.given.get(name, self.command.flags[name].default)
@@ -224,7 +227,7 @@ COMMANDS = {
     "finetune": Command(
         "Train a model to classify, score, tag, answer or search.",
         "--model=save_model/news --train_file=topics.csv --output_dir=save_model/topics",
-        {"Run": _options("output_dir config")}
+        {"Run": _options("output_dir config dry_run")}
         | _whole(TaskConfig, ReadingConfig, *_LOOP, without="max_eval_sequences"),
         ("output_dir",),
     ),

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 import textwrap
+import time
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -138,7 +139,7 @@ def _dispatch(argv: Sequence[str]) -> None:
     elif _HELP & set(rest):
         print(command_help(name, full))
     else:
-        arguments = parse(name, rest)
+        arguments = parse(name, rest)._replace(started=time.monotonic())
         from bertpre.cli import actions, process  # slow, and --help needs neither
 
         process.show_notices()

@@ -22,12 +22,12 @@ from bertpre.predict import Guess
 from bertpre.read.columns import Row
 from bertpre.read.corpus import describe_corpus
 from bertpre.run import Result, Run
-from bertpre.run.metrics import ON_TRAINING_DATA, counted, format_metrics, scored_on
+from bertpre.run.metrics import ON_TRAINING_DATA, counted, duration, format_metrics, scored_on
 
 if TYPE_CHECKING:
-    from bertpre.pretraining.data import Forecast
     from bertpre.report.samples import Filled
     from bertpre.report.verdict import Verdict
+    from bertpre.run.forecast import Forecast
 
 log = logging.getLogger(__name__)
 
@@ -181,6 +181,9 @@ def inspected(facts: dict[str, Any]) -> str:
 def forecast(plan: "Forecast", devices: str) -> str:
     """Valid TOML, with the plan in comments."""
     resolved, about = plan.resolved, "about " if plan.is_estimate else ""
+    training, student = plan.training_seconds, ""
+    if plan.student_seconds:
+        student = f"# self-training may add: about {duration(plan.student_seconds)}\n"
     return (
         f"{resolved.config.to_toml()}\n"
         f"# devices: {devices}\n"
@@ -190,6 +193,8 @@ def forecast(plan: "Forecast", devices: str) -> str:
         f"# tokens in the text: {about}{plan.corpus_tokens:,}\n"
         f"# tokens planned: about {plan.planned_tokens:,.0f}\n"
         f"# planned: about {counted(plan.planned_tokens / plan.corpus_tokens, 'epoch')}\n"
+        f"# time: about {duration(training + plan.other_seconds)}, of which "
+        f"{duration(training)} for training\n{student}"
         f"# memory on each device: about {plan.memory_bytes / 1e9:.1f} GB"
     )
 

@@ -13,7 +13,8 @@ import shutil
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TextIO
 
@@ -125,8 +126,11 @@ def keep_compiled_steps() -> None:
 
 @contextlib.contextmanager
 def _native_stderr_hidden() -> Iterator[None]:
+    """Python's own messages are still shown."""
     sys.stderr.flush()
-    saved = os.dup(2)
+    saved, stream = os.dup(2), sys.stderr
+    if sys.stderr is sys.__stderr__:  # the copy stays open, since a library may keep hold of it
+        sys.stderr = os.fdopen(os.dup(2), "w", 1, stream.encoding, stream.errors)
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
@@ -134,6 +138,7 @@ def _native_stderr_hidden() -> Iterator[None]:
     finally:
         os.dup2(saved, 2)
         os.close(saved)
+        sys.stderr = stream
 
 
 @contextlib.contextmanager
@@ -148,16 +153,33 @@ def _out_of_reach(*modules: str) -> Iterator[None]:
             del sys.modules[name]
 
 
-def import_tensorflow_quietly() -> None:
+def _import_tensorflow() -> None:
+    import tensorflow as tf
+
+    tf.config.list_physical_devices()
+
+
+def _import_beside(work: Callable[[], object]) -> None:
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)  # or each read of a file would wait 5 ms for Python's lock
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            imported = thread.submit(_import_tensorflow)
+            work()
+            imported.result()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def import_tensorflow_quietly(meanwhile: Callable[[], object] | None = None) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     with _native_stderr_hidden():  # what it prints while loading obeys no setting
-        import tensorflow as tf
-
-        tf.config.list_physical_devices()
+        _import_beside(meanwhile) if meanwhile else _import_tensorflow()
 
 
-def load_tensorflow(verbose: bool) -> None:
+def load_tensorflow(verbose: bool, meanwhile: Callable[[], object] | None = None) -> None:
+    """Loading takes one core for seconds, so `meanwhile` may be called beside it."""
     if "tensorflow" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -171,7 +193,7 @@ def load_tensorflow(verbose: bool) -> None:
         return
     warnings.simplefilter("ignore")
     with _out_of_reach("matplotlib.pyplot", "scipy.signal", "sklearn"):
-        import_tensorflow_quietly()
+        import_tensorflow_quietly(meanwhile)
     for name in ("tensorflow", "absl", "tf2onnx"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
 

@@ -5,10 +5,15 @@ import math
 from typing import NamedTuple
 
 from bertpre.config import Budget
+from bertpre.config.costs import ONE_EVALUATION, Costs
 from bertpre.models.architecture import LONGEST_WHOLE, QUERY_BLOCK, Architecture
 
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
 _COMPILING_FLOPS = 2.5e11  # what a CPU could have done while one layer compiles
+# Rough, and only until a run has measured its own. A GPU also checks its step.
+_TRACING_SECONDS, _SECONDS_TO_COMPILE_A_LAYER, _SLOWER_FOR_A_GPU = 2.0, 1.5, 3
+_CHECKPOINT_SECONDS_A_PARAMETER = 8e-8  # with its two moments, written, hashed and synced
+USUAL_EVALUATION_TOKENS = 1024 * 128
 BFLOAT16_HIDDEN_SIZE = 256  # below it, converting costs a CPU what the products save
 RUNTIME_BYTES = 8e8
 _USABLE_MEMORY = 0.8  # of a GPU's, since the estimate is good to a fifth
@@ -50,6 +55,7 @@ class Hardware(NamedTuple):
     gpu_bytes: float = 0  # of the smallest GPU, or 0 on a CPU
     activation_bytes: int = 4
     takes_all: bool = False  # of the devices, whether or not the step can keep them busy
+    seconds_gone: float = 0  # of --max_minutes, once the data is ready
 
     def replicas(self, step: Workload) -> int:
         """The devices to use. Each one divides the arithmetic, but adds to the host's work."""
@@ -66,8 +72,29 @@ class Hardware(NamedTuple):
 
     def steps_within(self, budget: Budget, steps_in_epoch: float, step: Workload) -> float:
         """For a budget in minutes, an estimate."""
-        by_minutes = budget.minutes * self.steps_per_minute(step)
+        by_minutes = self.training_minutes(budget.minutes, step) * self.steps_per_minute(step)
         return min(budget.steps, budget.epochs * steps_in_epoch, by_minutes)
+
+    def training_minutes(self, minutes: float, step: Workload) -> float:
+        """An estimate of what --max_minutes leaves for steps."""
+        tokens = min(USUAL_EVALUATION_TOKENS, self.evaluation_tokens(minutes, step))
+        return self.costs(step, tokens).training_seconds(60 * minutes, self.seconds_gone) / 60
+
+    def evaluation_tokens(self, minutes: float, step: Workload) -> float:
+        """The most that one evaluation has time to read."""
+        return ONE_EVALUATION * 60 * minutes / self.costs(step, 1).evaluation
+
+    def costs(self, step: Workload, evaluated_tokens: float) -> Costs:
+        """Estimates. Evaluating is a forward pass on one device, with the whole vocabulary."""
+        model, masked = step.model, min(step.masked_fraction, 0.15)
+        exact = step._replace(batch_size=1, masked_fraction=masked, softmax_samples=0)
+        forward = exact.flops / step.length / 3 * (2 if step.teacher_layers else 1)
+        compiling = _TRACING_SECONDS + _SECONDS_TO_COMPILE_A_LAYER * model.num_hidden_layers
+        return Costs(
+            compiling=compiling * (_SLOWER_FOR_A_GPU if self.gpu_bytes else 1),
+            evaluation=evaluated_tokens * forward / self.flops_per_second,
+            checkpoint=_CHECKPOINT_SECONDS_A_PARAMETER * model.parameters,
+        )
 
     def shape_cost(self, step: Workload) -> float:
         """The tokens that a CPU could train on while a shape compiles. A GPU pads cheaply."""

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bertpre import storage
 from bertpre.config import BUDGETS, PRESETS, Budget, Config, FinetuneConfig, ModelConfig, recipes
-from bertpre.config.hardware import Hardware, Workload
+from bertpre.config.hardware import USUAL_EVALUATION_TOKENS, Hardware, Workload
 from bertpre.config.recipes import TaskRecipe
 from bertpre.config.schema import settings_of
 from bertpre.errors import UserError
@@ -30,7 +30,7 @@ _OF_A_NEW_VOCABULARY = ("vocab_size", "vocab_type", "do_lower_case")
 _DISTILLATION_TOKENS, _MOST_DISTILLATION_EPOCHS = 2e6, 10  # without a budget
 _ROTARY_POSITIONS = 8192
 _LONGEST_DISTILLED = 256  # by default, for an embedding model
-_EVALUATED_SEQUENCES = 1024  # of the usual length
+FEWEST_EVALUATED = 16  # sequences or rows, however short --max_minutes is
 _LONGER = "first run `bertpre pretrain` with --init_checkpoint and that --max_seq_length."
 
 
@@ -53,6 +53,7 @@ class DataSize(NamedTuple):
     tokens: int
     examples: int = 1  # in fine-tuning, with
     longest: int = 1  # the tokens of the longest
+    typical_document: int = 0  # in pretraining, the length of the one that the median token is in
 
 
 class Facts(NamedTuple):
@@ -148,8 +149,8 @@ def resolve_pretraining(asked: Config, data: DataSize, facts: Facts) -> Resolved
         return base.of(dataclasses.asdict(base) | settings)  # no flag sets ELECTRA's embedding size
 
     _fill_recipe(values, model(), data, facts)  # which gives the model its dropout
-    _fill_evaluation(values, facts.hardware)
     step = _pretraining_workload(values, model(), facts)
+    _fill_evaluation(values, step, facts.hardware)
     return Resolved(asked.with_derived(values), step, facts.hardware)
 
 
@@ -273,9 +274,13 @@ def _fill_objective(values: Values) -> None:
     _fill(values, {"max_predictions_per_seq": max(1, needed)})
 
 
-def _fill_evaluation(values: Values, hardware: Hardware) -> None:
+def _fill_evaluation(values: Values, step: Workload, hardware: Hardware) -> None:
     length, tokens = values["max_seq_length"], batch_tokens(bool(hardware.gpu_bytes))
-    _fill(values, {"max_eval_sequences": recipes.sequences_like(_EVALUATED_SEQUENCES, length)})
+    count = USUAL_EVALUATION_TOKENS // 128
+    affordable = hardware.evaluation_tokens(Budget.of(values).minutes, step) / min(length, 128)
+    while count > max(affordable, FEWEST_EVALUATED):
+        count //= 2
+    _fill(values, {"max_eval_sequences": recipes.sequences_like(count, length)})
     at_once = recipes.sequences_like(tokens // 128, length)
     _fill(values, {"eval_batch_size": min(at_once, values["max_eval_sequences"])})
 
@@ -292,6 +297,10 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
     distils = values["objective"] == "distillation"
     is_exact = is_classic or values["init_checkpoint"]
     _fill(values, {"softmax_samples": 0 if is_exact else recipes.softmax_samples(model)})
+    if distils and values["bow_loss_weight"]:
+        raise UserError("--bow_loss_weight is no part of distillation. Leave it out.")
+    is_wanted = not (is_exact or facts.resumes) and data.typical_document > length
+    _fill(values, {"bow_loss_weight": recipes.BOW_LOSS_WEIGHT if is_wanted else 0.0})
 
     def planned_steps(batch_size: int) -> float:
         step = _pretraining_workload(values | {"train_batch_size": batch_size}, model, facts)
@@ -365,7 +374,8 @@ def resolve_finetuning(
 
     def steps_in_minutes(size: int) -> float:
         step = _workload(values | {"train_batch_size": size}, model, usual_length)
-        return (values["max_minutes"] or math.inf) * hardware.steps_per_minute(step)
+        minutes = hardware.training_minutes(Budget.of(values).minutes, step)
+        return minutes * hardware.steps_per_minute(step)
 
     smallest = recipe.smallest_batch_size
     size = max(smallest, recipes.finetuning_batch_size(model, data.examples))

@@ -27,7 +27,7 @@ NO_TARGET = -100
 _MOST_TRAINED_WINDOWS, _MOST_TRAINED_TOKENS = 16, 16_384  # of a text, which is never split
 _BATCHES_SORTED_TOGETHER = 50
 _WORTH_A_SHAPE = 0.12  # the fraction of tokens that one more compiled shape must save
-_USUAL_SHAPES, _MOST_SHAPES = 4, 10
+USUAL_SHAPES, _MOST_SHAPES = 4, 10
 _MUCH_PADDING = 16_384  # tokens
 _TRIMMED_SIZES, _TRIMMING_GAIN = (128, 512, 2048), 4  # trimming must save three quarters
 # From examples' indexes to their targets, where those of all examples would be too large to hold.
@@ -332,14 +332,22 @@ class Buckets:
     """Each step's examples and padded length, as a pure function of the seed and the step."""
 
     def __init__(
-        self, lengths: np.ndarray, size: int, seed: int, shape_cost: float = math.inf
+        self,
+        lengths: np.ndarray,
+        size: int,
+        seed: int,
+        shape_cost: float = math.inf,
+        usual_shapes: int = USUAL_SHAPES,
     ) -> None:
-        """Compiling a shape takes as long as training on `shape_cost` tokens."""
+        """Compiling a shape takes as long as training on `shape_cost` tokens.
+
+        Up to `usual_shapes` need only save much padding, and any more must repay that.
+        """
         self._lengths, self._size, self._seed = lengths, size, seed
         self.steps_in_epoch = math.ceil(len(lengths) / size)
         self._epoch = functools.lru_cache(2)(self._shuffle)
         self._shape_cost = shape_cost
-        self.shapes = _few_lengths(self._longest(self._epoch(0)), size, shape_cost)
+        self.shapes = _few_lengths(self._longest(self._epoch(0)), size, shape_cost, usual_shapes)
 
     def __call__(self, step: int) -> tuple[np.ndarray, int]:
         epoch, index = divmod(step, self.steps_in_epoch)
@@ -389,7 +397,7 @@ class Buckets:
         return rng.permutation(order.reshape(-1, self._size))
 
 
-def _few_lengths(needed: np.ndarray, size: int, cost: float) -> list[int]:
+def _few_lengths(needed: np.ndarray, size: int, cost: float, usual: int) -> list[int]:
     """For batches of `size` examples. Lengths are added only while they repay their compiling."""
 
     def padded(lengths: list[int]) -> int:
@@ -400,7 +408,7 @@ def _few_lengths(needed: np.ndarray, size: int, cost: float) -> list[int]:
         more = min((sorted({*lengths, int(x)}) for x in np.unique(needed)), key=padded)
         saved = padded(lengths) - padded(more)  # tokens in an epoch
         is_much = saved >= max(least, _WORTH_A_SHAPE * padded(lengths))
-        if not (is_much and len(lengths) < _USUAL_SHAPES) and saved < cost:
+        if not (is_much and len(lengths) < usual) and saved < cost:
             break
         lengths = more
     return lengths

@@ -25,7 +25,7 @@ from bertpre.models.bert import Bert
 from bertpre.pretrained import PretrainedModel, write_sentence_files
 from bertpre.run import EXPORT_MANIFEST, EXPORT_VERSION, ExportManifest, Run
 from bertpre.run.checkpoints import Checkpoint
-from bertpre.run.metrics import ON_TRAINING_DATA
+from bertpre.run.metrics import ON_TRAINING_DATA, SAMPLED_ROWS
 from bertpre.train.devices import device_errors_explained
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.files import TOKENIZER_JSON, check_same_ids, read_tokenizer, write_tokenizer
@@ -136,7 +136,11 @@ def _export(
         state.step,
         state.tokens,
         state.seconds,
-        heldout={name: results.get(name, value) for name, value in heldout.items()},
+        heldout={
+            name: results.get(name, value)
+            for name, value in heldout.items()
+            if name != SAMPLED_ROWS
+        },
         weights_sha256=checkpoint.weights_sha256,
         run_step=run.chosen.checkpoints.steps()[-1],
         temperature=run.outcome_of(checkpoint).temperature,

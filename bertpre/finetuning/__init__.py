@@ -21,8 +21,15 @@ from bertpre.adapt import (
     warn_if_too_large,
 )
 from bertpre.config import FinetuneConfig
-from bertpre.config.resolve import DataSize, Resolved, batch_tokens, resolve_finetuning
-from bertpre.dataset.sequences import Buckets, Examples, TaskBatch, batches_by_length
+from bertpre.config.costs import Costs
+from bertpre.config.resolve import (
+    FEWEST_EVALUATED,
+    DataSize,
+    Resolved,
+    batch_tokens,
+    resolve_finetuning,
+)
+from bertpre.dataset.sequences import USUAL_SHAPES, Buckets, Examples, TaskBatch, batches_by_length
 from bertpre.errors import UserError
 from bertpre.finetuning import self_training
 from bertpre.finetuning.data import TaskData, read_data
@@ -32,8 +39,9 @@ from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
 from bertpre.plan import Plan
 from bertpre.progress import collected_warnings
 from bertpre.run import Outcome, Result, Run
-from bertpre.run.checkpoints import FinetuningManifest
-from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, read_records
+from bertpre.run.checkpoints import Checkpoint, FinetuningManifest
+from bertpre.run.forecast import Forecast
+from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, SAMPLED_ROWS, read_records
 from bertpre.runner import Forward, Runner
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Metrics
@@ -46,6 +54,8 @@ log = logging.getLogger(__name__)
 
 _START = "model.safetensors"
 _ROWS_FOR_THE_LOSS, _ROWS_AT_ONCE = 128, 32
+_USUAL_SUSPECTS, _BASELINE_TOKENS_A_SECOND = 200, 1e5  # for estimates
+_MOST_COMPILING = 0.2  # of the minutes for training
 _MOST_LOGGED_LABELS = 100  # past it, a confusion matrix would swell every checkpoint
 
 
@@ -60,20 +70,31 @@ class TaskObjective(Objective):
         devices: Devices,
         data: TaskData,
         examples: Examples,
+        sampled_rows: int | None = None,
     ) -> None:
+        """Evaluations read all the held-out rows, or else `sampled_rows` of them."""
+        data = data.sampled(sampled_rows) if sampled_rows else data
+        self._said_of_sample = {SAMPLED_ROWS: sampled_rows} if sampled_rows else {}
         task, model, config = data.task, resolved.model, resolved.config.training
         self._task, self._model, self._data, self._examples = task, model, data, examples
         self.loss_weights, self.score_name = {"loss": 1.0}, task.score_name
         self.higher_is_better, self.couples_examples = task.higher_is_better, task.couples_examples
         self.has_heldout = not data.roles.are_trained_on
         usual = resolved.step._replace(length=examples.tokens(math.ceil(examples.sizes.mean())))
-        shape_cost = resolved.hardware.shape_cost(usual)
+        hardware = resolved.hardware
+        minutes = hardware.training_minutes(resolved.budget.minutes, usual)
+        # A shape must repay its compiling within an epoch, or within the minutes if they are less.
+        epochs = minutes * hardware.steps_per_minute(usual) * usual.batch_size / len(examples)
+        shape_cost = hardware.shape_cost(usual) / min(1.0, epochs)
+        affordable = _MOST_COMPILING * 60 * minutes / hardware.costs(usual, 0).compiling
         self._buckets = Buckets(
-            examples.sizes, config.train_batch_size, config.random_seed, shape_cost
-        )
+            examples.sizes, config.train_batch_size, config.random_seed, shape_cost,
+            int(min(USUAL_SHAPES, affordable)),
+        )  # fmt: skip
         self.steps_in_epoch = self._buckets.steps_in_epoch
         self._on_gpu = on_gpu = bool(devices.gpus)
-        trimmed = {} if on_gpu else self._buckets.trimmed_sizes()  # a GPU pads cheaply
+        # A GPU pads cheaply, and a few minutes cannot repay more compiling.
+        trimmed = {} if on_gpu or affordable < 2 * USUAL_SHAPES else self._buckets.trimmed_sizes()
         self._trimmed = {examples.shape(k): [*map(examples.shape, v)] for k, v in trimmed.items()}
 
         # transformers' classes may have a pooler that they never read.
@@ -82,6 +103,7 @@ class TaskObjective(Objective):
             self.network = Network(shapes, devices.precision, resolved.step.recompute)
             self.network.choose_rows(model.token_table, examples.sequences.used_ids())
         forward = Forward.of(self.network, lambda ops, x: task.head(ops, model, x), model, on_gpu)
+        self._forward = forward
         self._runner = Runner(lambda *_: forward, data.encoding, config.eval_batch_size)
 
     def batch(self, step: int, first: int, count: int) -> TaskBatch:
@@ -121,6 +143,11 @@ class TaskObjective(Objective):
     def counts(self, batch: TaskBatch) -> Tensors:
         return {"loss": tf.reduce_sum(_are_real(batch) * self._task.example_weights(batch.targets))}
 
+    def warm_up(self) -> None:
+        # Straight to the network: a task counts and reports the texts that it predicts for.
+        sequences = self._examples.sequences
+        self._forward.run(sequences.inputs(np.arange(1), int(sequences.lengths[0])))
+
     def evaluate(self) -> dict[str, Any]:
         task, heldout, roles = self._task, self._data.heldout, self._data.roles
         predictions = task.predict_labelled(self._runner, heldout)
@@ -134,6 +161,7 @@ class TaskObjective(Objective):
         if loss is None:
             loss = choosing_loss = self._loss_of_a_sample()
         score = task.metrics(*choosing)[task.score_name]
+        metrics |= self._said_of_sample
         return {"loss": loss, **metrics, CHOOSING_SCORE: score, CHOOSING_LOSS: choosing_loss}
 
     @functools.cached_property
@@ -175,7 +203,8 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
     run = plan.run
     with stage.on_devices(plan) as devices:
         with collected_warnings() as warnings:
-            job = _Job(plan, devices)
+            job = _Job(plan, devices, keeps_copies=devices.is_chief)
+            job.forecast().warn_if_short()
         self_trains = job.may_self_train
         if self_trains and not job.is_teaching():
             job.train_first_model(self_training.FIRST_STAGE_FRACTION, "First model")
@@ -196,13 +225,19 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
         return Result(run.path, export.when_done(run), run.checkpoint().state.step, results)
 
 
+def forecast(plan: Plan[FinetuneConfig], devices: Devices) -> Forecast:
+    """For a dry run, which writes nothing."""
+    return _Job(plan, devices, keeps_copies=False).forecast()
+
+
 class _Job:
     """The stages, and what they share."""
 
-    def __init__(self, plan: Plan[FinetuneConfig], devices: Devices) -> None:
+    def __init__(self, plan: Plan[FinetuneConfig], devices: Devices, keeps_copies: bool) -> None:
         assert plan.start  # the base model or, for a run that resumes, its own checkpoint
         self._run, self._devices, self._start = plan.run, devices, plan.start
-        self._data = data = read_data(plan, plan.start, keeps_copies=devices.is_chief)
+        self._data = data = read_data(plan, plan.start, keeps_copies)
+        self._timer = plan.timer
         task, self.has_trained = data.task, False
         self._examples = task.examples(data.first_stage, data.encoding)
 
@@ -214,12 +249,23 @@ class _Job:
         sizes = self._examples.sizes
         usual, longest = (self._examples.tokens(math.ceil(x)) for x in (sizes.mean(), sizes.max()))
         size = DataSize(len(plan.start.tokenizer), len(sizes) * usual, len(sizes), longest)
-        facts = plan.facts(devices.hardware())
+        facts = plan.facts(stage.with_time_gone(plan, devices, devices.hardware()))
         self.resolved = resolve_finetuning(config, size, task.recipe(plan.start), facts)
         self._judge = Judge(self.resolved, data)
+        self._usual_step, self._tokens = self.resolved.step._replace(length=usual), size.tokens
+        tokens = self._examples.sequences.lengths.sum()
+        characters = task.characters(dataclasses.replace(data.first_stage, shared=None))
+        self._row_tokens = tokens / len(self._examples)
+        self._heldout_tokens = max(1.0, tokens * task.characters(data.heldout) / max(1, characters))
 
         earlier = Outcome.read(plan.run.outcome_file)
         self.may_self_train = data.may_self_train and (not earlier or earlier.self_trains)
+        is_asked_for = config.finetuning.self_training or config.finetuning.unlabeled_file
+        if self.may_self_train and not (is_asked_for or plan.resumes or self._has_time_for_two()):
+            log.info("--max_minutes leaves no time for self-training.")
+            self.may_self_train = False
+            one_stage = self.resolved.config.with_derived({"self_training": False})
+            self.resolved = dataclasses.replace(self.resolved, config=one_stage)
         if config.finetuning.unlabeled_file and not self.may_self_train:
             log.warning(
                 "This run has one stage, so --unlabeled_file is not read. See --self_training."
@@ -233,10 +279,58 @@ class _Job:
             )
             if self._head:
                 task.spec.options["kept_head"] = True
-            self._check_before_training(usual)
+            self._check_before_training()
         devices.keep(self.resolved.replicas)
+        self._timer.costs = self._costs(self._sampled_rows(plan.run.checkpoints.newest_record()))
 
-    def _check_before_training(self, usual_length: int) -> None:
+    def _has_time_for_two(self) -> bool:
+        """A first model needs an epoch to teach from. Half will do here, as this is an estimate."""
+        hardware, step = self.resolved.hardware, self._usual_step
+        minutes = hardware.training_minutes(self.resolved.budget.minutes, step)
+        steps = self_training.FIRST_STAGE_FRACTION * minutes * hardware.steps_per_minute(step)
+        return steps * step.batch_size >= len(self._examples) / 2
+
+    @functools.cached_property
+    def _affordable_rows(self) -> int | None:
+        """That an evaluation has time to read. None without --max_minutes."""
+        tokens = self.resolved.hardware.evaluation_tokens(self._timer.budget / 60, self._usual_step)
+        rows = len(self._data.heldout) * tokens / self._heldout_tokens
+        return max(FEWEST_EVALUATED, int(rows)) if self._timer.is_limited else None
+
+    def _sampled_rows(self, checkpoint: Checkpoint | None) -> int | None:
+        """A run that resumes keeps its own, so that its evaluations can be compared."""
+        if checkpoint:
+            return checkpoint.state.evaluation.get(SAMPLED_ROWS)
+        heldout, rows = self._data.heldout, self._affordable_rows
+        if not rows or rows >= len(heldout) or heldout.shared:  # a search reads every document
+            return None
+        return min(rows, len(self._data.roles.choosing))
+
+    def _costs(self, sampled_rows: int | None) -> Costs:
+        rows = len(self._data.heldout)
+        share = (sampled_rows or rows) / rows
+        costs = self.resolved.hardware.costs(self._usual_step, share * self._heldout_tokens)
+        # The scores are in float32, and so is a look at the training rows that may be mislabelled.
+        slower = 1 if self._devices.precision == "float32" else 2
+        suspects = min(_USUAL_SUSPECTS, self._affordable_rows or _USUAL_SUSPECTS)
+        costs.scoring = slower * (1 + suspects / rows) / share
+        return costs
+
+    def forecast(self) -> Forecast:
+        newest, data, student = self._run.checkpoints.newest_record(), self._data, 0.0
+        costs = self._timer.costs
+        has_baseline = self.resolved.config.finetuning.baseline
+        found = Forecast(
+            self.resolved, self._usual_step, self._tokens, False, costs, self._timer,
+            has_baseline * self._tokens / _BASELINE_TOKENS_A_SECOND, newest,
+        )  # fmt: skip
+        if self.may_self_train:
+            student = self_training.student_seconds(self.resolved, data, self._row_tokens)
+            spare = self._timer.budget - found.training_seconds - found.other_seconds
+            student = max(0.0, min(student + costs.fixed, spare))
+        return found._replace(student_seconds=student)
+
+    def _check_before_training(self) -> None:
         """What only a later stage reads is better refused now."""
         start, data, resolved = self._start, self._data, self.resolved
         asked, budget = resolved.config.finetuning, resolved.config.training.budget
@@ -248,7 +342,7 @@ class _Job:
         rows = range(0, len(data.train), math.ceil(len(data.train) / SAMPLED_TEXTS))
         texts = [" ".join(column[row] for column in data.train.texts) for row in rows]
         warn_if_split_badly(start, texts, is_finetuning=True)
-        step = resolved.step._replace(length=usual_length)
+        step = self._usual_step
         steps_in_epoch = math.ceil(len(self._examples) / step.batch_size)
         warn_if_too_large(start.name, step, budget, steps_in_epoch, resolved.hardware)
 
@@ -291,8 +385,9 @@ class _Job:
     def train_student(self) -> None:
         run, data = self._run, self._data
         if self._devices.is_chief:
-            usual = self._examples.sequences.lengths.sum() / len(self._examples)
-            self_training.write_lesson(run, self.resolved, data, self._judge, usual)
+            self_training.write_lesson(
+                run, self.resolved, data, self._judge, self._row_tokens, self._timer
+            )
         self._devices.wait_for_all()
         lesson = self_training.read_lesson(run.student.labels)
         examples = self_training.student_examples(lesson, data)
@@ -342,9 +437,18 @@ class _Job:
             rows = migrate.token_rows(checkpoint.more_token_rows, trained, in_file)
             checkpoint = dataclasses.replace(checkpoint, token_rows=rows)
 
-        objective = TaskObjective(resolved, devices, data, examples)
+        # The second stage has the first one's rows, and so what that has measured still holds.
+        rows = self._sampled_rows(self._run.checkpoints.newest_record())
+        if rows:
+            log.info(
+                "To fit --max_minutes, evaluations read %s of the held-out rows. The final scores "
+                "are of all %s.", f"{rows:,}", f"{len(data.heldout):,}",
+            )  # fmt: skip
+        if self._timer.is_limited and devices.is_chief:
+            self._judge.work_ahead()
+        objective = TaskObjective(resolved, devices, data, examples, rows)
         start = checkpoint or functools.partial(initial_weights, objective.network.shapes)
-        stage.train(objective, resolved, devices, run, manifest, start, label)
+        stage.train(objective, resolved, devices, run, manifest, start, self._timer, label)
         self.has_trained = True
 
     def write_results(self, self_trains: bool, warnings: list[str]) -> Metrics:
@@ -369,8 +473,9 @@ class _Job:
                 best, scored, rows = last, student, len(data.train)
         if data.task.spec.options.get("kept_head") or not data.task.has_new_head:  # step 0 counts
             first = next((x for x in read_records(run.metrics) if x["split"] == "eval"), {})
-            more["starting_model"] = {data.task.headline: first.get(data.task.headline)}
-        results = judge.results(best, scored, rows, rivals) | more
+            score = None if SAMPLED_ROWS in first else first.get(data.task.headline)
+            more["starting_model"] = {data.task.headline: score}
+        results = judge.results(best, scored, rows, rivals, self._affordable_rows) | more
         outcome = Outcome(
             run.own_checkpoint("last").weights_sha256, self_trains, is_student, best.weights_sha256,
             scored.task.temperature, scored.task.spec.options.get("thresholds", []),

@@ -53,6 +53,13 @@ class TaskData(NamedTuple):
     has_early_split: bool
     hashes: dict[str, str]  # of each file, by its flag
 
+    def sampled(self, count: int) -> "TaskData":
+        """With so many of the choosing rows as all that is held out."""
+        rows = np.sort(np.random.default_rng(0).permutation(self.roles.choosing)[:count])
+        every, none = np.arange(len(rows)), np.arange(0)
+        roles = Roles(every, every, none, none, self.roles.are_trained_on)
+        return self._replace(heldout=self.heldout.take(rows), roles=roles)
+
 
 def give_roles(task: Task, train: Labelled, heldout: Labelled, all_choose: bool = False) -> Roles:
     copied = heldout.are_in(train)

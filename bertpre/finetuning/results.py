@@ -38,6 +38,7 @@ class Judge:
     def __init__(self, resolved: Resolved[FinetuneConfig], data: TaskData) -> None:
         self._model, self._asked, self._data = resolved.model, resolved.config.finetuning, data
         self._runner: tuple[str, Runner] | None = None  # with the hash of its weights
+        self._predictions: dict[str, np.ndarray] = {}  # for the held-out rows, by that hash
         self.placement = Placement(lambda: (bool(resolved.hardware.gpu_bytes), "float32"))
 
     def runner(self, checkpoint: Checkpoint) -> Runner:
@@ -50,6 +51,12 @@ class Judge:
     def predict(self, checkpoint: Checkpoint, data: Labelled) -> np.ndarray:
         return self._data.task.predict_labelled(self.runner(checkpoint), data)
 
+    def heldout(self, checkpoint: Checkpoint) -> np.ndarray:
+        """Its predictions for the held-out rows."""
+        if (key := checkpoint.weights_sha256) not in self._predictions:
+            self._predictions[key] = self.predict(checkpoint, self._data.heldout)
+        return self._predictions[key]
+
     def calibrated(self, predictions: np.ndarray) -> Scored:
         """Every model gets that advantage: each stage's, the teacher and the baseline."""
         task, roles = self._data.task, self._data.roles
@@ -60,7 +67,7 @@ class Judge:
         return Scored(tuned, predictions if tuned is task else predictions / tuned.temperature)
 
     def scored(self, checkpoint: Checkpoint) -> Scored:
-        return self.calibrated(self.predict(checkpoint, self._data.heldout))
+        return self.calibrated(self.heldout(checkpoint))
 
     def scores(self, scored: Scored, rows: np.ndarray | None = None) -> Metrics:
         rows = self._data.roles.scored if rows is None else rows
@@ -83,6 +90,14 @@ class Judge:
         log.info("Training the baseline, %s", data.task.baseline_name)
         return data.task.baseline(data.train)(data.heldout)
 
+    @functools.cached_property
+    def suspects(self) -> np.ndarray | None:
+        return self._data.task.suspect_rows(self._data.train, self._asked.baseline)
+
+    def work_ahead(self) -> None:
+        """Does now what needs no trained model, so that its time need not be guessed."""
+        _ = self.suspects, self._asked.baseline and self.baseline
+
     def against_rival(self, ours: Scored, others: Mapping[str, np.ndarray]) -> Metrics:
         """The rival is the best simple model: the baseline, or one with these predictions."""
         roles, metric = self._data.roles, ours.task.headline
@@ -102,7 +117,12 @@ class Judge:
         return compared
 
     def results(
-        self, best: Checkpoint, scored: Scored, train_rows: int, rivals: Mapping[str, np.ndarray]
+        self,
+        best: Checkpoint,
+        scored: Scored,
+        train_rows: int,
+        rivals: Mapping[str, np.ndarray],
+        most_suspects: int | None = None,
     ) -> Metrics:
         """For the exported step."""
         data, heldout, (task, predictions) = self._data, self._data.heldout, scored
@@ -117,8 +137,10 @@ class Judge:
             results["thresholds"] = dict(zip(task.labels, thresholds, strict=True))
         if self._asked.baseline:
             results["baseline"] = self.against_rival(scored, rivals)
-        if (suspects := data.task.suspect_rows(data.train, self._asked.baseline)) is not None:
-            results["suspect_labels"] = self._mistakes(best, data.train.take(suspects))
+        if self.suspects is not None:
+            results["suspect_labels"] = self._mistakes(
+                best, data.train.take(self.suspects[:most_suspects])
+            )
         return results | {"samples": task.samples(predictions[rows], heldout.take(rows))}
 
     def _mistakes(self, best: Checkpoint, rows: Labelled) -> list[Row]:

@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import random
-import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ import numpy as np
 
 from bertpre import migrate, storage
 from bertpre.config import CorpusConfig, FinetuneConfig, ReadingConfig, TaskConfig, recipes
+from bertpre.config.hardware import Workload
 from bertpre.config.resolve import Resolved
 from bertpre.dataset.sequences import Columns, Examples
 from bertpre.errors import UserError
@@ -30,6 +30,7 @@ from bertpre.read.text import cut_up, split_sentences, text_key
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import counted, format_metrics, read_records
+from bertpre.run.timer import Timer, now
 from bertpre.runner import Placement, Runner
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Labelled, Metrics, Task
@@ -47,6 +48,7 @@ _CLOSE = 0.03  # the lead in the score, past which the baseline has little to te
 _MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
 _STEPS_FOR_A_LARGER_BATCH = 1000
+_AT_FIRST = 64  # texts, which show how fast the teacher is
 _FEWEST_FOR_VECTORS = 20_000  # texts
 _TEACHING_MODELS = ("TF-IDF with a weighted SVM", "TF-IDF with naive Bayes")  # in the task's order
 _FIX = "Delete the student folder, and run the same command."
@@ -80,7 +82,7 @@ def is_worthwhile(judge: Judge, data: TaskData, run: Run) -> bool:
         log.info("The first model has had less than an epoch, so there is no self-training.")
         return False
     task = data.task
-    ours = Scored(task, judge.predict(run.own_checkpoint(), data.heldout))
+    ours = Scored(task, judge.heldout(run.own_checkpoint()))
     compared, standard_error = _lead(judge, data, ours, Scored(task, judge.baseline))
     lead, their_score = compared["difference"], compared[task.headline]
     is_close = bool(lead - standard_error < _CLOSE)
@@ -133,11 +135,10 @@ def _may_learn_vectors(asked: TaskConfig, task: Task) -> bool:
 
 def _ensemble(
     asked: TaskConfig, judge: Judge, data: TaskData, first: Checkpoint, corpus: list[str]
-) -> tuple[Labeller, dict[str, Any], dict[str, np.ndarray]]:
-    """The teacher, its record, and `Lesson.rivals`."""
+) -> tuple[Labeller, np.ndarray, dict[str, Any], dict[str, np.ndarray]]:
+    """The teacher, its held-out logits, its record, and `Lesson.rivals`."""
     task, names = _teachable(data), list[str]()
-    groups: list[Callable[[Columns], list[np.ndarray]]]
-    groups = [lambda texts: [task.predict(judge.runner(first), texts)]]
+    groups: list[Callable[[Columns], list[np.ndarray]]] = []
     if asked.baseline:
         groups.append(task.tfidf(data.train).fit(others := task.teaching_models()))
         names += _TEACHING_MODELS[: len(others)]
@@ -147,20 +148,65 @@ def _ensemble(
         groups.append(task.tfidf(data.train, vectors).fit())
         names.append("a linear model on word vectors")
 
-    def members(texts: Columns) -> list[np.ndarray]:
+    def simple_members(texts: Columns) -> list[np.ndarray]:
         return [logits for group in groups for logits in group(texts)]
 
-    found, choosing = members(data.heldout.texts), data.roles.choosing
+    def teacher(texts: Columns) -> np.ndarray:
+        members = [task.predict(judge.runner(first), texts), *simple_members(texts)]
+        return np.stack(members, axis=-1) @ weights
+
+    found, choosing = (
+        [judge.heldout(first), *simple_members(data.heldout.texts)],
+        data.roles.choosing,
+    )
     targets = task.as_soft_targets(data.heldout.targets[choosing])
     weights = best_weights([x[choosing] for x in found], targets, task.link)
     weights = weights if weights.any() else np.ones_like(weights)
     rivals = dict(zip(names, found[2:], strict=True))  # after the first model and the baseline
-    record = {"weights": weights.tolist()}
-    return lambda texts: np.stack(members(texts), axis=-1) @ weights, record, rivals
+    return teacher, np.stack(found, axis=-1) @ weights, {"weights": weights.tolist()}, rivals
 
 
-def _minutes_left(config: FinetuneConfig, first_seconds: float) -> float:
-    return max(0.0, config.training.budget.minutes - first_seconds / 60)
+def _labelled(teacher: Labeller, texts: Columns, labels: int, deadline: float) -> np.ndarray:
+    """[texts, labels] Of the first texts alone, if the time runs out."""
+    logits, done, total, started = [np.zeros((0, labels))], 0, len(texts[0]), now()
+    count = _AT_ONCE if math.isinf(deadline) else _AT_FIRST
+    with Progress("Labelling") as progress:
+        while done < total and count:
+            logits.append(teacher([column[done : done + count] for column in texts]))
+            done += len(logits[-1])
+            progress.update(done / total)
+            possible = max(0.0, deadline - now()) * done / max(1e-9, now() - started)
+            count = int(min(_AT_ONCE, 4 * count, possible))
+    if done < total:
+        log.info(
+            "--max_minutes leaves the teacher time for %s of %s texts.", f"{done:,}", f"{total:,}"
+        )
+    return np.concatenate(logits)
+
+
+def _teachers_score(teacher: Labeller, data: TaskData, deadline: float) -> float:
+    """On as many held-out rows as there is time for."""
+    rows = data.heldout.take(np.random.default_rng(0).permutation(data.roles.scored))
+    logits = _labelled(teacher, rows.texts, len(data.task.labels), deadline)
+    return data.task.metrics(logits, rows.targets[: len(logits)])[data.task.headline]
+
+
+def student_seconds(resolved: Resolved[FinetuneConfig], data: TaskData, length: float) -> float:
+    """An estimate of labelling and of the student's steps. `length` is a row's mean."""
+    count, size = _texts_and_batch_size(resolved, data, length)
+    step = _students_step(resolved, data, length)._replace(batch_size=size)
+    steps_in_epoch = (count + len(data.train)) / size
+    steps = min((_epochs(steps_in_epoch) + 1 / 3) * steps_in_epoch, resolved.budget.steps)
+    return 60 * steps / resolved.hardware.steps_per_minute(step)
+
+
+def _epochs(steps_in_epoch: float) -> float:
+    return min(_MOST_EPOCHS, max(_EPOCHS, _FEWEST_STEPS / steps_in_epoch))
+
+
+def _students_step(resolved: Resolved[FinetuneConfig], data: TaskData, length: float) -> Workload:
+    characters = np.mean([len(text) for text in data.train.texts[0]])
+    return resolved.step._replace(length=math.ceil(length * min(1, LONGEST_PIECE / characters)))
 
 
 def _texts_and_batch_size(
@@ -168,10 +214,11 @@ def _texts_and_batch_size(
 ) -> tuple[int, int]:
     """What the budget allows, by the model's arithmetic, which is the same on a busy machine."""
     config, hardware = resolved.config, resolved.hardware
-    minutes = config.training.budget.minutes * (1 - FIRST_STAGE_FRACTION)
-    minutes = _MINUTES_WITHOUT_BUDGET if math.isinf(minutes) else minutes
-    characters, rows = np.mean([len(text) for text in data.train.texts[0]]), len(data.train)
-    step = resolved.step._replace(length=math.ceil(length * min(1, LONGEST_PIECE / characters)))
+    step, rows = _students_step(resolved, data, length), len(data.train)
+    minutes = hardware.training_minutes(config.training.budget.minutes, step)
+    minutes = (
+        _MINUTES_WITHOUT_BUDGET if math.isinf(minutes) else minutes * (1 - FIRST_STAGE_FRACTION)
+    )
     steps = min(hardware.steps_per_minute(step) * minutes, config.training.budget.steps)
     examples = steps * step.batch_size
     most = min(_MOST_TEXTS, _TEXTS_PER_ROW * rows, _MOST_LOGITS // len(data.task.labels))
@@ -187,7 +234,12 @@ def _texts_and_batch_size(
 
 
 def write_lesson(
-    run: Run, resolved: Resolved[FinetuneConfig], data: TaskData, judge: Judge, length: float
+    run: Run,
+    resolved: Resolved[FinetuneConfig],
+    data: TaskData,
+    judge: Judge,
+    length: float,
+    timer: Timer,
 ) -> None:
     """Unless the student's folder has one from this first stage. `length` is a row's mean."""
     student, last, task = run.student, run.own_checkpoint("last"), data.task
@@ -196,10 +248,12 @@ def write_lesson(
     if student.checkpoints.steps():
         kept = storage.set_aside(student.path)
         log.warning("The first model has changed. Its student is kept as %s.", kept)
-    started, config, asked = time.perf_counter(), resolved.config, resolved.config.finetuning
+    config, asked, first = resolved.config, resolved.config.finetuning, run.own_checkpoint()
+    judge.heldout(first)  # the results need it, and its time is better known than guessed
     count, batch_size = _texts_and_batch_size(resolved, data, length)
     seed = config.training.random_seed
-    seconds = 20 * _minutes_left(config, last.state.seconds)  # a third of the time left
+    seconds = max(0.0, timer.spare - timer.costs.compiling - timer.costs.evaluation) / 3
+    deadline = now() + seconds  # the student has the other two thirds
     source = Unlabelled(asked.unlabeled_file, task.spec.text_columns, seconds / 2)
     sampled = TEXTS_WANTED if _may_learn_vectors(asked, task) else 0
     texts, corpus = more_text(data.train, data.heldout, source, count, seed, sampled)
@@ -207,21 +261,19 @@ def write_lesson(
     if asked.teacher:
         teacher = open_teacher(asked.teacher, task, judge.placement)
         record = dict[str, Any](model=asked.teacher)
+        logits = None if timer.is_limited else teacher(data.heldout.texts)
     else:
-        teacher, record, rivals = _ensemble(asked, judge, data, run.own_checkpoint(), corpus)
-    score = judge.scores(judge.calibrated(teacher(data.heldout.texts)))[task.headline]
+        corpus = corpus if now() < deadline - seconds / 3 else []  # word vectors take a while
+        teacher, logits, record, rivals = _ensemble(asked, judge, data, first, corpus)
+    if logits is None:
+        score = _teachers_score(teacher, data, now() + seconds / 4)
+    else:
+        score = judge.scores(judge.calibrated(logits))[task.headline]
     record[task.headline] = score
     where = "On the training data" if data.roles.are_trained_on else "Held out"
     log.info("%s, the teacher has %s.", where, format_metrics({task.headline: score}))
-    logits, deadline = [np.zeros((0, len(task.labels)))], started + seconds
-    with Progress("Labelling") as progress:
-        for start in range(0, len(texts[0]), _AT_ONCE):
-            logits.append(teacher([column[start : start + _AT_ONCE] for column in texts]))
-            progress.update((start + _AT_ONCE) / len(texts[0]))
-            if time.perf_counter() > deadline and start + _AT_ONCE < len(texts[0]):
-                log.info("--max_minutes leaves time to label only %s.", f"{start + _AT_ONCE:,}")
-                break
-    found = np.concatenate(logits, dtype=np.float32)
+    deadline = max(deadline, now() + seconds / 3)  # even if making the teacher took it all
+    found = _labelled(teacher, texts, len(task.labels), deadline).astype(np.float32)
     with storage.new_folder(student.labels) as folder:
         np.save(folder / "logits.npy", found)
         np.save(folder / "rivals.npy", np.array(list(rivals.values())))
@@ -231,7 +283,7 @@ def write_lesson(
             "teacher": record,
             "rivals": list(rivals),
             "texts": len(found),
-            "seconds": last.state.seconds + time.perf_counter() - started,
+            "seconds": timer.elapsed,
             "batch_size": batch_size,
             **{name: config.given().get(name) for name in LENGTHS},
         }
@@ -271,10 +323,10 @@ def resolve_student(
     config, record = first.config, lesson.record
     size = record["batch_size"] or config.training.train_batch_size
     steps_in_epoch = math.ceil(len(examples) / size)
-    epochs = min(_MOST_EPOCHS, max(_EPOCHS, _FEWEST_STEPS / steps_in_epoch))
-    epochs = min(epochs, record["num_train_epochs"] or math.inf)
+    epochs = min(_epochs(steps_in_epoch), record["num_train_epochs"] or math.inf)
     steps = min(epochs * steps_in_epoch, record["num_train_steps"] or math.inf)
-    minutes = config.training.max_minutes and max(0.01, _minutes_left(config, record["seconds"]))
+    minutes = config.training.max_minutes
+    minutes = minutes and max(0.01, minutes - record["seconds"] / 60)
     dropout: dict[str, Any] = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     own = {
         "num_train_steps": record["num_train_steps"],
@@ -306,13 +358,13 @@ class Unlabelled(NamedTuple):
         column = ",".join(self.text_columns) if names >= set(self.text_columns) else None
         config = CorpusConfig(input_file=self.files, text_column=column or None)
         corpus = Corpus(config, flag="unlabeled_file")
-        deadline = time.perf_counter() + self.most_seconds
+        deadline = now() + self.most_seconds
         with Progress("Sampling") as progress:
             for number, passage in enumerate(corpus.passages(), 1):
                 yield passage.paragraphs
                 if number % 256 == 0:
                     progress.update(corpus.share_read)
-                    if time.perf_counter() > deadline:
+                    if now() > deadline:
                         read = f"{corpus.share_read:.0%}"
                         log.info("--max_minutes leaves time to read %s of --unlabeled_file.", read)
                         return

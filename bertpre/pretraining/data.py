@@ -5,18 +5,20 @@ None of this imports TensorFlow.
 
 import itertools
 import logging
-import math
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from bertpre import storage
 from bertpre.adapt import add_terms, warn_if_split_badly
 from bertpre.config import Config, CorpusConfig, ReadingConfig
+from bertpre.config.costs import Costs
 from bertpre.config.hardware import Hardware
 from bertpre.config.resolve import DataSize, Resolved, replaces_vocabulary, resolve_pretraining
+from bertpre.dataset.bags import typical_document
 from bertpre.dataset.batches import Batches, PretrainingBatch
 from bertpre.dataset.prepare import prepare_store
 from bertpre.dataset.store import (
@@ -28,7 +30,7 @@ from bertpre.dataset.store import (
     store_warnings,
 )
 from bertpre.errors import UserError
-from bertpre.plan import Plan, text_tokens
+from bertpre.plan import Plan, preparing_seconds
 from bertpre.progress import Progress
 from bertpre.read.corpus import Corpus, corpus_warnings, in_shards, split_shard
 from bertpre.read.files import (
@@ -41,6 +43,7 @@ from bertpre.read.files import (
 from bertpre.read.sources import Source
 from bertpre.run import Run
 from bertpre.run.checkpoints import PretrainingManifest
+from bertpre.run.forecast import Forecast
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.files import (
     check_same_ids,
@@ -62,6 +65,11 @@ log = logging.getLogger(__name__)
 
 _ROWS_MEASURED = 2048
 _EXAMPLES_SHOWN = 3
+_LONGEST_EARLY_PREPARATION = 30  # seconds
+_CHECKED_WITH_TENSORFLOW = {
+    "optimizer", "optimizer_args", "schedule", "schedule_args", "callbacks", "device", "attention"
+}  # fmt: skip
+_OF_A_CLUSTER = ("TF_CONFIG", "SLURM_STEP_NUM_TASKS")
 _LABELS = {"mlm_nsp": ("B follows A", "B is random"), "mlm_sop": ("in order", "swapped")}
 
 
@@ -243,27 +251,44 @@ def prepare(plan: Plan[Config]) -> Store:
     return store
 
 
-class Forecast(NamedTuple):
-    resolved: Resolved[Config]
-    corpus_tokens: int
-    is_estimate: bool
-    planned_tokens: float
-    memory_bytes: float  # on each device
+def early_preparation(plan: Plan[Config]) -> Callable[[], None] | None:
+    """What makes the vocabulary and the store before the devices are known, where that is safe.
+
+    It must be short, since too small a budget is only found after it.
+    """
+
+    def make() -> None:
+        with plan.run.locked():
+            ensure_store(plan, ensure_vocabulary(plan))
+
+    may_be_worker = any(name in os.environ for name in _OF_A_CLUSTER)  # and only the chief writes
+    is_unchecked = plan.asked.given().keys() & _CHECKED_WITH_TENSORFLOW
+    if plan.resumes or plan.is_unsized or may_be_worker or is_unchecked:
+        return None
+    return make if 1 < preparing_seconds(plan) < _LONGEST_EARLY_PREPARATION else None
+
+
+def size_of(store: Store, vocab_size: int) -> DataSize:
+    text = store.train
+    return DataSize(vocab_size, len(text.tokens), typical_document=typical_document(text))
+
+
+def costs_of(resolved: Resolved[Config]) -> Costs:
+    tokens = resolved.config.training.max_eval_sequences * resolved.step.length
+    return resolved.hardware.costs(resolved.step, tokens)
 
 
 def forecast(plan: Plan[Config], hardware: Hardware) -> Forecast:
     if is_prepared := (plan.run.data / storage.RECORD).exists():
         store = open_store(plan.run.data, check=())
-        data = DataSize(len(store.counts), len(store.train.tokens))
+        data = size_of(store, len(store.counts))
     else:
-        data = DataSize(plan.config.vocab.vocab_size, text_tokens(plan))
+        data = DataSize(plan.config.vocab.vocab_size, plan.text_tokens)
     resolved = resolve_pretraining(plan.asked, data, plan.facts(hardware))
-    step, budget = resolved.step, resolved.config.training.budget
-    step_tokens = step.batch_size * step.length
-    steps = hardware.steps_within(budget, data.tokens / step_tokens, step)
-    micro_batches = resolved.replicas * resolved.micro_batches
-    memory = hardware.memory(step, math.ceil(step.batch_size / micro_batches))
-    return Forecast(resolved, data.tokens, not is_prepared, steps * step_tokens, memory)
+    return Forecast(
+        resolved, resolved.step, data.tokens, not is_prepared, costs_of(resolved), plan.timer,
+        preparing_seconds(plan), plan.run.checkpoints.newest_record(),
+    )  # fmt: skip
 
 
 def inspect_text(

@@ -278,5 +278,8 @@ class DistillationObjective(Objective):
         student = functools.partial(StatesHead(), TensorFlowOps(self.network, key), self._model)
         return distillation_sums(student, self._teacher, batch, self._pools_cls)
 
+    def warm_up(self) -> None:
+        self._measure(self._heldout[0])
+
     def evaluate(self) -> dict[str, Any]:
         return mean_metrics(map(self._measure, self._heldout))

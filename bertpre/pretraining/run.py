@@ -7,7 +7,7 @@ import logging
 from bertpre import export, stage
 from bertpre.adapt import SAMPLED_TEXTS, announce_change, continued_weights, cut, warn_if_too_large
 from bertpre.config import Config
-from bertpre.config.resolve import DataSize, Resolved, resolve_pretraining
+from bertpre.config.resolve import Resolved, resolve_pretraining
 from bertpre.dataset.batches import Batches, evaluation_batches, log_frequencies
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
@@ -28,6 +28,10 @@ def pretrain(plan: Plan[Config]) -> Result:
     """The whole job. Of several workers, the chief alone writes."""
     with stage.on_devices(plan) as devices:
         store = None
+        if plan.timer.is_limited and not plan.resumes:  # before any long work
+            hardware = devices.hardware()
+            if devices.is_chief:
+                stages.forecast(plan, hardware).warn_if_short()
         if devices.is_chief:
             store = stages.ensure_store(plan, stages.ensure_vocabulary(plan))
         run, last = plan.run, _train(plan, devices, store)
@@ -53,8 +57,10 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     """Returns the state after the last step."""
     run, checkpoint = plan.run, stage.checkpoint_to_resume(plan.run, devices)
     store, tokenizer = store or run.open_store(), read_tokenizer(run.vocab)
-    size = DataSize(len(tokenizer), len(store.train.tokens))
-    resolved = resolve_pretraining(plan.asked, size, plan.facts(devices.hardware()))
+    size = stages.size_of(store, len(tokenizer))
+    hardware = stage.with_time_gone(plan, devices, devices.hardware())
+    resolved = resolve_pretraining(plan.asked, size, plan.facts(hardware))
+    plan.timer.costs = stages.costs_of(resolved)
     config, model = resolved.config, resolved.model
     manifest = checkpoint.manifest if checkpoint else _first_manifest(plan, resolved, store)
     if not isinstance(manifest, PretrainingManifest) or manifest.store != store.record["files"]:
@@ -104,7 +110,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
             announce_change(plan.start, model, tokenizer, texts)
         budget = config.training.budget
         warn_if_too_large(start.name, resolved.step, budget, steps_in_epoch, resolved.hardware)
-    stage.train(objective, resolved, devices, run, manifest, checkpoint or initial)
+    stage.train(objective, resolved, devices, run, manifest, checkpoint or initial, plan.timer)
     return run.checkpoint("last").state
 
 
@@ -136,9 +142,11 @@ def _first_manifest(
 def _announce(resolved: Resolved[Config]) -> None:
     config, model = resolved.config, resolved.model
     distils = config.examples.objective == "distillation"
+    bow = config.examples.bow_loss_weight
     log.info(
-        "%s with %s parameters; batches of %d x %d; %s with a learning rate of %.2g; dropout %g",
+        "%s with %s parameters; batches of %d x %d; %s with a learning rate of %.2g; dropout %g%s",
         model.title, f"{model.encoder_parameters if distils else model.parameters:,}",
         config.training.train_batch_size, config.examples.max_seq_length,
         config.optimization.optimizer, config.optimization.learning_rate, model.hidden_dropout_prob,
+        f"; bag-of-words loss {bow:g}" if bow else "",
     )  # fmt: skip

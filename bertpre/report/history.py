@@ -25,6 +25,7 @@ class History:
     spec: TaskSpec | None = None  # of a fine-tuning run, from its first checkpoint on
     results: dict[str, Any] = dataclasses.field(default_factory=dict)  # once it is finished
     student: "History | None" = None
+    seconds_of_budget: float = 0.0  # at its newest checkpoint
 
     @property
     def is_finetuning(self) -> bool:
@@ -62,7 +63,7 @@ class History:
     @property
     def done(self) -> float:
         """The fraction of the budget that is spent."""
-        step, seconds = self.latest["step"], self.latest["seconds"]
+        step, seconds = self.latest["step"], max(self.latest["seconds"], self.seconds_of_budget)
         if self.stopped_early or self.results or not step:
             return float(self.stopped_early or bool(self.results))
         return min(1.0, self.config.training.budget.spent(step, seconds, self._steps_in_epoch))
@@ -145,5 +146,5 @@ def read_history(run: Run) -> History:
     student = read_history(run.student) if run.student.checkpoints.steps() else None
     return History(
         name, config, train, heldout, state.best_step, state.stopped_early, tested_on, spec,
-        run.current_results() if spec else {}, student,
+        run.current_results() if spec else {}, student, state.seconds_of_budget,
     )  # fmt: skip

@@ -139,6 +139,13 @@ class Run:
         return FinetuneConfig if "finetuning" in read_toml(self.config) else Config
 
     @property
+    def seconds_waited(self) -> float:
+        """In earlier commands, up to their last checkpoint."""
+        newest = (next(x.checkpoints.records(), None) for x in (self, self.student))
+        states = [x.state for x in newest if x]
+        return max([sum(x.seconds for x in states), *(x.elapsed for x in states)])
+
+    @property
     def student(self) -> "Run":
         """The second stage of self-training."""
         student = Run(self.path / "student")

@@ -89,7 +89,9 @@ class State:
 
     step: int = 0
     tokens: int = 0
-    seconds: float = 0.0
+    seconds: float = 0.0  # of training alone
+    elapsed: float = 0.0  # the seconds that the user has waited, over all of the run's commands
+    minutes_used_up: float = 0.0  # the budget whose time for training ran out at this step
     skipped_steps: int = 0
     skipped_in_a_row: int = 0
     learning_rate: float = 0.0  # of the last step
@@ -101,6 +103,16 @@ class State:
     evaluations_without_best: int = 0
     stopped_early: bool = False
     metrics_bytes: int = 0  # of metrics.jsonl; what follows them was logged after the checkpoint
+
+    @property
+    def waited(self) -> float:
+        """`elapsed`, of which a checkpoint may know only the training."""
+        return max(self.elapsed, self.seconds)
+
+    @property
+    def seconds_of_budget(self) -> float:
+        """For `Budget.spent`. A run that ran out of time has had all of it, finishing included."""
+        return max(self.seconds, 60 * self.minutes_used_up)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +152,7 @@ def _checksum(fields: Mapping[str, Any]) -> str:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._checked: set[object] = set()
 
     def steps(self) -> list[int]:
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
@@ -199,9 +212,13 @@ class Checkpoints:
         return next(self.records(), None) or self.latest()
 
     def open(self, step: int) -> Checkpoint:
-        """Checks every byte first."""
+        """Checks every byte first, unless it has done so and no file has changed since."""
         found = self._read(step)
-        storage.check_files(found.folder, found.hashes, "")
+        files = (x.stat() for x in sorted(found.folder.iterdir()) if x.exists())
+        stamp = step, *((x.st_ino, x.st_size, x.st_ctime_ns) for x in files)
+        if stamp not in self._checked:
+            storage.check_files(found.folder, found.hashes, "")
+            self._checked.add(stamp)
         return found
 
     def latest(self, set_damaged_aside: bool = False) -> Checkpoint | None:

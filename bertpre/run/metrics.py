@@ -20,12 +20,14 @@ _OF_THE_TRAINER = {"seconds", "epoch", "learning_rate", "gradient_norm", "temper
 CHOOSING_SCORE, CHOOSING_LOSS = "choosing_score", "choosing_loss"
 _OF_THE_TRAINER |= {CHOOSING_SCORE, CHOOSING_LOSS}
 ON_TRAINING_DATA = "on_training_data"  # True in an evaluation for which nothing was held out
+SAMPLED_ROWS = "sampled_rows"  # in an evaluation that had time for only so many of the rows
 _FORMS = {
     "mlm_loss": "MLM loss {:.3f}",
     "frequency_loss": "(unigram baseline {:.3f})",
     "mlm_accuracy": "acc {:.1%}",
     "nsp_loss": "| NSP loss {:.3f}",
     "nsp_accuracy": "acc {:.1%}",
+    "bow_loss": "| bag-of-words loss {:.3f}",
     "distillation_loss": "distillation loss {:.4f}",
     "pooled_loss": "pooled {:.4f}",
     "teacher_cosine": "| cosine to the full model {:.3f}",
@@ -77,6 +79,13 @@ def counted(count: float, noun: str) -> str:
     """As in "1 step", "3,580 epochs" and "0.41 minutes"."""
     number = _plain(float(count), 2)
     return f"{number} {noun}{'' if number == '1' else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """As in "40 seconds", "2.5 minutes" and "3 hours"."""
+    if seconds < 120:
+        return counted(seconds, "second")
+    return counted(seconds / 60, "minute") if seconds < 7200 else counted(seconds / 3600, "hour")
 
 
 def read_records(path: Path) -> list[Record]:

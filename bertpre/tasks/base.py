@@ -189,6 +189,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def predict(self, runner: Runner, texts: Columns) -> np.ndarray: ...
 
+    def characters(self, data: Labelled) -> int:
+        """That `predict_labelled` reads."""
+        return sum(len(text) for column in data.texts for text in column)
+
     def predict_labelled(self, runner: Runner, data: Labelled) -> np.ndarray:
         """For `metrics`."""
         return self.predict(runner, data.texts)

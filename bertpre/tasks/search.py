@@ -170,6 +170,14 @@ class Embedding(Task):
         first, second = (x / np.linalg.norm(x, axis=1, keepdims=True).clip(1e-12) for x in vectors)
         return (first * second).sum(axis=1)
 
+    def characters(self, data: Labelled) -> int:
+        search = data.shared
+        return (
+            sum(map(len, [*search.queries, *search.documents]))
+            if search
+            else super().characters(data)
+        )
+
     def predict_labelled(self, runner: Runner, data: Labelled) -> np.ndarray:
         if _are_scored(data.targets):
             return self.predict(runner, data.texts)

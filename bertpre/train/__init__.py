@@ -5,20 +5,20 @@ import dataclasses
 import logging
 import math
 import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from bertpre.config import Config
 from bertpre.config.resolve import Resolved
 from bertpre.errors import Stopped, TrainingError
 from bertpre.progress import Progress
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
+from bertpre.run.forecast import EVALUATIONS, FEWEST_STEPS_BETWEEN_EVALUATIONS
 from bertpre.run.metrics import (
     CHOOSING_LOSS,
     CHOOSING_SCORE,
@@ -28,6 +28,8 @@ from bertpre.run.metrics import (
     format_metrics,
     scored_on,
 )
+from bertpre.run.timer import Timer
+from bertpre.train.clock import Clock
 from bertpre.train.devices import Devices, is_disk_full
 from bertpre.train.plugins import Event, Schedule, make_callbacks
 from bertpre.train.speed import Speedometer
@@ -35,66 +37,10 @@ from bertpre.train.step import Objective, Totals, TrainStep
 
 log = logging.getLogger(__name__)
 
-_STEPS_BETWEEN_AGREEMENTS = 4
 _MOST_SKIPPED_IN_A_ROW = 10
-_EVALUATIONS, _FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50
 _MOST_SECONDS_BETWEEN_SAVES = 600
+_STEPS_WORTH_AN_EVALUATION = 500  # which costs about as much as a dozen steps of pretraining
 _BATCHES_AHEAD = 16  # enough to keep a GPU busy while the next block of rows is packed
-
-
-class Clock:
-    """Keeps a run's time and hears its signals, so that all workers stop at the same step.
-
-    It is wall time, without pauses and compilation. In its block, Ctrl-C and SIGTERM only ask.
-    """
-
-    def __init__(self, devices: Devices, seconds: float) -> None:
-        # What the workers have agreed on.
-        self.seconds = seconds  # the chief's
-        self.signal_number = 0
-        self.stops_early = False
-
-        self._devices, self._own_seconds, self._own_signal = devices, seconds, 0
-        self._mark = time.perf_counter()
-        self._unpaid_steps = 0
-        self._earlier_handlers: dict[int, Any] = {}
-
-    def tick(self, step: int, wants_to_stop: bool, has_compiled: bool) -> None:
-        """Every worker calls it after each step. One that compiled costs what the next one does."""
-        before, self._mark = self._mark, time.perf_counter()
-        self._unpaid_steps += 1
-        if not has_compiled:
-            self._own_seconds += self._unpaid_steps * (self._mark - before)
-            self._unpaid_steps = 0
-        if self._devices.workers > 1 and step % _STEPS_BETWEEN_AGREEMENTS:
-            return
-        seconds = self._own_seconds if self._devices.is_chief else 0.0
-        heard = (self._own_signal == number for number in (signal.SIGINT, signal.SIGTERM))
-        agreed = self._devices.add_up([seconds, *heard, wants_to_stop])
-        self.seconds, interrupted, terminated, stops = agreed
-        self.signal_number = signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0
-        self.stops_early = bool(stops)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._mark += time.perf_counter() - started
-
-    def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._earlier_handlers[number] = signal.signal(number, self._hear)
-        return self
-
-    def _hear(self, number: int, frame: object) -> None:
-        if self._own_signal == number == signal.SIGINT:  # a second Ctrl-C stops at once
-            raise KeyboardInterrupt
-        self._own_signal = number
-
-    def __exit__(self, *exception: object) -> None:
-        for number, handler in self._earlier_handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 class Trainer:
@@ -105,28 +51,37 @@ class Trainer:
         devices: Devices,
         run: Run,
         manifest: Manifest,
+        timer: Timer,
     ) -> None:
         self._objective, self._config, self._devices = objective, resolved.config.training, devices
         self._run, self._manifest, self._budget = run, manifest, resolved.budget
-        self._schedule = Schedule(resolved.config.optimization)
+        self._timer, self._clock = timer, Clock(devices, timer, resolved.share_of_minutes)
+        is_planned = timer.is_limited and "num_warmup_steps" not in resolved.config.given()
+        self._schedule = Schedule(resolved.config.optimization, shortens_warmup=is_planned)
         self._callbacks = make_callbacks(self._config.callbacks)
         self.step = TrainStep(objective, devices, resolved)
         self._speedometer = Speedometer(resolved.step, devices, self.step.batch)
         self.state = State()
         self._metrics: MetricsLog | None = None  # on the chief
         self._callback_stops = False
+        # Nothing is chosen by the evaluations of plain pretraining, so a short run has fewer.
+        is_steered = self._callbacks or resolved.config.optimization.schedule == "plateau"
+        self._only_watches = isinstance(resolved.config, Config) and not is_steered
         self._thread = ThreadPoolExecutor(1)  # makes batches ahead of the step
         self._batches: dict[int, Future[Any]] = {}
         self._shapes_that_fit: set[tuple[int, ...]] = set()
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        self.state = dataclasses.replace(checkpoint.state, stopped_early=False, skipped_in_a_row=0)
+        self.state = dataclasses.replace(
+            checkpoint.state, stopped_early=False, skipped_in_a_row=0, minutes_used_up=0.0
+        )
         self._objective.network.set_weights(checkpoint.weights())
         self.step.shards.set_state(checkpoint.optimizer_state(self.step.shards.state_shapes()))
+        self._clock.start(self.state.seconds)
         log.info(
             "Resuming from step %s, after %.1f minutes. The learning rate was %.2g; fitted to the "
             "budget, it goes on from %.2g.",
-            f"{self.state.step:,}", self.state.seconds / 60, self.state.learning_rate,
+            f"{self.state.step:,}", self.state.waited / 60, self.state.learning_rate,
             self._learning_rate(),
         )  # fmt: skip
 
@@ -140,11 +95,14 @@ class Trainer:
             if self._devices.is_chief:
                 metrics = MetricsLog(run.metrics, run.tensorboard, state.step, state.metrics_bytes)
                 self._metrics = stack.enter_context(contextlib.closing(metrics))
-            clock = stack.enter_context(Clock(self._devices, state.seconds))
+            clock = stack.enter_context(self._clock)
             self._notify("on_train_begin")
             if state.step == 0:
                 self._evaluate()
                 after_evaluation()
+                self._timer.warn_if_short(self._timer.costs.finishing)
+            self._timer.may_warn = False
+            clock.start(state.seconds)
             with Progress(label, self._spent()) as progress:
                 self._loop(clock, progress, after_evaluation)
             self._notify("on_train_end")
@@ -158,10 +116,12 @@ class Trainer:
             self._take_step()
             # Closing the totals waits for the device, whose backlog is training time.
             totals = None if state.step % config.log_steps else self.step.totals.close()
-            clock.tick(state.step, self._callback_stops, len(self._shapes_that_fit) > shapes)
+            has_compiled, ahead = len(self._shapes_that_fit) > shapes, self._new_shapes_ahead()
+            clock.tick(state.step, spent_before, self._callback_stops, has_compiled, ahead)
             state.seconds, state.stopped_early = clock.seconds, clock.stops_early
 
             finished = self._spent() >= 1 or state.stopped_early
+            state.minutes_used_up = self._budget.minutes if clock.spent >= 1 else 0.0
             evaluates = finished or self._is_time_to_evaluate(spent_before)
             if config.save_checkpoints_steps:
                 saves = state.step % config.save_checkpoints_steps == 0
@@ -172,7 +132,7 @@ class Trainer:
                 details = format_metrics(self._log(totals, state.seconds - logged_at, finished))
                 logged_at = state.seconds
             if state.seconds:
-                left = state.seconds * (1 / self._spent() - 1)
+                left = state.seconds * (1 / self._spent() - 1) + self._timer.costs.finishing
                 progress.update(self._spent(), f"step {state.step:,} | {details}".strip("| "), left)
 
             with clock.paused():
@@ -216,9 +176,16 @@ class Trainer:
         self._shapes_that_fit.add(batch[0].shape)
         state.step += 1
 
+    def _new_shapes_ahead(self) -> int:
+        """That the steps up to the workers' next agreement will compile."""
+        if not self._timer.is_limited:
+            return 0
+        steps = range(self.state.step, self.state.step + self._clock.steps_between_agreements)
+        return len({self._batches[x].result()[0].shape for x in steps} - self._shapes_that_fit)
+
     def _spent(self) -> float:
-        state = self.state
-        return self._budget.spent(state.step, state.seconds, self._objective.steps_in_epoch)
+        last_step = self._budget.last_step(self._objective.steps_in_epoch)
+        return max(self.state.step / last_step, self._clock.spent)
 
     def _learning_rate(self) -> float:
         state = self.state
@@ -228,9 +195,11 @@ class Trainer:
         step = self.state.step
         if self._config.eval_steps:
             return step % self._config.eval_steps == 0
-        since = step - self.state.evaluation.get("step", 0)
-        next_tenth = int(self._spent() * _EVALUATIONS) > int(spent_before * _EVALUATIONS)
-        return next_tenth and since >= _FEWEST_STEPS_BETWEEN_EVALUATIONS
+        last = self.state.evaluation.get("step", 0)
+        wanted = min(last, _STEPS_WORTH_AN_EVALUATION) if self._only_watches else 0
+        is_far = step - last >= max(wanted, FEWEST_STEPS_BETWEEN_EVALUATIONS)
+        next_tenth = int(self._spent() * EVALUATIONS) > int(spent_before * EVALUATIONS)
+        return next_tenth and is_far and self._clock.may_pause
 
     def _record(self, split: str, metrics: dict[str, Any], event: str) -> dict[str, Any]:
         state = self.state
@@ -280,7 +249,11 @@ class Trainer:
 
     def _evaluate(self) -> None:
         state, objective = self.state, self._objective
-        metrics = objective.evaluate() | ({} if objective.has_heldout else {ON_TRAINING_DATA: True})
+        share = objective.next_evaluation_share
+        with self._timer.measuring("evaluation"):
+            metrics = objective.evaluate()
+        self._timer.costs.evaluation /= share
+        metrics |= {} if objective.has_heldout else {ON_TRAINING_DATA: True}
         own = metrics.get(CHOOSING_SCORE, metrics[objective.score_name]), metrics.get(CHOOSING_LOSS)
         score, loss = (self._devices.from_chief(math.nan if x is None else x) for x in own)
         if state.step:  # the initial weights have no checkpoint, so they cannot be the best
@@ -298,15 +271,21 @@ class Trainer:
         log.info("Step %s, %s: %s", f"{state.step:,}", scored_on(metrics), format_metrics(metrics))
 
     def _save(self, is_last: bool) -> None:
-        state = self.state
-        if state.skipped_in_a_row > 1 and not is_last:  # it could push the good checkpoints out
+        if (
+            self.state.skipped_in_a_row > 1 and not is_last
+        ):  # it could push the good checkpoints out
             return
-        weights = self._objective.network.get_weights()
+        with self._timer.measuring("checkpoint"):
+            self._write_checkpoint()
+
+    def _write_checkpoint(self) -> None:
+        state, weights = self.state, self._objective.network.get_weights()
         if not all(np.isfinite(array).all() for array in weights.values()):
             raise self._diverged("The weights are no longer finite")
         optimizer_state = self.step.shards.get_state()
         if self._metrics:
             self._metrics.sync()
+            state.elapsed = self._timer.elapsed
             state.metrics_bytes, keep = self._metrics.size, self._config.keep_checkpoint_max
             self._run.checkpoints.save(state, self._manifest, weights, optimizer_state, keep)
         self._notify("on_checkpoint")

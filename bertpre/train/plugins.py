@@ -19,6 +19,7 @@ from bertpre.run.metrics import counted
 log = logging.getLogger(__name__)
 
 Curve = Callable[[float], float]  # from the fraction of the span done, to a multiplier of the peak
+_LONGEST_WARMUP = 0.2  # of the budget, on a machine that is far slower than was planned
 _EVENTS = ("on_train_begin", "on_log", "on_evaluate", "on_checkpoint", "on_train_end")
 
 
@@ -135,8 +136,9 @@ def _manual(peak: float, rates: dict[str, Any]) -> Curve:
 class Schedule:
     """It warms up, and then spans what is left of the budget."""
 
-    def __init__(self, config: OptimizerConfig) -> None:
-        self._peak = config.learning_rate
+    def __init__(self, config: OptimizerConfig, shortens_warmup: bool = False) -> None:
+        """`shortens_warmup` is for a warm-up that rests on a guess at the steps that will fit."""
+        self._peak, self._shortens_warmup = config.learning_rate, shortens_warmup
         self._warmup = config.num_warmup_steps
         self._by_step = config.schedule == "manual"
         if self._by_step:
@@ -148,9 +150,12 @@ class Schedule:
 
     def learning_rate(self, step: int, done: float, reduction: float = 1.0) -> float:
         """For the update after `step` updates, which took the fraction `done` of the budget."""
-        if step < self._warmup:
-            return self._peak * (step + 1) / self._warmup
-        warm = done * self._warmup / max(1, step)  # the fraction that warm-up took
+        warmup: float = self._warmup
+        if self._shortens_warmup and done:
+            warmup = min(warmup, max(1, math.floor(_LONGEST_WARMUP * step / done)))
+        if step < warmup:
+            return self._peak * (step + 1) / warmup
+        warm = done * warmup / max(1, step)  # the fraction that warm-up took
         position = step if self._by_step else min(1.0, (done - warm) / max(1e-12, 1 - warm))
         multiplier = reduction if isinstance(self._curve, _Plateau) else self._curve(position)
         return self._peak * multiplier

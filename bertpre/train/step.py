@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import keras
@@ -31,6 +32,7 @@ class Objective(abc.ABC):
     score_name: str  # the held-out metric that tells which checkpoint is best
     higher_is_better = False
     has_heldout = True  # otherwise `evaluate` reads training data
+    next_evaluation_share = 1.0  # of the usual evaluation's work
     couples_examples = False  # its loss compares examples, so a micro-batch cannot have it alone
     transform: GradientTransform | None = None
     teacher: tuple[Network, Architecture] | None = None  # a second model that `sums` runs
@@ -54,6 +56,9 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def evaluate(self) -> dict[str, Any]:
         """The held-out metrics."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Traces and compiles what `evaluate` runs, while the step compiles."""
 
     def with_least_padding(self, function: Callable[[Any], Any], micro_batch: Any) -> Any:
         """Calls the compiled function, perhaps on a trimmed copy of the micro-batch."""
@@ -127,8 +132,23 @@ class TrainStep:
                 stack.callback(updater.loss_scale.assign, updater.loss_scale.numpy())
                 updater.loss_scale.assign(np.nan)
             with contextlib.suppress(tf.errors.ResourceExhaustedError):  # the trainer's to handle
+                if self._devices.replicas == 1 and self.updaters[0].on_host:
+                    # XLA then compiles the update on one core, and the gradient on another.
+                    stack.enter_context(ThreadPoolExecutor(1)).submit(self._traced_update())
                 self(self.batch(0), 0.0, 0)
         self.totals.close()
+
+    def _traced_update(self) -> Callable[[], Any]:
+        """The update on zeros. It is inside a function, as in the step, so that both share code."""
+        updater = self.updaters[0]
+
+        @tf.function(autograph=False)
+        def update(gradients: Tensors, learning_rate: tf.Tensor) -> tf.Tensor:
+            with tf.device(updater.loss_scale.device):
+                return updater.apply(gradients, learning_rate)
+
+        inputs = {name: tf.zeros(x.shape) for name, x in self._variables.items()}, tf.zeros([])
+        return functools.partial(update.get_concrete_function(*inputs), *inputs)
 
     def gradients_on_each(self, micro_batch: Any, scale: float) -> list[tuple[Tensors, tf.Tensor]]:
         """Each local replica's gradients and loss on one micro-batch, as a whole first batch.

@@ -279,3 +279,25 @@ def test_a_run_resumes_predicts_and_exports_after_its_base_model_and_table_are_g
     assert model.predict(["The ferry"])[0]["prediction"] in SENTENCES
     with pytest.raises(api.UserError, match="trained on single texts"):
         model.predict(["The ferry"], ["is late"])
+
+
+def test_a_dry_run_gives_the_time_and_writes_nothing(trained, tuned, tmp_path):
+    flags = {"model": trained, "train_file": tuned.with_name("train.csv")}
+    done = succeeds("finetune", "--dry_run", **flags, output_dir=tmp_path / "run")
+    assert 'task = "classification"' in done.out
+    assert "# time: about " in done.out
+    assert not (tmp_path / "run").exists()
+
+
+def test_too_few_minutes_are_said_first_and_all_rows_are_scored_though_a_sample_is_evaluated(
+    trained, tuned, tmp_path
+):
+    rows = [("Sentence", "topic"), *((f"{text} {n}", y) for n in range(2) for text, y in ROWS[::2])]
+    flags = {"model": trained, "train_file": tuned.with_name("train.csv"), "max_minutes": 1e-6}
+    flags |= {"eval_file": write_csv(tmp_path / "test.csv", rows), "output_dir": tmp_path / "run"}
+    notices = succeeds("finetune", **flags).err
+    assert notices.index("is too short") < notices.index("Training on")
+    assert "no time for self-training" in notices
+    assert {x["sampled_rows"] for x in records(tmp_path / "run", "eval")} == {16}
+    assert json.loads((tmp_path / "run/results.json").read_text())["eval_rows"] > 16
+    assert "is finished" in succeeds("finetune", **flags).err

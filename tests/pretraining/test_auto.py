@@ -52,7 +52,7 @@ def test_the_preset_is_auto_unless_a_size_steps_or_epochs_are_given(tmp_path, gi
 
 
 def test_ten_hours_on_much_text_get_more_than_the_tiny_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("bertpre.plan.text_tokens", lambda plan: 10**9)
+    monkeypatch.setattr("bertpre.plan.Plan.text_tokens", 10**9)
     monkeypatch.setattr(devices.Devices, "measured", lambda self: CPU)
     done = succeeds(
         "pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path, max_minutes=600

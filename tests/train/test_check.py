@@ -12,7 +12,7 @@ from bertpre.dataset.sequences import TaskBatch
 from bertpre.errors import TrainingError, UserError
 from bertpre.models import attention
 from bertpre.models.agreement import WHOLE, disagreement, gradient_errors
-from bertpre.pretraining.run import PretrainingObjective
+from bertpre.pretraining.objective import PretrainingObjective
 from bertpre.train import check, devices
 from bertpre.train.step import TrainStep
 from tests.helpers import SAMPLE, random_text, refusal, resolved, succeeds

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from bertpre.pretraining.run import PretrainingObjective
+from bertpre.pretraining.objective import PretrainingObjective
 from bertpre.run import Run
 from tests.helpers import (
     SAMPLE,

@@ -9,7 +9,7 @@ from tensorflow.python.framework import kernels
 
 from bertpre.dataset.batches import Batches
 from bertpre.models.bert_init import classic_weights
-from bertpre.pretraining.run import PretrainingObjective
+from bertpre.pretraining.objective import PretrainingObjective
 from bertpre.train.optimizers import Updater
 from bertpre.train.step import TrainStep
 from tests.helpers import assert_same_weights, examples, random_text, resolved

@@ -12,11 +12,11 @@ import pytest
 import safetensors.numpy
 import tensorflow as tf
 
-import bertpre.train
 from bertpre import report, stage
 from bertpre.errors import Stopped, TrainingError, UserError
 from bertpre.run import Run
 from bertpre.run.checkpoints import PretrainingManifest
+from bertpre.run.timer import Timer, now
 from bertpre.train.devices import device_errors_explained
 from bertpre.train.step import TrainStep
 from tests.helpers import assert_same_weights, last_weights, records
@@ -29,21 +29,24 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def fit(folder, monkeypatch, caplog):
+def fit(folder, monkeypatch, caplog, request):
     """Trains or resumes, and gives the last state. Notices go to `caplog`."""
     monkeypatch.setattr(report, "kept_up_to_date", lambda *_: contextlib.nullcontext(lambda: None))
     monkeypatch.setattr(logging.getLogger("bertpre"), "propagate", True)
     caplog.set_level(logging.INFO, "bertpre")
 
-    def train(replicas=1, bad_steps=(), scores=None, **settings):
+    def train(replicas=1, bad_steps=(), scores=None, waited=0, **settings):
         resolved, devices = line_settings(**settings), cpus(replicas)
+        timer = Timer(resolved.budget.minutes, now(), folder.seconds_waited)
+        if waited:  # for imports and data
+            request.getfixturevalue("time").spend(waited)
         manifest = PretrainingManifest(
             settings={}, model=resolved.model, max_length=8, vocabulary="", text={}, store={}
         )
         start = folder.checkpoints.latest(set_damaged_aside=True) or (lambda: by_hand([]))
         with device_errors_explained():
             objective = Line(devices, bad_steps, scores)
-            stage.train(objective, resolved, devices, folder, manifest, start)
+            stage.train(objective, resolved, devices, folder, manifest, start, timer)
         return folder.checkpoints.latest().state
 
     return train
@@ -84,6 +87,11 @@ def test_by_default_each_tenth_is_evaluated_and_saved_but_50_steps_apart(fit, fo
     fit(num_train_steps=None, num_train_epochs=16, eval_steps=None, save_checkpoints_steps=None)
     assert logged(folder, "step", "eval") == [0, 64, 128, 160]
     assert folder.checkpoints.steps() == [64, 128, 160]
+
+
+def test_a_short_pretraining_run_is_evaluated_ever_less_often(fit, folder):
+    fit(num_train_steps=500, eval_steps=None, save_checkpoints_steps=None, log_steps=100)
+    assert logged(folder, "step", "eval") == [0, 50, 100, 200, 400, 500]
 
 
 def test_the_best_checkpoint_is_kept_beside_the_last_and_is_never_step_0_or_nan(fit, folder):
@@ -190,23 +198,58 @@ def test_a_run_resumes_with_its_momentum_on_another_number_of_devices(fit, folde
     assert_trained_on(folder, range(10))
 
 
-def test_minutes_count_steps_alone_and_the_schedule_is_fitted_to_them(
-    fit, folder, before_step, monkeypatch
+@pytest.fixture
+def time(monkeypatch):
+    """A clock that stands still, but for what a test spends."""
+    time = SimpleNamespace(now=0.0)
+    time.spend = lambda seconds: setattr(time, "now", time.now + seconds) or 1.0
+    monkeypatch.setattr("bertpre.run.timer.time", SimpleNamespace(monotonic=lambda: time.now))
+    return time
+
+
+MINUTES = {"num_train_steps": None, "max_minutes": 5, "schedule": "linear", "log_steps": 1}
+MINUTES |= {"eval_steps": None, "save_checkpoints_steps": None}
+
+
+def test_minutes_count_everything_and_the_learning_rate_decays_in_what_is_left(
+    fit, folder, before_step, time
 ):
-    time = SimpleNamespace(now=0.0, perf_counter=lambda: time.now)
+    before_step(lambda _, step: time.spend(1 if time.now > 40 else 30))  # it compiles first
+    state = fit(scores=map(time.spend, itertools.repeat(20)), waited=40, **MINUTES)
+    # An evaluation takes a fifteenth of the budget, so there is time for one between the two ends.
+    assert len(logged(folder, "step", "eval")) == 3
+    assert 0.9 * 300 < time.now == state.elapsed < 300
+    assert state.seconds == state.step == time.now - 40 - 30 - 3 * 20
+    rates = logged(folder, "learning_rate")
+    assert rates == sorted(rates, reverse=True)
+    assert rates[0] == 0.02 > 100 * rates[-1]
+    assert set(logged(folder, "tokens_per_second")[2:]) == {8 * 8}
 
-    def spend(seconds):
-        time.now += seconds
-        return 1.0
 
-    monkeypatch.setattr(bertpre.train, "time", time)
-    before_step(lambda _, step: spend(1 if step else 500))  # the first step compiles
-    evaluations = map(spend, itertools.repeat(100))
-    state = fit(scores=evaluations, num_train_steps=None, max_minutes=1, schedule="linear")
-    assert (state.step, state.seconds) == (60, 60)
-    expected = [0.02 * (1 - (step - 1) / 60) for step in range(5, 61, 5)]
-    assert logged(folder, "learning_rate") == pytest.approx(expected)
-    assert set(logged(folder, "tokens_per_second")) == {8 * 8}
+def test_a_resumed_run_counts_its_earlier_commands_but_not_the_time_between(
+    fit, folder, before_step, time
+):
+    before_step(lambda _, step: time.spend(2) and step == 60 and signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Stopped):
+        fit(**MINUTES)
+    first, resolved = time.now, line_settings(**MINUTES)
+    assert not stage.is_finished(folder.checkpoint("last"), resolved, 10)
+    time.spend(10_000)
+    fit(waited=30, **MINUTES)
+    assert 0.9 * 300 < time.now - 10_000 < 300
+    assert folder.seconds_waited == time.now - 10_000 > first
+    assert stage.is_finished(folder.checkpoint("last"), resolved, 10)
+    longer = line_settings(**MINUTES | {"max_minutes": 6})
+    assert not stage.is_finished(folder.checkpoint("last"), longer, 10)
+
+
+def test_fixed_work_that_cannot_fit_is_said_first_and_training_still_gets_a_tenth(
+    fit, before_step, time, caplog
+):
+    before_step(lambda *_: time.spend(1))
+    assert fit(waited=400, **MINUTES).seconds == 30
+    assert caplog.text.count("--max_minutes=5 is too short") == 1
+    assert caplog.text.index("is too short") < caplog.text.index("Step 30")
 
 
 def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(fit, folder, caplog):

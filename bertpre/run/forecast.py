@@ -1,0 +1,77 @@
+"""What a run will take, by estimates alone: its steps, its time and its memory."""
+
+import math
+from typing import Any, NamedTuple
+
+from bertpre.config.costs import MOST_PAUSED, Costs
+from bertpre.config.hardware import Workload
+from bertpre.config.resolve import Resolved
+from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.timer import Timer
+
+EVALUATIONS, FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50  # without --eval_steps
+
+
+class Forecast(NamedTuple):
+    resolved: Resolved[Any]
+    usual_step: Workload
+    corpus_tokens: int
+    is_estimate: bool  # of those tokens
+    costs: Costs
+    timer: Timer
+    preparing_seconds: float = 0.0  # that are still to come
+    resumes_from: Checkpoint | None = None
+    student_seconds: float = 0.0  # that self-training may add
+
+    @property
+    def steps(self) -> float:
+        step, hardware = self.usual_step, self.resolved.hardware
+        steps_in_epoch = self.corpus_tokens / (step.batch_size * step.length)
+        return hardware.steps_within(self.resolved.budget, steps_in_epoch, step)
+
+    @property
+    def planned_tokens(self) -> float:
+        return self.steps * self.usual_step.batch_size * self.usual_step.length
+
+    @property
+    def memory_bytes(self) -> float:
+        """On each device."""
+        resolved, step = self.resolved, self.resolved.step
+        micro_batches = resolved.replicas * resolved.micro_batches
+        return resolved.hardware.memory(step, math.ceil(step.batch_size / micro_batches))
+
+    @property
+    def _steps_to_come(self) -> float:
+        state = self.resumes_from.state if self.resumes_from else None
+        if state and self.steps < self._limit:  # then `steps` are those of the time that is left
+            return 0.0 if state.seconds_of_budget >= self.timer.budget else self.steps
+        return max(0.0, self.steps - (state.step if state else 0))
+
+    @property
+    def _limit(self) -> float:
+        """The steps, if there were no --max_minutes."""
+        step, budget = self.usual_step, self.resolved.budget
+        epoch = self.corpus_tokens / (step.batch_size * step.length)
+        return min(budget.steps, budget.epochs * epoch)
+
+    @property
+    def training_seconds(self) -> float:
+        return 60 * self._steps_to_come / self.resolved.hardware.steps_per_minute(self.usual_step)
+
+    @property
+    def other_seconds(self) -> float:
+        """Of this command, beside its steps. It has been through its start already."""
+        asked, steps, costs = (
+            self.resolved.config.training.eval_steps,
+            self._steps_to_come,
+            self.costs,
+        )
+        count = (
+            steps / asked if asked else min(EVALUATIONS, steps / FEWEST_STEPS_BETWEEN_EVALUATIONS)
+        )
+        pauses = max(0, math.ceil(count) - 1) * (costs.evaluation + costs.checkpoint)
+        pauses = pauses if asked else min(pauses, MOST_PAUSED * self.timer.budget)
+        return self.timer.since_start + self.preparing_seconds + costs.fixed + pauses
+
+    def warn_if_short(self) -> None:
+        self.timer.warn_if_short(self.preparing_seconds + self.costs.fixed)
