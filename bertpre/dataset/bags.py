@@ -9,8 +9,6 @@ from bertpre.dataset.packing import RANDOM
 from bertpre.dataset.store import Text
 
 _BAG_TOKENS = 512  # of a longer document, those around the text
-_READ_TOKENS = 16
-_M = 1
 _COMMON = 1e-3  # a token of this frequency counts half
 
 
@@ -27,8 +25,7 @@ class BagBatch(NamedTuple):
     cls_positions: np.ndarray
     nsp_labels: np.ndarray
     nsp_weights: np.ndarray
-    bag_positions: np.ndarray  # [rows, _READ_TOKENS] whose mean state predicts the bag
-    bag_members: np.ndarray  # [rows, predictions] 1 at the masked tokens that join that mean
+    bag_members: np.ndarray  # [rows, predictions] 1 at the masks whose mean state predicts the bag
     bag_ids: np.ndarray  # [rows, _BAG_TOKENS]
     bag_weights: np.ndarray  # [rows, _BAG_TOKENS] they add up to 1 in a row
 
@@ -58,9 +55,7 @@ class Bags:
         is_whole = (block.labels[rows, slot] != RANDOM)[:, None]
         members = batch.sequence_ids == slot[:, None] + 1
         members &= is_whole | (batch.type_ids == segment[:, None])
-        spread = (np.arange(_READ_TOKENS) + 0.5) / _READ_TOKENS * members.sum(axis=1, keepdims=True)
-        positions = (members.argmax(axis=1)[:, None] + spread).astype(np.int32)
-        masked = np.take_along_axis(members, batch.mlm_positions, axis=1) * batch.mlm_weights * _M
+        members = np.take_along_axis(members, batch.mlm_positions, axis=1) * batch.mlm_weights
 
         middle, documents = spans[rows, slot, segment].sum(axis=1) // 2, self._text.documents
         number = documents.searchsorted(middle, side="right")
@@ -75,4 +70,4 @@ class Bags:
         weights.flat[firsts] = np.sqrt(np.diff(firsts, append=ids.size))
         weights *= self._rarity[ids] * (ids >= 0)
         weights /= weights.sum(axis=1, keepdims=True)
-        return BagBatch(*batch, positions, masked, np.maximum(ids, 0), weights)
+        return BagBatch(*batch, members, np.maximum(ids, 0), weights)

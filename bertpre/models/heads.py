@@ -192,10 +192,11 @@ class MaskedLmHead(Head):
         return ops.cast(model.transform(ops, model.encode(ops, tokens)), "float32")
 
 
-def read_states(ops: Ops, model: Architecture, batch: Any, *more: Array) -> Array:
-    """[batch, masks + pairs + more, hidden] The last layer is computed at these positions alone."""
-    pairs = [batch.cls_positions] if model.has_nsp_head else []
-    positions = ops.concatenate([batch.mlm_positions, *pairs, *more], axis=1)
+def read_states(ops: Ops, model: Architecture, batch: Any) -> Array:
+    """[batch, masks + pairs, hidden] The last layer is computed at these positions alone."""
+    positions = batch.mlm_positions
+    if model.has_nsp_head:
+        positions = ops.concatenate([positions, batch.cls_positions], axis=1)
     return model.encode(ops, Tokens(*batch[:4]), positions)
 
 
@@ -214,8 +215,7 @@ def pretraining_sums(
     weights = ops.flatten(batch.nsp_weights)
     losses = hits = weights * 0
     if model.has_nsp_head:
-        first_states = ops.flatten(states[:, masks : masks + batch.cls_positions.shape[1]])
-        logits = ops.dense(NSP_HEAD, model.pool(ops, first_states))
+        logits = ops.dense(NSP_HEAD, model.pool(ops, ops.flatten(states[:, masks:])))
         losses, hits = ops.cross_entropy(ops.cast(logits, "float32"), ops.flatten(batch.nsp_labels))
     return sums | {"nsp_loss": ops.sum(losses * weights), "nsp_accuracy": ops.sum(hits * weights)}
 

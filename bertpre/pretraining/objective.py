@@ -74,22 +74,21 @@ class PretrainingObjective(Objective):
 
     def sums(self, batch: Any, key: Key, step: tf.Tensor) -> Tensors:
         among = self._sampler(self._config.random_seed, step) if self._sampler else None
-        ops, has_bags = TensorFlowOps(self.network, key, among), isinstance(batch, BagBatch)
-        states = read_states(ops, self._model, batch, *[batch.bag_positions] if has_bags else [])
+        ops = TensorFlowOps(self.network, key, among)
+        states = read_states(ops, self._model, batch)
         sums = pretraining_sums(ops, self._model, batch, states)
-        if has_bags:
+        if isinstance(batch, BagBatch):
             sums["bow_loss"] = self._bow_loss(ops, batch, states)
         return {name: sums[name] for name in self.metrics}
 
     def _bow_loss(self, ops: TensorFlowOps, batch: BagBatch, states: tf.Tensor) -> tf.Tensor:
-        """A text's mean state goes through one matrix and the token table, to its bag's words."""
-        states, members = tf.cast(states, tf.float32), batch.bag_members[:, :, None]
-        others = batch.bag_positions.shape[1]
-        total = tf.reduce_sum(states[:, : members.shape[1]] * members, axis=1)
-        total += tf.reduce_sum(states[:, states.shape[1] - others :], axis=1)
-        vectors = ops.dense(
-            BOW_HEAD, total / tf.maximum(1.0, tf.reduce_sum(members, axis=1) + others)
-        )
+        """A text's mean state goes through one matrix and the token table, to its bag's words.
+
+        The mean is over its masked positions, which does as well as all, and costs no more states.
+        """
+        members = batch.bag_members[:, :, None]  # [batch, masks, 1]
+        total = tf.reduce_sum(tf.cast(states[:, : members.shape[1]], tf.float32) * members, axis=1)
+        vectors = ops.dense(BOW_HEAD, total / tf.maximum(tf.reduce_sum(members, axis=1), 1.0))
         table = self.network.variables[self._model.token_table]
         logits = product(vectors, table, transpose_b=True) + self._bag_prior
         own = tf.gather(tf.nn.log_softmax(logits), batch.bag_ids, batch_dims=1)
