@@ -29,6 +29,7 @@ def module_of(stored: dict[str, Any]) -> Any:
 
     before, main, rest = re.split(r"(@main\(.*)", stored["stablehlo"], maxsplit=1)
     text = before + re.sub(r"%arg(\d+): tensor<\w+>", in_place, main) + rest
+    text = re.sub(r", result_tilings = \[[][, ]*\]", "", text)  # empty, and too new for the plugin
     # TensorFlow leaves copies that StableHLO lacks. A conversion to the same type does as well.
     with mlir.make_ir_context():
         return ir.Module.parse(re.sub(r"(?<![\w.])mhlo\.copy\b", "stablehlo.convert", text))
