@@ -3,6 +3,7 @@
 It reads a number of seconds from standard input, trains for that long, and answers in JSON.
 """
 
+import itertools
 import json
 import os
 import resource
@@ -51,6 +52,7 @@ def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     if kind != "stock":
         process.keep_freed_memory()
     from benchmarks import common, peer_runs, peers
+    from bertpre.dataset.batches import Batches
     from bertpre.dataset.store import open_store
     from bertpre.vocab.files import read_tokenizer
 
@@ -58,6 +60,9 @@ def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
     resolved = common.resolved(settings | {"vocab_size": len(tokenizer)})
     text, size = open_store(run / "data").train, settings["train_batch_size"]
     batches = peer_runs.padded_batches(text, tokenizer, resolved.config.examples, size)
+    if resolved.model.is_gated:  # long rows, which one text would leave half empty
+        packed = Batches(text, tokenizer, resolved.config.examples, seed=0)
+        batches = (packed.rows(first, size) for first in itertools.count(0, size))
     if kind == "stock":
         model = peers.new_model(resolved.model, dropout=0.1)
         step = peers.stock_step(model, batches, tokenizer, settings["precision"])
@@ -78,7 +83,7 @@ def run_ours(run: Path, settings: dict[str, Any]) -> None:
         getattr(switches, switch)()
     loop = {"output_dir": run, "num_train_steps": 10**7, "log_steps": 1, "eval_steps": 10**7}
     loop |= {"save_checkpoints_steps": 10**7, "callbacks": "benchmarks.contender:Turns"}
-    loop |= {"max_eval_sequences": 32, "num_warmup_steps": 100}
+    loop |= {"max_eval_sequences": 1, "num_warmup_steps": 100}
     sys.exit(main.main(["train", *(f"--{k}={v}" for k, v in (loop | settings).items())]))
 
 

@@ -43,14 +43,14 @@ def twin(architecture: Architecture, attention: str = "sdpa") -> Any:
 
 
 def new_modernbert(architecture: Architecture, tokenizer: Tokenizer) -> Any:
-    """Of our size: its gated feed-forward has three matrices, so it is three quarters as wide."""
-    special = tokenizer.special
+    """Of our size. Its feed-forward has three matrices, so it is three quarters of a BERT's."""
+    special, inner = tokenizer.special, architecture.intermediate_size
     config = transformers.ModernBertConfig(
         vocab_size=architecture.vocab_size,
         hidden_size=architecture.hidden_size,
         num_hidden_layers=architecture.num_hidden_layers,
         num_attention_heads=architecture.num_attention_heads,
-        intermediate_size=architecture.intermediate_size * 3 // 4,
+        intermediate_size=inner if architecture.is_gated else inner * 3 // 4,
         sparse_prediction=True,
         pad_token_id=special.pad,
         **dict.fromkeys(["bos_token_id", "cls_token_id"], special.cls),
@@ -62,17 +62,21 @@ def new_modernbert(architecture: Architecture, tokenizer: Tokenizer) -> Any:
 def modernbert_step(
     model: Any, batches: Iterator[PretrainingBatch], precision: str = "float32"
 ) -> Step:
-    """With logits at masked positions only, on batches that are already masked."""
+    """With logits at masked positions only, on batches that are already masked.
+
+    It reads a packed row as one text.
+    """
     update = updater(model, precision)
 
     def step(learning_rate: float) -> int:
         batch = tensors(next(batches)._asdict())
         labels, real = torch.full_like(batch.token_ids, -100), batch.mlm_weights > 0
         labels[real.nonzero()[:, 0], batch.mlm_positions[real]] = batch.mlm_targets[real]
+        mask = batch.sequence_ids.clamp(max=1)
         with autocast(precision):
-            loss = model.train()(batch.token_ids, batch.sequence_ids, labels=labels).loss
+            loss = model.train()(batch.token_ids, mask, labels=labels).loss
         update(loss, learning_rate)
-        return int(batch.sequence_ids.sum())
+        return int(mask.sum())
 
     return step
 

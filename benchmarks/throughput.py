@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import common
+from bertpre.config.recipes import sequences_like
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
@@ -31,6 +32,7 @@ SAME_FOR_ALL = {
     "precision": "float32",
     "hidden_dropout_prob": 0,
     "softmax_samples": 0,
+    "bow_loss_weight": 0,
     "cooccurrence_init": False,
 }
 # The best of the large products of NumPy, PyTorch and XLA: each ships its own kernels.
@@ -133,6 +135,10 @@ def has_bfloat16() -> bool:
 
 def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: float) -> None:
     settings = SAME_FOR_ALL | {"preset": preset, "train_batch_size": CASES[preset][1]}
+    if length := options.modernbert_length:
+        settings |= {"architecture": "modernbert", "objective": "mlm", "max_seq_length": length}
+        settings["train_batch_size"] = sequences_like(CASES[preset][1], length)
+    length = settings["max_seq_length"]
     started = {}
     for name in options.sides.split(","):
         kind, _, precision = name.partition(":")
@@ -144,9 +150,8 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
 
     vocab_size = len(read_tokenizer(run / "vocab"))
     model = common.resolved(settings | {"vocab_size": vocab_size}).model
-    print(
-        f"\n{preset}, a vocabulary of {vocab_size:,}, batch {settings['train_batch_size']} x 128\n"
-    )
+    batch = f"{settings['train_batch_size']} x {length}"
+    print(f"\n{preset}, a vocabulary of {vocab_size:,}, batch {batch}\n")
     rows = [
         [
             side_name(kind),
@@ -158,7 +163,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
         for kind, side in sides.items()
     ]
     common.print_table(["", "tokens/s", "bertpre's speed-up", "peak memory", "first step"], rows)
-    flops = statistics.median(sides["bertpre"].rates) * model.training_flops(128, 0.15)
+    flops = statistics.median(sides["bertpre"].rates) * model.training_flops(length, 0.15)
     print(
         f"\nbertpre does {flops / 1e9:.0f} GFLOP/s, {flops / product_rate:.0%} of the product rate."
     )
@@ -182,6 +187,7 @@ def parse_options(
     parser.add_argument("--input_file", help="by default, the demo corpus")
     parser.add_argument("--presets", default=presets)
     parser.add_argument("--sides", default=SIDES, help="each may end in :PRECISION")
+    parser.add_argument("--modernbert_length", type=int, help="trains our ModernBERT, at this one")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="of each turn")
     options = parser.parse_args()

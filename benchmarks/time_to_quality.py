@@ -6,6 +6,7 @@ Finished runs stay in --results_file, so the script can resume.
 """
 
 import argparse
+import itertools
 import json
 import os
 import tempfile
@@ -25,7 +26,12 @@ from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.vocab.files import read_tokenizer
 
-_NAMES = {"bertpre": "bertpre", "modernbert": "ModernBERT", "stock": "stock BERT"}
+_NAMES = {
+    "our bert": "bertpre's BERT",
+    "our modernbert": "bertpre's ModernBERT",
+    "modernbert": "transformers' ModernBERT",
+    "stock": "transformers' BERT",
+}
 Point = dict[str, Any]
 
 
@@ -69,7 +75,7 @@ def plot(curves: dict[str, list[Point]], path: str) -> None:
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     labels = {"seconds": "wall time, seconds", "tokens": "tokens trained on"}
-    baseline = curves["bertpre"][0]["frequency_loss"]
+    baseline = next(iter(curves.values()))[0]["frequency_loss"]
     for axes, (name, label) in zip(panels, labels.items(), strict=True):
         for who, points in curves.items():
             losses = [x["mlm_loss"] for x in points]
@@ -87,13 +93,13 @@ def plot(curves: dict[str, list[Point]], path: str) -> None:
 
 
 def row(point: Point) -> list[str]:
-    name = _NAMES[peer := point.get("peer", "bertpre")]
-    if peer != "bertpre":
+    name = _NAMES[peer := point["peer"]]
+    if "learning_rate" in point:
         name += ", {learning_rate:g}, batch {batch_size}, {precision}".format(**point)
     return [
         name, f"{point['tokens'] / 1e6:.2f}M", f"{point['seconds']:,.0f} s",
         f"{point.get('training_seconds', point['seconds']):,.0f} s", f"{point['mlm_loss']:.2f}",
-        "" if peer == "modernbert" else f"{point['nsp_accuracy']:.1%}",
+        "" if "modernbert" in peer else f"{point['nsp_accuracy']:.1%}",
     ]  # fmt: skip
 
 
@@ -108,7 +114,8 @@ def corpus_parser(description: str | None) -> argparse.ArgumentParser:
 
 def parse_options() -> argparse.Namespace:
     add = (parser := corpus_parser(__doc__)).add_argument
-    add("--tokens", nargs="*", type=float, default=[2e4, 1e6, 4e6, 1e7], help="our budgets")
+    add("--tokens", nargs="*", type=float, default=[1e6, 4e6, 1e7], help="our BERT's budgets")
+    add("--our_modernbert_tokens", nargs="*", type=float, default=[1e6, 3e6], help="likewise")
     add("--modernbert_tokens", type=float, default=1e7, help="0 leaves it out")
     add("--modernbert_trials", nargs="+", default=["2e-3,32", "4e-3,32", "2e-3,16", "4e-3,16"])
     add("--precision", default="float32", help="ModernBERT's; `make bench` shows the faster")
@@ -134,29 +141,36 @@ def main() -> None:
         for rate, size in (x.split(",") for x in getattr(options, f"{peer}_trials"))
         if all(budget.values())
     ]
+    ours = [("bert", x) for x in options.tokens]
+    ours += [("modernbert", x) for x in options.our_modernbert_tokens]
     with tempfile.TemporaryDirectory() as scratch:
         arena = Arena(options, Path(scratch))
-        for run in [*options.tokens, *trials]:
+        for run in [*ours, *trials]:
             if str(run) not in results:
                 results[str(run)] = (
                     train_peer(run, arena.resolved, arena.store, arena.tokenizer, points=5)
                     if isinstance(run, Trial)
-                    else [arena.ours(run)]
+                    else [
+                        arena.ours(run[1], f"--architecture={run[0]}") | {"peer": f"our {run[0]}"}
+                    ]
                 )
                 path.write_text(json.dumps(results))
-    curves = {"bertpre": [results[str(tokens)][0] for tokens in options.tokens]}
+    curves: dict[str, list[Point]] = {}
+    for run in ours:
+        curves.setdefault(f"our {run[0]}", []).extend(results[str(run)])
+    own = list(curves)
     for trial in sorted(trials, key=lambda x: results[str(x)][-1]["mlm_loss"]):
         curves.setdefault(trial.peer, results[str(trial)])
     print(common.machine(), end="\n\n")
     common.print_table(
         ["", "tokens", "wall time", "training alone", "MLM loss", "NSP accuracy"],
-        map(row, [*curves["bertpre"], *(results[str(trial)][-1] for trial in trials)]),
+        map(row, (results[str(run)][-1] for run in [*ours, *trials])),
     )
-    for peer, (*_, final) in list(curves.items())[1:]:
-        passed = [x["seconds"] for x in curves["bertpre"] if x["mlm_loss"] <= final["mlm_loss"]]
+    for name, (peer, (*_, final)) in itertools.product(own, list(curves.items())[len(own) :]):
+        passed = [x["seconds"] for x in curves[name] if x["mlm_loss"] <= final["mlm_loss"]]
         ratio = f"{final['seconds'] / min(passed):.1f} times sooner" if passed else "in no run"
-        print(f"\nbertpre passes {_NAMES[peer]}'s {final['mlm_loss']:.2f} {ratio}.")
-    if options.tokens:
+        print(f"\n{_NAMES[name]} passes the {final['mlm_loss']:.2f} of {_NAMES[peer]} {ratio}.")
+    if ours:
         plot(curves, options.plot)
 
 
