@@ -346,7 +346,10 @@ def _word_lines(table: Table, label_column: str = "") -> _WordLines | None:
 
 
 def has_a_word_on_each_line(table: Table) -> bool:
-    return bool((layout := _word_lines(table)) and layout.is_certain)
+    try:
+        return bool((layout := _word_lines(table)) and layout.is_certain)
+    except UserError:  # --text_column names a column of a table of texts, whose reader knows it
+        return False
 
 
 def is_of_whole_texts(table: Table, label_column: str) -> bool:

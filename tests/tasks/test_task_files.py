@@ -125,3 +125,11 @@ def test_a_search_folder_trains_on_its_documents_and_not_its_queries(tmp_path):
     write(tmp_path, "qrels/test.tsv", "query-id\tcorpus-id\tscore\n1\tb\t2\n")
     assert read_related(opened(tmp_path))[0][:2] == (["On a.", "On b."], ["More.", "More."])
     assert read_search_set(tmp_path, CONFIG, "eval_file")[2:] == (["b?"], [{"b": 2}])
+
+
+@pytest.mark.parametrize("columns", ["body", "headline,body"])
+def test_naming_the_text_column_of_a_tsv_does_not_make_it_a_tagged_file(tmp_path, columns):
+    rows = [f"{'ab'[n % 2]}\tNews of day {n}\tThe ferry left at {n} today." for n in range(20)]
+    (path := tmp_path / "news.tsv").write_text("\n".join(["category\theadline\tbody", *rows]))
+    table = Table.open(path, ReadingConfig(text_column=columns), "train_file")
+    assert guess_task(table, "category") == "classification"
