@@ -20,7 +20,7 @@ from bertpre.report.verdict import repeats_warning
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
 from bertpre.run.metrics import counted, duration
-from bertpre.run.timer import Timer
+from bertpre.run.timer import Timer, slowdown
 from bertpre.train import Trainer
 from bertpre.train.check import check_step, why_not_fused
 from bertpre.train.devices import Devices, device_errors_explained
@@ -51,7 +51,8 @@ def with_time_gone(plan: Plan[Any], devices: Devices, hardware: Hardware) -> Har
     if not plan.timer.is_limited:
         return hardware
     gone = plan.timer.elapsed + preparing_seconds(plan) if devices.is_chief else 0.0
-    return hardware._replace(seconds_gone=devices.from_chief(gone))
+    gone, slower = map(devices.from_chief, (gone, slowdown()))
+    return hardware._replace(seconds_gone=gone, slowdown=max(1.0, slower))
 
 
 def _roughly_resolved(plan: Plan[Any]) -> Resolved[Any]:

@@ -11,7 +11,7 @@ from bertpre.models.architecture import LONGEST_WHOLE, QUERY_BLOCK, Architecture
 _CPU_MICRO_BATCH_FLOATS = 1 << 25
 _COMPILING_FLOPS = 2.5e11  # what a CPU could have done while one layer compiles
 # Rough, and only until a run has measured its own. A GPU also checks its step.
-_TRACING_SECONDS, _SECONDS_TO_COMPILE_A_LAYER, _SLOWER_FOR_A_GPU = 2.0, 1.5, 3
+_TRACING_SECONDS, _SECONDS_TO_COMPILE_A_LAYER, _SLOWER_FOR_A_GPU = 2.0, 2.5, 2
 _CHECKPOINT_SECONDS_A_PARAMETER = 8e-8  # with its two moments, written, hashed and synced
 USUAL_EVALUATION_TOKENS = 1024 * 128
 BFLOAT16_HIDDEN_SIZE = 256  # below it, converting costs a CPU what the products save
@@ -56,6 +56,7 @@ class Hardware(NamedTuple):
     activation_bytes: int = 4
     takes_all: bool = False  # of the devices, whether or not the step can keep them busy
     seconds_gone: float = 0  # of --max_minutes, once the data is ready
+    slowdown: float = 1  # of the work outside training, by other jobs on the machine
 
     def replicas(self, step: Workload) -> int:
         """The devices to use. Each one divides the arithmetic, but adds to the host's work."""
@@ -90,9 +91,11 @@ class Hardware(NamedTuple):
         exact = step._replace(batch_size=1, masked_fraction=masked, softmax_samples=0)
         forward = exact.flops / step.length / 3 * (2 if step.teacher_layers else 1)
         compiling = _TRACING_SECONDS + _SECONDS_TO_COMPILE_A_LAYER * model.num_hidden_layers
+        compiling *= _SLOWER_FOR_A_GPU if self.gpu_bytes else 1
+        speed = self.flops_per_second / (1 if self.gpu_bytes else self.slowdown)
         return Costs(
-            compiling=compiling * (_SLOWER_FOR_A_GPU if self.gpu_bytes else 1),
-            evaluation=evaluated_tokens * forward / self.flops_per_second,
+            compiling=compiling * self.slowdown,
+            evaluation=evaluated_tokens * forward / speed,
             checkpoint=_CHECKPOINT_SECONDS_A_PARAMETER * model.parameters,
         )
 

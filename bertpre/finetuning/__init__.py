@@ -20,7 +20,7 @@ from bertpre.adapt import (
     warn_if_split_badly,
     warn_if_too_large,
 )
-from bertpre.config import FinetuneConfig
+from bertpre.config import Budget, FinetuneConfig
 from bertpre.config.costs import Costs
 from bertpre.config.resolve import (
     FEWEST_EVALUATED,
@@ -85,8 +85,9 @@ class TaskObjective(Objective):
         minutes = hardware.training_minutes(resolved.budget.minutes, usual)
         # A shape must repay its compiling within an epoch, or within the minutes if they are less.
         epochs = minutes * hardware.steps_per_minute(usual) * usual.batch_size / len(examples)
-        shape_cost = hardware.shape_cost(usual) / min(1.0, epochs)
         affordable = _MOST_COMPILING * 60 * minutes / hardware.costs(usual, 0).compiling
+        shape_cost = hardware.shape_cost(usual) / min(1.0, epochs)
+        shape_cost = math.inf if affordable < USUAL_SHAPES else shape_cost
         self._buckets = Buckets(
             examples.sizes, config.train_batch_size, config.random_seed, shape_cost,
             int(min(USUAL_SHAPES, affordable)),
@@ -211,7 +212,7 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
             self_trains = bool(devices.from_chief(devices.is_chief and job.wants_student()))
         if self_trains:
             job.train_student()
-        else:
+        elif job.can_go_on():
             job.train_first_model(1.0, "Training")  # it has all of the time
 
         if not devices.is_chief:
@@ -288,7 +289,7 @@ class _Job:
         hardware, step = self.resolved.hardware, self._usual_step
         minutes = hardware.training_minutes(self.resolved.budget.minutes, step)
         steps = self_training.FIRST_STAGE_FRACTION * minutes * hardware.steps_per_minute(step)
-        return steps * step.batch_size >= len(self._examples) / 2
+        return steps / hardware.slowdown * step.batch_size >= len(self._examples) / 2
 
     @functools.cached_property
     def _affordable_rows(self) -> int | None:
@@ -351,6 +352,16 @@ class _Job:
         has_length = self.resolved.config.given().keys() & self_training.LENGTHS
         has_student = (outcome := self._run.outcome) and outcome.self_trains
         return bool(self._devices.from_chief(bool(has_student and not has_length)))
+
+    def can_go_on(self) -> bool:
+        """Not if a first model has had its minutes, and the rest are too few to compile again."""
+        newest, timer = self._run.checkpoints.newest_record(), self._timer
+        is_over = False
+        if newest and newest.state.minutes_used_up:
+            is_same = Budget.of(newest.manifest.settings) == self.resolved.config.training.budget
+            is_late = timer.spare < 2 * timer.costs.compiling
+            is_over = is_same and (is_late or bool(self._run.current_results()))
+        return not self._devices.from_chief(is_over)
 
     def train_first_model(self, share_of_minutes: float, label: str) -> None:
         def initial_weights(shapes: Shapes) -> Weights:

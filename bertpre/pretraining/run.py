@@ -29,7 +29,7 @@ def pretrain(plan: Plan[Config]) -> Result:
     with stage.on_devices(plan) as devices:
         store = None
         if plan.timer.is_limited and not plan.resumes:  # before any long work
-            hardware = devices.hardware()
+            hardware = stage.with_time_gone(plan, devices, devices.hardware())
             if devices.is_chief:
                 stages.forecast(plan, hardware).warn_if_short()
         if devices.is_chief:

@@ -12,10 +12,19 @@ log = logging.getLogger(__name__)
 
 # An overrun kills a cluster's job, and the machine may be busier at the end than it was.
 _CAUTION, _MARGIN, _LARGEST_MARGIN = 1.25, 0.025, 60.0
+_PROBING_SECONDS, _MOST_SLOWDOWN = 0.1, 4.0
 
 
 def now() -> float:
     return time.monotonic()
+
+
+def slowdown() -> float:
+    """How much longer work takes, for want of a free core. It takes a moment to find out."""
+    started, worked = time.perf_counter(), time.thread_time()
+    while time.thread_time() - worked < _PROBING_SECONDS:
+        pass
+    return min(_MOST_SLOWDOWN, (time.perf_counter() - started) / _PROBING_SECONDS)
 
 
 class Timer:

@@ -86,7 +86,9 @@ def test_a_slow_teacher_labels_only_what_there_is_time_for(time):
     assert len(self_training._labelled(teacher, texts, 2, math.inf)) == 10_000
 
 
-def test_a_dry_run_gives_the_time_of_any_budget_and_says_what_cannot_fit(tmp_path):
+def test_a_dry_run_gives_the_time_of_any_budget_and_says_what_cannot_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("bertpre.stage.slowdown", lambda: 1.0)
+
     def dry_run(**flags):
         done = succeeds("pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path, **flags)
         found = re.search(r"# time: about ([\d.]+) (\w)", done.out)
