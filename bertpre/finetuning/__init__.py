@@ -55,6 +55,7 @@ log = logging.getLogger(__name__)
 _START = "model.safetensors"
 _ROWS_FOR_THE_LOSS, _ROWS_AT_ONCE = 128, 32
 _USUAL_SUSPECTS, _BASELINE_TOKENS_A_SECOND = 200, 1e5  # for estimates
+_SEARCHED_TOKENS_A_SECOND, _MOST_SEARCHING = 6e4, 0.05  # for wrong labels; of the budget
 _MOST_COMPILING = 0.2  # of the minutes for training
 _MOST_LOGGED_LABELS = 100  # past it, a confusion matrix would swell every checkpoint
 
@@ -254,6 +255,8 @@ class _Job:
         self.resolved = resolve_finetuning(config, size, task.recipe(plan.start), facts)
         self._judge = Judge(self.resolved, data)
         self._usual_step, self._tokens = self.resolved.step._replace(length=usual), size.tokens
+        searching = self.resolved.hardware.slowdown * size.tokens / _SEARCHED_TOKENS_A_SECOND
+        self._judge.cross_validates &= searching <= _MOST_SEARCHING * plan.timer.budget
         tokens = self._examples.sequences.lengths.sum()
         characters = task.characters(dataclasses.replace(data.first_stage, shared=None))
         self._row_tokens = tokens / len(self._examples)

@@ -39,6 +39,7 @@ class Judge:
         self._model, self._asked, self._data = resolved.model, resolved.config.finetuning, data
         self._runner: tuple[str, Runner] | None = None  # with the hash of its weights
         self._predictions: dict[str, np.ndarray] = {}  # for the held-out rows, by that hash
+        self.cross_validates = self._asked.baseline  # to find the rows that may be mislabelled
         self.placement = Placement(lambda: (bool(resolved.hardware.gpu_bytes), "float32"))
 
     def runner(self, checkpoint: Checkpoint) -> Runner:
@@ -92,7 +93,7 @@ class Judge:
 
     @functools.cached_property
     def suspects(self) -> np.ndarray | None:
-        return self._data.task.suspect_rows(self._data.train, self._asked.baseline)
+        return self._data.task.suspect_rows(self._data.train, self.cross_validates)
 
     def work_ahead(self) -> None:
         """Does now what needs no trained model, so that its time need not be guessed."""
