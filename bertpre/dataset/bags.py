@@ -27,7 +27,7 @@ class BagBatch(NamedTuple):
     nsp_weights: np.ndarray
     bag_members: np.ndarray  # [rows, predictions] 1 at the masks whose mean state predicts the bag
     bag_ids: np.ndarray  # [rows, _BAG_TOKENS]
-    bag_weights: np.ndarray  # [rows, _BAG_TOKENS] they add up to 1 in a row
+    bag_weights: np.ndarray  # [rows, _BAG_TOKENS] 1 in all, in a row that has a member
 
 
 def rarity(log_frequencies: np.ndarray) -> np.ndarray:
@@ -69,5 +69,5 @@ class Bags:
         weights = np.zeros(ids.shape, np.float32)
         weights.flat[firsts] = np.sqrt(np.diff(firsts, append=ids.size))
         weights *= self._rarity[ids] * (ids >= 0)
-        weights /= weights.sum(axis=1, keepdims=True)
+        weights *= members.any(axis=1, keepdims=True) / weights.sum(axis=1, keepdims=True)
         return BagBatch(*batch, members, np.maximum(ids, 0), weights)

@@ -24,6 +24,9 @@ def test_a_bag_is_the_weighted_words_of_the_document_that_its_masks_are_in(token
     batch, sizes = bags.rows(0, 150), set()
     for row in range(150):
         read = batch.mlm_targets[row, batch.bag_members[row] > 0]
+        if not len(read):
+            assert not batch.bag_weights[row].any()
+            continue
         (number,) = set(np.nonzero(np.isin(own, read))[0])  # also in a random pair
         document = text.tokens[slice(*text.documents[number : number + 2])]
         found = {i: x for i, x in zip(batch.bag_ids[row], batch.bag_weights[row], strict=True) if x}
@@ -39,5 +42,9 @@ def test_a_bag_is_the_weighted_words_of_the_document_that_its_masks_are_in(token
 
 
 def test_the_typical_document_is_that_of_the_median_token(tokenizer):
-    assert typical_document(documents_with_words_of_their_own(tokenizer, [10] * 9 + [100])[0]) == 100
-    assert typical_document(documents_with_words_of_their_own(tokenizer, [10] * 11 + [100])[0]) == 10
+    assert (
+        typical_document(documents_with_words_of_their_own(tokenizer, [10] * 9 + [100])[0]) == 100
+    )
+    assert (
+        typical_document(documents_with_words_of_their_own(tokenizer, [10] * 11 + [100])[0]) == 10
+    )
