@@ -20,6 +20,7 @@ from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
 from bertpre.config.recipes import architecture_of, choose_sizes
 from bertpre.config.resolve import (
     C,
+    DataSize,
     Facts,
     read_bert_config,
     replaces_vocabulary,
@@ -28,7 +29,8 @@ from bertpre.config.resolve import (
     with_sizes,
 )
 from bertpre.config.schema import Settings
-from bertpre.dataset.store import open_store
+from bertpre.dataset.bags import typical_document
+from bertpre.dataset.store import Store, open_store
 from bertpre.errors import UserError
 from bertpre.pretrained import PretrainedModel, open_model
 from bertpre.read.corpus import Corpus
@@ -77,17 +79,21 @@ class Plan(Generic[C]):
         return with_length(self.asked, self.start, self.resumes)
 
     @functools.cached_property
-    def text_tokens(self) -> int:
-        """Of a pretraining run: those of the token store or, before there is one, an estimate."""
+    def text_size(self) -> DataSize:
+        """Of a pretraining run: that of the token store or, before there is one, an estimate."""
         assert isinstance(self.asked, Config)
         if (self.run.data / storage.RECORD).exists():
-            return len(open_store(self.run.data, check=()).train.tokens)
-        corpus, size = Corpus(self.asked.corpus), 0
+            return size_of(open_store(self.run.data, check=()))
+        corpus, ends, read = Corpus(self.asked.corpus), [0], 1.0  # in bytes; as a fraction
         for passage in corpus.passages():
-            size += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
-            if size > _SAMPLE_BYTES and corpus.share_read:
-                return round(size / corpus.share_read / _BYTES_PER_TOKEN)
-        return max(1, round(size / _BYTES_PER_TOKEN))
+            ends += ends[-1:] * passage.opens_document
+            ends[-1] += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
+            if ends[-1] > _SAMPLE_BYTES and corpus.share_read:
+                read = corpus.share_read
+                break
+        documents = np.array(ends) / _BYTES_PER_TOKEN
+        tokens, typical = max(1, round(documents[-1] / read)), typical_document(documents)
+        return DataSize(self.config.vocab.vocab_size, tokens, typical_document=typical)
 
     @property
     def is_unsized(self) -> bool:
@@ -105,6 +111,11 @@ class Plan(Generic[C]):
 
     def save(self) -> None:
         storage.write_file(self.run.config, self.config.to_toml())
+
+
+def size_of(store: Store) -> DataSize:
+    typical = typical_document(store.train.documents)
+    return DataSize(len(store.counts), len(store.train.tokens), typical_document=typical)
 
 
 def plan_pretraining(
@@ -134,7 +145,7 @@ def plan_pretraining(
     if not (kind := architecture_of(asked.as_dict())).has_nsp_head:
         if asked.given().get("objective", "mlm") != "mlm":
             raise UserError(
-                f"{kind.title} has no segments and no NSP head. Leave out --objective, or use "
+                f"{kind.title} has no segments and no NSP head. Use --objective=mlm, or "
                 "--architecture=bert."
             )
         asked = asked.with_derived({"objective": "mlm"})
@@ -396,21 +407,23 @@ def preparing_seconds(plan: Plan[Any]) -> float:
         return 0.0
     config = plan.config
     cores = config.corpus.num_workers or loky.cpu_count()
-    seconds = plan.text_tokens / (min(cores, 8) * _TOKENS_A_SECOND)  # one process reads for all
+    seconds = plan.text_size.tokens / (
+        min(cores, 8) * _TOKENS_A_SECOND
+    )  # one process reads for all
     size = config.vocab.vocab_size
     is_learned = (
         replaces_vocabulary(size, plan.start) if plan.start else not config.vocab.vocab_file
     )
     if is_learned and not plan.run.vocab.exists():
         seconds += (
-            min(size, plan.text_tokens * _BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
+            min(size, plan.text_size.tokens * _BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
         )
     return seconds
 
 
 def choose_auto_sizes(plan: Plan[Any], hardware: Hardware) -> None:
     """For a plan that `is_unsized`."""
-    values, tokens = plan.asked.as_dict(), plan.text_tokens
+    values, tokens = plan.asked.as_dict(), plan.text_size.tokens
     sizes = choose_sizes(values, tokens, hardware)
     plan.asked = plan.asked.with_derived(sizes | {"preset": "auto"})
     model = plan.config.model

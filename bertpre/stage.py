@@ -165,6 +165,11 @@ def _announce(
     log.info("Training on %s, for %s", devices, " or ".join(limits))
     if math.isfinite(steps):
         _warn(repeats_warning(steps / steps_in_epoch))
+    if (size := resolved.step.batch_size) < devices.replicas:
+        log.warning(
+            "--train_batch_size=%d leaves %d of the %d devices idle. Raise it, or use fewer.",
+            size, devices.replicas - size, devices.replicas,
+        )  # fmt: skip
     if warmup > steps:
         log.warning(
             "--num_warmup_steps=%d is longer than the run, so the learning rate never peaks.",

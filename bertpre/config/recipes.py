@@ -135,8 +135,11 @@ def pretraining_batch_size(model: Architecture, length: int) -> int:
 
 
 def sequences_like(count: int, length: int) -> int:
-    """Sequences of this length with as many tokens as `count` of the usual length."""
-    return max(1, count * _USUAL_LENGTH // max(length, _USUAL_LENGTH))
+    """Sequences of this length with about as many tokens as `count` of the usual length.
+
+    `count` is halved, so that it still divides among devices and micro-batches.
+    """
+    return max(1, count >> max(0, round(math.log2(length / _USUAL_LENGTH))))
 
 
 def halved_batch_size(

@@ -318,12 +318,16 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
         # In a few minutes, a GPU would take a small model through a small text hundreds of times.
         values["num_train_epochs"] = _MOST_DEFAULT_EPOCHS
 
-    batch_size = recipes.pretraining_batch_size(model, length)
+    # The paper keeps its batch up to its longest sequences.
+    batch_size = recipes.pretraining_batch_size(
+        model, math.ceil(length / 4) if is_classic else length
+    )
     if not (is_classic or values["num_train_steps"]):  # a budget in steps leaves nothing to trade
         smallest = 4 if distils else 16  # there every token has a target, and not one in seven
         smallest = recipes.sequences_like(smallest, length)
         batch_size = recipes.halved_batch_size(batch_size, smallest, planned_steps, _FEWEST_STEPS)
-    _fill(values, {"train_batch_size": batch_size})
+    step = _pretraining_workload(values | {"train_batch_size": batch_size}, model, facts)
+    _fill(values, {"train_batch_size": max(batch_size, facts.hardware.replicas(step))})
 
     steps = planned_steps(values["train_batch_size"])
     epochs = steps * values["train_batch_size"] * length / data.tokens

@@ -6,7 +6,6 @@ import numpy as np
 
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.packing import RANDOM
-from bertpre.dataset.store import Text
 
 _BAG_TOKENS = 512  # of a longer document, those around the text
 _COMMON = 1e-3  # a token of this frequency counts half
@@ -35,10 +34,10 @@ def rarity(log_frequencies: np.ndarray) -> np.ndarray:
     return _COMMON / (_COMMON + np.exp(log_frequencies))
 
 
-def typical_document(text: Text) -> int:
-    """The length of the document that the median token is in, with documents in order of length."""
-    lengths = np.sort(np.diff(text.documents))
-    return int(lengths[lengths.cumsum().searchsorted(len(text.tokens) / 2)])
+def typical_document(documents: np.ndarray) -> int:
+    """The length of the document that the median token is in. `documents` are offsets, from 0."""
+    lengths = np.sort(np.diff(documents, prepend=0))
+    return int(lengths[lengths.cumsum().searchsorted(documents[-1] / 2)])
 
 
 class Bags:

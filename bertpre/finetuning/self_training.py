@@ -253,7 +253,7 @@ def write_lesson(
     count, batch_size = _texts_and_batch_size(resolved, data, length)
     seed = config.training.random_seed
     seconds = max(0.0, timer.spare - timer.costs.compiling - timer.costs.evaluation) / 3
-    deadline = now() + seconds  # the student has the other two thirds
+    began, deadline = now(), now() + seconds  # the student has the other two thirds
     source = Unlabelled(asked.unlabeled_file, task.spec.text_columns, seconds / 2)
     sampled = TEXTS_WANTED if _may_learn_vectors(asked, task) else 0
     texts, corpus = more_text(data.train, data.heldout, source, count, seed, sampled)
@@ -263,7 +263,7 @@ def write_lesson(
         record = dict[str, Any](model=asked.teacher)
         logits = None if timer.is_limited else teacher(data.heldout.texts)
     else:
-        corpus = corpus if now() < deadline - seconds / 3 else []  # word vectors take a while
+        corpus = corpus if now() - began < 2 * seconds / 3 else []  # word vectors take a while
         teacher, logits, record, rivals = _ensemble(asked, judge, data, first, corpus)
     if logits is None:
         score = _teachers_score(teacher, data, now() + seconds / 4)

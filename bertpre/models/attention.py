@@ -125,9 +125,8 @@ class Attention(NamedTuple):
                 highest = tf.reduce_max(scores, axis=-1, keepdims=True)
                 weights = tf.exp(scores - highest)
                 total = tf.reduce_sum(weights, axis=-1, keepdims=True)
-                context = tf.cast(flat(self.dropout(weights, number)) @ values, tf.float32)
-                context /= tf.reshape(total, [-1, QUERY_BLOCK, 1])
-                return tf.cast(context, dtype), highest + tf.math.log(total)
+                kept = flat(self.dropout(weights / total, number))  # or float16 would overflow
+                return kept @ values, highest + tf.math.log(total)
 
             contexts, log_totals = tf.map_fn(
                 forward, numbers, fn_output_signature=(dtype, tf.float32), parallel_iterations=1

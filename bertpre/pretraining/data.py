@@ -17,8 +17,7 @@ from bertpre.adapt import add_terms, warn_if_split_badly
 from bertpre.config import Config, CorpusConfig, ReadingConfig
 from bertpre.config.costs import Costs
 from bertpre.config.hardware import Hardware
-from bertpre.config.resolve import DataSize, Resolved, replaces_vocabulary, resolve_pretraining
-from bertpre.dataset.bags import typical_document
+from bertpre.config.resolve import Resolved, replaces_vocabulary, resolve_pretraining
 from bertpre.dataset.batches import Batches, PretrainingBatch
 from bertpre.dataset.prepare import prepare_store
 from bertpre.dataset.store import (
@@ -30,7 +29,7 @@ from bertpre.dataset.store import (
     store_warnings,
 )
 from bertpre.errors import UserError
-from bertpre.plan import Plan, preparing_seconds
+from bertpre.plan import Plan, preparing_seconds, size_of
 from bertpre.progress import Progress
 from bertpre.read.corpus import Corpus, corpus_warnings, in_shards, split_shard
 from bertpre.read.files import (
@@ -268,11 +267,6 @@ def early_preparation(plan: Plan[Config]) -> Callable[[], None] | None:
     return make if 1 < preparing_seconds(plan) < _LONGEST_EARLY_PREPARATION else None
 
 
-def size_of(store: Store, vocab_size: int) -> DataSize:
-    text = store.train
-    return DataSize(vocab_size, len(text.tokens), typical_document=typical_document(text))
-
-
 def costs_of(resolved: Resolved[Config]) -> Costs:
     tokens = resolved.config.training.max_eval_sequences * resolved.step.length
     return resolved.hardware.costs(resolved.step, tokens)
@@ -280,10 +274,9 @@ def costs_of(resolved: Resolved[Config]) -> Costs:
 
 def forecast(plan: Plan[Config], hardware: Hardware) -> Forecast:
     if is_prepared := (plan.run.data / storage.RECORD).exists():
-        store = open_store(plan.run.data, check=())
-        data = size_of(store, len(store.counts))
-    else:
-        data = DataSize(plan.config.vocab.vocab_size, plan.text_tokens)
+        data = size_of(open_store(plan.run.data, check=()))
+    else:  # `auto` may have chosen the vocabulary since the estimate
+        data = plan.text_size._replace(vocab_size=plan.config.vocab.vocab_size)
     resolved = resolve_pretraining(plan.asked, data, plan.facts(hardware))
     return Forecast(
         resolved, resolved.step, data.tokens, not is_prepared, costs_of(resolved), plan.timer,

@@ -11,7 +11,7 @@ from bertpre.config.resolve import Resolved, resolve_pretraining
 from bertpre.dataset.batches import Batches, evaluation_batches, log_frequencies
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
-from bertpre.plan import Plan
+from bertpre.plan import Plan, size_of
 from bertpre.pretraining import data as stages
 from bertpre.pretraining.distillation import DistillationObjective, Teacher, teacher_of
 from bertpre.pretraining.objective import PretrainingObjective, gradient_transform, new_weights
@@ -57,7 +57,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     """Returns the state after the last step."""
     run, checkpoint = plan.run, stage.checkpoint_to_resume(plan.run, devices)
     store, tokenizer = store or run.open_store(), read_tokenizer(run.vocab)
-    size = stages.size_of(store, len(tokenizer))
+    size = size_of(store)
     hardware = stage.with_time_gone(plan, devices, devices.hardware())
     resolved = resolve_pretraining(plan.asked, size, plan.facts(hardware))
     plan.timer.costs = stages.costs_of(resolved)

@@ -87,6 +87,10 @@ def _unscaled(gradients: Any, loss: tf.Tensor, scale: float = 1.0) -> _Computed:
     return _Computed(float(loss), {name: x.numpy() / scale for name, x in gradients.items()})
 
 
+def _is_finite(computed: _Computed) -> bool:
+    return all(np.isfinite(x).all() for x in computed.gradients.values())
+
+
 class _Check:
     def __init__(
         self, step: TrainStep, objective: Objective, resolved: Resolved[Any], devices: Devices
@@ -103,7 +107,8 @@ class _Check:
         self._padded = self._small._make(np.pad(x, padding) for x in self._small)
         self._is_thinned = first[0].size > _LONGEST_ROW
         if self._is_thinned:
-            self._small = thinned(self._small, _TOKENS * first[0].shape[-1] // first[0].size)
+            tokens = 5 * _LONGEST_ROW // 8  # still so many that attention takes them in blocks
+            self._small = thinned(self._small, tokens * first[0].shape[-1] // first[0].size)
 
     def fault(self, fused: bool) -> str | None:
         """What is wrong with the step under this attention, on any worker. It is left on."""
@@ -145,7 +150,8 @@ class _Check:
         """Of each of this worker's replicas."""
         try:
             computed = self._scaled_until_finite(self._padded)
-            if not self._is_thinned:  # otherwise it has shown only that the real shape compiles
+            # Of a row that is thinned, the real shape need only compile and be finite.
+            if not (self._is_thinned and _is_finite(computed[0])):
                 return computed
         except tf.errors.ResourceExhaustedError:  # the trainer will halve the micro-batch
             pass
@@ -157,7 +163,7 @@ class _Check:
         while True:
             results = self._step.gradients_on_each(batch, scale)
             computed = [_unscaled(gradients, loss, scale) for gradients, loss in results]
-            if scale == 1 or all(np.isfinite(x).all() for x in computed[0].gradients.values()):
+            if scale == 1 or _is_finite(computed[0]):
                 return computed
             scale = max(1.0, scale / 8)
 

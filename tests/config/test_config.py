@@ -185,3 +185,16 @@ def test_in_fine_tuning_a_budget_is_only_a_budget(budget):
 )
 def test_the_preset_is_auto_unless_a_size_or_a_length_is_given(settings, preset):
     assert with_sizes(Config(**settings), Facts()).model.preset == preset
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"max_seq_length": 200}, 128),
+        ({"max_seq_length": 512, "recipe": "classic"}, 256),
+        ({"max_seq_length": 8192, "architecture": "modernbert", "objective": "mlm"}, 8),
+    ],
+)
+def test_a_default_batch_of_long_rows_divides_well_and_has_a_row_for_each_gpu(settings, size):
+    gpus = Hardware(3e13, devices=8, gpu_bytes=7e10, activation_bytes=2)
+    assert resolved(10**11, gpus, preset="base", **settings).step.batch_size == size

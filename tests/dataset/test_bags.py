@@ -41,10 +41,6 @@ def test_a_bag_is_the_weighted_words_of_the_document_that_its_masks_are_in(token
     assert all(np.array_equal(x[70:], y) for x, y in zip(batch, bags.rows(70, 80), strict=True))
 
 
-def test_the_typical_document_is_that_of_the_median_token(tokenizer):
-    assert (
-        typical_document(documents_with_words_of_their_own(tokenizer, [10] * 9 + [100])[0]) == 100
-    )
-    assert (
-        typical_document(documents_with_words_of_their_own(tokenizer, [10] * 11 + [100])[0]) == 10
-    )
+def test_the_typical_document_is_that_of_the_median_token():
+    assert typical_document(np.cumsum([0, 100, *[10] * 9])) == 100
+    assert typical_document(np.cumsum([0, 100, *[10] * 11])) == 10

@@ -51,7 +51,7 @@ def assert_same_as_transformers(name, reference):
 def test_transformers_loads_the_export_with_no_odd_key_and_the_same_logits(trained):
     assert_same_as_transformers(trained, trained / "export")
     exported = safetensors.numpy.load_file(trained / "export" / "model.safetensors")
-    assert all((exported[name] == array).all() for name, array in last_weights(trained).items())
+    assert all((last_weights(trained)[name] == array).all() for name, array in exported.items())
 
 
 def test_its_tokenizer_gives_the_ids_that_were_trained_on(theirs, tokenizer):

@@ -145,7 +145,7 @@ def test_it_fills_masks_and_embeds(published):
 
 @pytest.mark.parametrize(
     ("flags", "loss"),
-    [({}, "distillation_loss"), ({"objective": "mlm", "max_seq_length": 64}, "mlm_loss")],
+    [({}, "distillation_loss"), ({"objective": "mlm", "max_seq_length": 40}, "mlm_loss")],
 )
 def test_it_is_pretrained_further_with_fewer_layers(published, tmp_path, flags, loss):
     flags = flags | LOOP | {"num_hidden_layers": 2, "learning_rate": 1e-3}

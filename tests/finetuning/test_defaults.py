@@ -88,7 +88,7 @@ class Tuned(NamedTuple):
 def few_steps():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bertpre.finetuning.self_training._TEXTS_PER_ROW", 1)
-        patch.setattr("bertpre.train._FEWEST_STEPS_BETWEEN_EVALUATIONS", 100)
+        patch.setattr("bertpre.train.FEWEST_STEPS_BETWEEN_EVALUATIONS", 100)
         yield
 
 

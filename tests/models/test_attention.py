@@ -106,3 +106,12 @@ def test_fused_attention_says_why_it_does_not_apply(sizes, precision, capability
     fitting = SIZES | {"hidden_size": 40}
     assert fused_attention.why_not(Bert(**fitting), "bfloat16", (8, 0)) is None
     assert reason in fused_attention.why_not(Bert(**fitting | sizes), precision, capability)
+
+
+def test_flat_attention_over_many_keys_does_not_overflow_float16():
+    tokens, projections, _ = packed(LONGEST_WHOLE + 128)
+    zeros = tf.zeros(projections[0].shape, tf.float16)
+    context = TensorFlowOps(Network({})).attention(
+        [zeros, zeros, zeros + 300], tokens, None, HEADS, 0
+    )
+    np.testing.assert_allclose(context, 300, rtol=0.01)

@@ -56,7 +56,7 @@ def their_outputs(theirs, model, tokens, **options):
 def one_pair_a_row(batch):
     """The plain padded inputs of transformers for the pairs in any batch."""
     rows = []
-    for row, slot in np.ndindex(batch.cls_positions.shape):
+    for row, slot in np.ndindex(len(batch.token_ids), batch.sequence_ids.max()):
         if (here := batch.sequence_ids[row] == slot + 1).any():
             labels, real = np.full(len(here), -100), batch.mlm_weights[row] > 0
             labels[batch.mlm_positions[row, real]] = batch.mlm_targets[row, real]
@@ -70,9 +70,8 @@ def one_pair_a_row(batch):
                 np.pad(x[here].astype(int), (0, (~here).sum()), constant_values=v)
                 for x, v in fields
             ]
-            rows.append(
-                [*padded, batch.nsp_labels[row, slot] if batch.nsp_weights[row, slot] else -100]
-            )
+            has_label = batch.nsp_weights[row, slot : slot + 1].any()
+            rows.append([*padded, batch.nsp_labels[row, slot] if has_label else -100])
     names = ["input_ids", "attention_mask", "token_type_ids", "labels", "next_sentence_label"]
     return {
         name: torch.tensor(np.array(x)).long()

@@ -56,3 +56,8 @@ def test_documents_that_fit_a_sequence_do_not(tmp_path):
     succeeds("pretrain", *SMALL, output_dir=tmp_path / "run", num_train_steps=1, **flags)
     assert Run(tmp_path / "run").manifest.settings["bow_loss_weight"] == 0
     assert "bag_of_words.weight" not in last_weights(tmp_path / "run")
+
+
+def test_a_dry_run_knows_it_before_the_text_is_prepared(tmp_path):
+    done = succeeds("pretrain", "--dry_run", *SMALL, input_file=SAMPLE, output_dir=tmp_path / "run")
+    assert "bow_loss_weight = 1.0" in done.out

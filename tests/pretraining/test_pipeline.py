@@ -23,7 +23,10 @@ from tests.helpers import (
     [
         ({"input_file": "nowhere.txt"}, "nowhere.txt does not exist"),
         ({"num_attention_heads": 5}, "does not divide --hidden_size=128"),
-        ({"max_seq_length": 256, "max_position_embeddings": 128}, "beyond the position table"),
+        (
+            {"max_seq_length": 256, "max_position_embeddings": 128},
+            "beyond the model's 128 positions",
+        ),
         ({"device": "gpu"}, "sees no GPU"),
         ({"optimizer": "lambb"}, "Did you mean lamb?"),
         ({"schedule": "cosine", "schedule_args": "final=0.1"}, "Did you mean final_fraction?"),
