@@ -77,9 +77,14 @@ def fast(
     }
 
 
-def continued(model: Architecture, steps: float) -> Defaults:
-    """Gentle enough to keep what a trained model knows: 1e-4 for base, as in the paper."""
-    return _adamw(_rounded(1e-4 * 768 / model.hidden_size), min(2000, math.ceil(0.06 * steps)))
+def continued(model: Architecture, steps: float, step_tokens: int) -> Defaults:
+    """Gentle enough to keep what a trained model knows: 1e-4 for base, as in the paper.
+
+    A batch below the usual one is noisier, and that rate would then raise a good model's loss.
+    """
+    usual_tokens = pretraining_batch_size(model, _USUAL_LENGTH) * _USUAL_LENGTH
+    learning_rate = 1e-4 * 768 / model.hidden_size * min(1.0, step_tokens / usual_tokens) ** 0.5
+    return _adamw(_rounded(learning_rate), min(2000, math.ceil(0.06 * steps)))
 
 
 def distillation(model: Architecture, steps: float) -> Defaults:

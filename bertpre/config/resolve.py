@@ -334,7 +334,7 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
     if distils:
         _fill(values, recipes.distillation(model, steps))
     elif values["init_checkpoint"]:
-        _fill(values, recipes.continued(model, steps))
+        _fill(values, recipes.continued(model, steps, values["train_batch_size"] * length))
     if is_classic:
         _fill(values, recipes.classic(model, steps))
     else:
