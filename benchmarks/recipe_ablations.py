@@ -18,6 +18,7 @@ CHANGES = {
     "the whole vocabulary in each softmax": "--softmax_samples=0",
     "classic initial weights": f"--recipe=classic {_FAST_BUT_FOR_THE_START}",
     "no word matching": "--noword_matching",
+    "no bag-of-words loss": "--bow_loss_weight=0",
     "AdamW for Muon": "--optimizer=adamw",
     "15% masking for 30%": "--masked_lm_prob=0.15",
     "batch 32 for 16": "--train_batch_size=32",

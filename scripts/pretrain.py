@@ -14,7 +14,7 @@ from bertpre.read.files import is_hidden
 from scripts.demo_corpus import fetch_demo
 
 DATA = Path("data_in")
-_DEMO_MINUTES = 2.5
+_DEMO_MINUTES = 3
 
 
 def own_files(folder: Path) -> list[Path]:
