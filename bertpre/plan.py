@@ -93,7 +93,8 @@ class Plan(Generic[C]):
                 break
         documents = np.array(ends) / _BYTES_PER_TOKEN
         tokens, typical = max(1, round(documents[-1] / read)), typical_document(documents)
-        return DataSize(self.config.vocab.vocab_size, tokens, typical_document=typical)
+        vocab_size = with_sizes(self.asked, self.facts(Hardware())).vocab.vocab_size
+        return DataSize(vocab_size, tokens, typical_document=typical)
 
     @property
     def is_unsized(self) -> bool:
