@@ -1,6 +1,6 @@
 """What the bag-of-words loss gives a linear probe on the mean hidden state.
 
-Two runs with the same minutes go side by side, on one core each. Finished runs stay in --work_dir.
+Runs with the same minutes go side by side, on one core each. Finished runs stay in --work_dir.
 """
 
 import argparse
@@ -13,8 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import bertpre
 from benchmarks import common
 from benchmarks.labelled import read_labelled
-
-_RUNS = {"default": None, "none": 0}
+from bertpre.config.recipes import BOW_LOSS_WEIGHT
 
 
 def main() -> None:
@@ -24,24 +23,28 @@ def main() -> None:
     add("--test_file", required=True)
     add("--work_dir", type=Path, required=True)
     add("--minutes", type=float, default=10)
+    add("--weights", nargs="+", type=float, default=[BOW_LOSS_WEIGHT, 0.0])
     options = parser.parse_args()
 
-    def pretrain(pin: common.Pin, name: str) -> float:
-        flags = {"input_file": options.input_file, "output_dir": options.work_dir / name}
-        flags |= {"max_minutes": options.minutes, "bow_loss_weight": _RUNS[name]}
+    def pretrain(pin: common.Pin, weight: float) -> float:
+        flags = {"input_file": options.input_file, "output_dir": options.work_dir / str(weight)}
+        flags |= {"max_minutes": options.minutes, "bow_loss_weight": weight}
         flags |= {"hidden_size": 256, "num_hidden_layers": 2, "preset": "auto"}  # the same model
         return common.timed([*pin, *common.command("pretrain", **flags)])
 
-    waits = common.one_on_each_core(pretrain, _RUNS)
+    waits = common.one_on_each_core(pretrain, options.weights)
     train, test = map(read_labelled, (options.train_file, options.test_file))
-    common.print_table(["bag-of-words loss", "wall time", "tokens", "MLM loss", "accuracy"], [])
-    for name, seconds in zip(_RUNS, waits, strict=True):
-        model, last = bertpre.load(run := options.work_dir / name), common.last_evaluation(run)
+    common.print_table(["weight", "wall time", "tokens", "MLM loss", "accuracy"], [])
+    for weight, seconds in zip(options.weights, waits, strict=True):
+        model, last = (
+            bertpre.load(run := options.work_dir / str(weight)),
+            common.last_evaluation(run),
+        )
         fitted, scored = ((model.embed(x.texts), x.labels) for x in (train, test))
         probe = make_pipeline(StandardScaler(), LogisticRegressionCV(Cs=[0.003, 0.015, 0.07], cv=3))
         figures = f"{last['tokens'] / 1e6:.1f}M", f"{last['mlm_loss']:.3f}"
         accuracy = probe.fit(*fitted).score(*scored)
-        common.print_row([name, f"{seconds:.0f} s", *figures, f"{accuracy:.1%}"])
+        common.print_row([weight, f"{seconds:.0f} s", *figures, f"{accuracy:.1%}"])
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from bertpre.models.architecture import Architecture
 
 Defaults = dict[str, Any]  # by the settings' names
 
+BOW_LOSS_WEIGHT = 1.0  # more costs MLM loss
 _EPOCHS_WITHOUT_DROPOUT = 8
 _USUAL_LENGTH = 128
 # Width pays before depth does, since the embeddings start from counts.
@@ -121,11 +122,6 @@ class TaskRecipe(NamedTuple):
 def adam_arguments(is_classic: bool) -> dict[str, float]:
     """For pretraining with Adam or one of its kin."""
     return {"beta_2": 0.999, "epsilon": 1e-6} if is_classic else {"beta_2": 0.98, "epsilon": 1e-8}
-
-
-def bow_loss_weight(model: Architecture) -> float:
-    """More raises a linear probe's score, but costs a narrow model some MLM loss."""
-    return 1.0 if model.hidden_size <= 128 else 2.0
 
 
 def softmax_samples(model: Architecture) -> int:

@@ -300,7 +300,7 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
     if distils and values["bow_loss_weight"]:
         raise UserError("--bow_loss_weight is no part of distillation. Leave it out.")
     is_wanted = not (is_exact or facts.resumes) and data.typical_document > length
-    _fill(values, {"bow_loss_weight": recipes.bow_loss_weight(model) if is_wanted else 0.0})
+    _fill(values, {"bow_loss_weight": recipes.BOW_LOSS_WEIGHT if is_wanted else 0.0})
 
     def planned_steps(batch_size: int) -> float:
         step = _pretraining_workload(values | {"train_batch_size": batch_size}, model, facts)
