@@ -91,11 +91,11 @@ def test_make_pretrain_takes_input_then_the_users_files_then_the_demo(tmp_path):
     demo = [
         "pretrain",
         f"--input_file={tmp_path / 'demo'}",
-        "--max_minutes=2.5",
+        "--max_minutes=3",
         "--output_dir=save_model/demo",
     ]
     assert pretrain.arguments("", "", [], tmp_path) == demo
-    assert "--max_minutes=2.5" not in pretrain.arguments("", "", ["--num_train_steps=5"], tmp_path)
+    assert "--max_minutes=3" not in pretrain.arguments("", "", ["--num_train_steps=5"], tmp_path)
     (tmp_path / "mine.txt").touch()
     assert pretrain.arguments("", "out", [], tmp_path)[1:] == [
         f"--input_file={tmp_path / 'mine.txt'}",

@@ -5,6 +5,7 @@ import pytest
 from bertpre.config import Config
 from bertpre.config.hardware import Hardware
 from bertpre.config.recipes import choose_sizes
+from bertpre.config.resolve import DataSize
 from bertpre.plan import plan_pretraining
 from bertpre.run import Run
 from bertpre.train import devices
@@ -52,7 +53,7 @@ def test_the_preset_is_auto_unless_a_size_steps_or_epochs_are_given(tmp_path, gi
 
 
 def test_ten_hours_on_much_text_get_more_than_the_tiny_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("bertpre.plan.Plan.text_tokens", 10**9)
+    monkeypatch.setattr("bertpre.plan.Plan.text_size", DataSize(8192, 10**9))
     monkeypatch.setattr(devices.Devices, "measured", lambda self: CPU)
     done = succeeds(
         "pretrain", "--dry_run", input_file=SAMPLE, output_dir=tmp_path, max_minutes=600
