@@ -406,19 +406,15 @@ def preparing_seconds(plan: Plan[Any]) -> float:
     """An estimate, for the vocabulary and the token store that a run still lacks."""
     if not isinstance(plan.asked, Config) or (plan.run.data / storage.RECORD).exists():
         return 0.0
-    config = plan.config
-    cores = config.corpus.num_workers or loky.cpu_count()
-    seconds = plan.text_size.tokens / (
-        min(cores, 8) * _TOKENS_A_SECOND
-    )  # one process reads for all
+    config, tokens = plan.config, plan.text_size.tokens
+    cores = min(config.corpus.num_workers or loky.cpu_count(), 8)  # one process reads for all
+    seconds = tokens / (cores * _TOKENS_A_SECOND)
     size = config.vocab.vocab_size
     is_learned = (
         replaces_vocabulary(size, plan.start) if plan.start else not config.vocab.vocab_file
     )
     if is_learned and not plan.run.vocab.exists():
-        seconds += (
-            min(size, plan.text_size.tokens * _BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
-        )
+        seconds += min(size, tokens * _BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
     return seconds
 
 

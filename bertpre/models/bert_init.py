@@ -25,9 +25,9 @@ from bertpre.models.bert import (
 from bertpre.models.counts import STRETCH, neighbour_of, neighbour_regressions, token_vectors
 
 _OUTPUT_GAIN = f"{MLM_NORM}.weight"
-_TOKEN_RMS = 0.03  # as in published BERTs, so that one learning rate suits all in fine-tuning
+TOKEN_RMS = 0.03  # as in published BERTs, so that one learning rate suits all in fine-tuning
 _POSITION_FRACTION = 0.6  # of an embedding's variance
-_EMBEDDING_RMS = _TOKEN_RMS / math.sqrt(1 - _POSITION_FRACTION)  # what the first norm divides by
+_EMBEDDING_RMS = TOKEN_RMS / math.sqrt(1 - _POSITION_FRACTION)  # what the first norm divides by
 _NEIGHBOUR_SCORE = 10.0  # the attention logit of the neighbour, at any width and head size
 _MARK_DIMENSIONS = 3  # the last ones, which word matching takes
 _FROM_COUNTS = 0.97  # of an embedding's length; the rest is noise, which keeps rare tokens apart
@@ -69,7 +69,7 @@ def local_attention_weights(
     weights = classic_weights(shapes, model.initializer_range, seed)
     hidden, size = model.hidden_size, model.head_size
     weights[OUTPUT_BIAS] = log_frequencies - log_frequencies.mean()
-    weights[TOKEN_TABLE] *= _TOKEN_RMS / weights[TOKEN_TABLE].std()
+    weights[TOKEN_TABLE] *= TOKEN_RMS / weights[TOKEN_TABLE].std()
     weights[TYPE_TABLE] *= 0.1
     weights[_OUTPUT_GAIN] *= min(1.0, math.sqrt(128 / hidden))  # the same first logits at any width
 

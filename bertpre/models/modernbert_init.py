@@ -16,7 +16,6 @@ from bertpre.models.modernbert import (
     layer_names,
 )
 
-_TOKEN_RMS = 0.03
 _SHARPNESS = 2.5  # by how much the neighbour's attention logit exceeds those beside it
 _SLOWEST, _FREQUENCY_POWER = 0.02, 0.3  # of the rotations that find the neighbour
 _NOISE, _LOGIT_GAIN = 0.24, 3.5
@@ -47,7 +46,7 @@ def local_attention_weights(
         model.head_size,
     )
     weights[OUTPUT_BIAS] = log_frequencies - log_frequencies.mean()
-    weights[TOKEN_TABLE] *= _TOKEN_RMS / weights[TOKEN_TABLE].std()
+    weights[TOKEN_TABLE] *= bert_init.TOKEN_RMS / weights[TOKEN_TABLE].std()
     weights[f"{HEAD_NORM}.weight"] *= min(1.0, math.sqrt(128 / model.hidden_size))
     offsets = np.array([neighbour_of(head) for head in range(model.num_attention_heads)])
     for number in range(model.num_hidden_layers):
@@ -72,7 +71,7 @@ def add_cooccurrence(
     frequencies = (counts / counts.sum()).astype(np.float32)
     found = token_vectors(tokens, frequencies, hidden, np.random.default_rng(seed))
     table *= _NOISE
-    table += _TOKEN_RMS * math.sqrt(1 - _NOISE**2) * found
+    table += bert_init.TOKEN_RMS * math.sqrt(1 - _NOISE**2) * found
     layers = [layer_names(number) for number in range(model.num_hidden_layers)]
     bert_init.predict_from_neighbours(weights, model, layers, tokens, frequencies)
     weights[f"{HEAD_DENSE}.weight"] += 0.5 * np.eye(hidden, dtype=np.float32)
