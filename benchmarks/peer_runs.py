@@ -20,7 +20,7 @@ _WARMUP_FRACTION = 0.06
 
 
 class Trial(NamedTuple):
-    peer: str  # stock or modernbert
+    peer: str  # stock, modernbert, or muon: ModernBERT with that optimizer
     learning_rate: float
     batch_size: int = 32
     precision: str = "float32"
@@ -66,7 +66,7 @@ def train_peer(
         step = peers.stock_step(model, batches, tokenizer, trial.precision)
     else:
         model = peers.new_modernbert(architecture, tokenizer)
-        step = peers.modernbert_step(model, batches, trial.precision)
+        step = peers.modernbert_step(model, batches, trial.precision, trial.peer == "muon")
     seconds, tokens, curve = 0.0, 0, []
     for point in range(1, points + 1):
         while (done := max(seconds / 60 / trial.minutes, tokens / trial.tokens)) < point / points:

@@ -60,13 +60,13 @@ def new_modernbert(architecture: Architecture, tokenizer: Tokenizer) -> Any:
 
 
 def modernbert_step(
-    model: Any, batches: Iterator[PretrainingBatch], precision: str = "float32"
+    model: Any, batches: Iterator[PretrainingBatch], precision: str = "float32", muon: bool = False
 ) -> Step:
     """With logits at masked positions only, on batches that are already masked.
 
     It reads a packed row as one text.
     """
-    update = updater(model, precision)
+    update = updater(model, precision, muon)
 
     def step(learning_rate: float) -> int:
         batch = tensors(next(batches)._asdict())
@@ -87,24 +87,38 @@ def autocast(precision: str) -> Any:
     return torch.autocast(DEVICE, getattr(torch, precision))
 
 
-def updater(model: Any, precision: str = "float32") -> Callable[[torch.Tensor, float], None]:
-    """What transformers' Trainer does by default: fused AdamW after clipping at 1."""
+def updater(
+    model: Any, precision: str = "float32", muon: bool = False
+) -> Callable[[torch.Tensor, float], None]:
+    """What transformers' Trainer does by default: fused AdamW after clipping at 1.
+
+    With `muon`, PyTorch's Muon takes the matrices other than the token table, at AdamW's scale.
+    """
+    named = dict(model.named_parameters())
+    hidden = [name for name, p in named.items() if muon and p.ndim > 1 and "embeddings" not in name]
+    matrices = [named.pop(name) for name in hidden]
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in named.values() if p.ndim > 1], "weight_decay": 0.01},
+        {"params": [p for p in named.values() if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, fused=True)
+    optimizers: list[Any] = [torch.optim.AdamW(groups, fused=True)]
+    if muon:
+        optimizers += [
+            torch.optim.Muon(matrices, weight_decay=0.01, adjust_lr_fn="match_rms_adamw")
+        ]
     scaler = torch.amp.GradScaler(DEVICE, enabled=precision == "float16")
 
     def update(loss: torch.Tensor, learning_rate: float) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate
         scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
+        for optimizer in optimizers:
+            scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate
+            scaler.step(optimizer)
+            optimizer.zero_grad()
         scaler.update()
-        optimizer.zero_grad()
 
     return update
 

@@ -30,6 +30,7 @@ _NAMES = {
     "our bert": "bertpre's BERT",
     "our modernbert": "bertpre's ModernBERT",
     "modernbert": "transformers' ModernBERT",
+    "muon": "transformers' ModernBERT with Muon",
     "stock": "transformers' BERT",
 }
 Point = dict[str, Any]
@@ -99,7 +100,7 @@ def row(point: Point) -> list[str]:
     return [
         name, f"{point['tokens'] / 1e6:.2f}M", f"{point['seconds']:,.0f} s",
         f"{point.get('training_seconds', point['seconds']):,.0f} s", f"{point['mlm_loss']:.2f}",
-        "" if "modernbert" in peer else f"{point['nsp_accuracy']:.1%}",
+        "" if "ModernBERT" in name else f"{point['nsp_accuracy']:.1%}",
     ]  # fmt: skip
 
 
@@ -117,7 +118,8 @@ def parse_options() -> argparse.Namespace:
     add("--tokens", nargs="*", type=float, default=[1e6, 4e6, 1e7], help="our BERT's budgets")
     add("--our_modernbert_tokens", nargs="*", type=float, default=[1e6, 3e6], help="likewise")
     add("--modernbert_tokens", type=float, default=1e7, help="0 leaves it out")
-    add("--modernbert_trials", nargs="+", default=["2e-3,32", "4e-3,32", "2e-3,16", "4e-3,16"])
+    add("--modernbert_trials", nargs="*", default=["2e-3,32", "4e-3,32", "2e-3,16", "4e-3,16"])
+    add("--muon_trials", nargs="*", default=["4e-3,16"], help="the same peer, given Muon")
     add("--precision", default="float32", help="ModernBERT's; `make bench` shows the faster")
     add("--stock_minutes", type=float, default=30, help="0 leaves it out")
     add("--stock_trials", nargs="+", default=["1e-3,32"], help="each LEARNING_RATE,BATCH_SIZE")
@@ -131,10 +133,8 @@ def main() -> None:
     keep_freed_memory()
     path = options.results_file
     results: dict[str, list[Point]] = json.loads(path.read_text()) if path.exists() else {}
-    budgets = {
-        "modernbert": {"tokens": options.modernbert_tokens, "precision": options.precision},
-        "stock": {"minutes": options.stock_minutes},
-    }
+    modern = {"tokens": options.modernbert_tokens, "precision": options.precision}
+    budgets = {"modernbert": modern, "muon": modern, "stock": {"minutes": options.stock_minutes}}
     trials = [
         Trial(peer, float(rate), int(size), **budget)
         for peer, budget in budgets.items()
