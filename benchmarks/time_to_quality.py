@@ -94,7 +94,7 @@ def plot(curves: dict[str, list[Point]], path: str) -> None:
 
 
 def row(point: Point) -> list[str]:
-    name = _NAMES[peer := point["peer"]]
+    name = _NAMES[point["peer"]]
     if "learning_rate" in point:
         name += ", {learning_rate:g}, batch {batch_size}, {precision}".format(**point)
     return [
