@@ -20,7 +20,7 @@ import tensorflow as tf  # noqa: E402
 from benchmarks.gpu_steps import Step, gradients_of  # noqa: E402
 from bertpre.dataset.store import open_store  # noqa: E402
 from bertpre.models import kernels  # noqa: E402
-from bertpre.pretraining.objective import new_weights  # noqa: E402
+from bertpre.pretraining.initial import new_weights  # noqa: E402
 from bertpre.train.plugins import Schedule  # noqa: E402
 from bertpre.vocab.files import read_tokenizer  # noqa: E402
 from scripts.demo_corpus import fetch_demo  # noqa: E402

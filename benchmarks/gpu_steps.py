@@ -11,7 +11,8 @@ from bertpre.config.resolve import Resolved
 from bertpre.dataset.batches import Batches, log_frequencies
 from bertpre.dataset.store import open_store
 from bertpre.models.architecture import Weights
-from bertpre.pretraining.objective import PretrainingObjective, gradient_transform
+from bertpre.pretraining.initial import gradient_transform
+from bertpre.pretraining.objective import PretrainingObjective
 from bertpre.train.devices import Devices
 from bertpre.train.step import TrainStep
 from bertpre.vocab.files import read_tokenizer

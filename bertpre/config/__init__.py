@@ -119,6 +119,11 @@ class CorpusConfig(ReadingConfig):
     )
     language: str = setting("en", "The language code whose abbreviations the splitter knows.")
     keep_duplicates: bool = setting(False, "Keep documents that repeat an earlier one exactly.")
+    probe_file: str | None = setting(
+        None,
+        "A labelled table. Evaluations then also score a linear model on the frozen encoder.",
+        may_change=True,
+    )
     num_workers: int | None = setting(
         None, "Processes that tokenize. By default, one a core.", at_least=1, may_change=True
     )
@@ -345,6 +350,10 @@ class TrainingConfig(Section):
         (), "early_stopping, or your own module:Class; arguments as in early_stopping(patience=2).",
         may_change=True,
     )  # fmt: skip
+    report_to: tuple[str, ...] = setting(
+        ("tensorboard",), "Where to log the settings and the metrics: tensorboard, wandb, mlflow "
+        "or none.", may_change=True,
+    )  # fmt: skip
 
     @property
     def budget(self) -> Budget:
@@ -430,6 +439,10 @@ class TaskConfig(Section):
         None,
         "Read a long text in windows, and pool their scores. By default, unless "
         "--max_seq_length is given.",
+    )
+    freeze_encoder: bool = setting(
+        False,
+        "Fit only a linear model on the encoder's hidden states, and leave its weights alone.",
     )
     baseline: bool = setting(True, "Also train a simple model, such as TF-IDF, to compare with.")
     calibrate: bool = setting(

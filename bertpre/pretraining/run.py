@@ -14,7 +14,8 @@ from bertpre.errors import UserError
 from bertpre.plan import Plan, size_of
 from bertpre.pretraining import data as stages
 from bertpre.pretraining.distillation import DistillationObjective, Teacher, teacher_of
-from bertpre.pretraining.objective import PretrainingObjective, gradient_transform, new_weights
+from bertpre.pretraining.initial import gradient_transform, new_weights
+from bertpre.pretraining.objective import PretrainingObjective
 from bertpre.run import Result
 from bertpre.run.checkpoints import PretrainingManifest, State
 from bertpre.train.devices import Devices
