@@ -1,7 +1,8 @@
-"""Rows that come with their own field names: JSON, Parquet, Arrow, fastText, and data in memory."""
+"""Rows that come with their own field names: JSON, Parquet, Arrow, fastText, FASTA and data."""
 
 import collections
 import decimal
+import itertools
 import json
 import math
 import re
@@ -24,7 +25,8 @@ _BRACKET = re.compile(r"[\[\]{}]")
 _LONGEST_NUMBER = 4300  # in digits, as in Python's int()
 _LONG_NUMBER = re.compile(rf"(?<!\d)\d{{{_LONGEST_NUMBER + 1}}}")
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
-_ROWS_AT_ONCE = 4096
+_FASTA_LINE = re.compile(r"[A-Z*.-]+|[ACGTUNacgtun]+|[A-Za-z*.-]{20,}")
+_ROWS_AT_ONCE, _FASTA_PART = 4096, 1 << 17
 _KINDS = (
     "a list of texts or of dicts, a pandas or Polars DataFrame, an Arrow table or a Hugging Face "
     "dataset"
@@ -164,6 +166,51 @@ def read_fasttext(source: Source) -> NumberedRows:
         if line.strip() or source.keeps_empty_rows:
             labels, text = _FASTTEXT_LABEL.findall(line), _FASTTEXT_LABEL.sub("", line).strip()
             yield number, {"label": labels if len(labels) > 1 else "".join(labels), "text": text}
+
+
+def is_fasta(lines: list[str]) -> bool:
+    """From a file's first filled lines. A quoted e-mail also opens with `>`, but has words."""
+    own = [line for line in lines if not line.startswith(";")]
+    body = [line.strip() for line in own if not line.startswith(">")]
+    letters = sum(bool(_FASTA_LINE.fullmatch(line)) for line in body)
+    return bool(own) and own[0].startswith(">") and letters > 0.9 * len(body)
+
+
+def fasta_parts(source: Source) -> Iterator[tuple[int, str, str]]:
+    """Each record's line, its header, and its letters in parts of one size, however it is wrapped.
+
+    Every record has a last part, which may be empty.
+    """
+    first, header, lines, size, mark, last = 0, "", list[str](), 0, "", 0
+    for number, line in source.lines(whole=False):
+        if number != last:  # and not the rest of a long line
+            last, mark = number, line[:1]
+            if mark == ">":
+                if first:
+                    yield first, header, "".join(lines)
+                first, header, lines, size = number, line[1:].strip(), [], 0
+        if mark in ">;" or not (letters := "".join(line.split())):
+            continue
+        if not first:
+            raise UserError(
+                f"{source.name}, line {number}: a FASTA record must open with a line such as "
+                "`>name`. Add one or, if the file is not FASTA, set --input_format."
+            )
+        lines.append(letters)
+        size += len(letters)
+        while size >= _FASTA_PART:
+            text = "".join(lines)
+            yield first, header, text[:_FASTA_PART]
+            lines, size = [text[_FASTA_PART:]], size - _FASTA_PART
+    if first:
+        yield first, header, "".join(lines)
+
+
+def read_fasta(source: Source) -> NumberedRows:
+    """A row has its record whole. A corpus takes the parts, so that it can hold a chromosome."""
+    for (number, header), parts in itertools.groupby(fasta_parts(source), lambda x: x[:2]):
+        name = "".join(header.split()[:1])
+        yield number, {"id": name, "text": "".join(letters for *_, letters in parts)}
 
 
 def _times_as_text(kind: Any) -> Any:
