@@ -26,7 +26,9 @@ from bertpre.read.columns import (
 from bertpre.read.delimited import find_dialect, read_delimited, read_workbook, sniff
 from bertpre.read.files import is_hidden, saved_dataset
 from bertpre.read.records import (
+    is_fasta,
     read_columnar,
+    read_fasta,
     read_fasttext,
     read_json_array,
     read_json_lines,
@@ -53,6 +55,7 @@ _READERS: dict[str, Callable[[Source], NumberedRows]] = {
     "arrow": read_columnar,
     "xlsx": read_workbook,
     "fasttext": read_fasttext,
+    "fasta": read_fasta,
 }
 _SUFFIXES = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".parquet": "parquet"}
 _JSON_SUFFIXES = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
@@ -302,6 +305,8 @@ def _detect_format(source: Source) -> str:
         return "text"
     if DOC_OPENS.match(lines[0]):
         return "wikiextractor"
+    if is_fasta(lines):
+        return "fasta"
     if _JSON_OPENS.match(start) and start.lstrip().startswith("["):
         return "json"
     objects = sum(map(_is_json_object, lines[:20]))
