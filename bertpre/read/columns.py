@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from bertpre.errors import UserError
+from bertpre.read.content import SMILES, content_of
 from bertpre.read.text import split_words
 
 if TYPE_CHECKING:
@@ -201,7 +202,9 @@ def prose_lengths(rows: Sequence[Row]) -> dict[str, float]:
     lengths = {}
     for name in column_names(rows):
         texts = [text_of(cell(row, name)).strip() for row in rows]
-        if mean := statistics.fmean(0 if _NOT_PROSE.fullmatch(t[:200]) else len(t) for t in texts):
+        if content_of(texts) != SMILES:  # whose digits would make it look like an id
+            texts = ["" if _NOT_PROSE.fullmatch(text[:200]) else text for text in texts]
+        if mean := statistics.fmean(map(len, texts)):
             lengths[name] = mean
     return lengths
 

@@ -10,6 +10,7 @@ from bertpre.run.metrics import Record, counted, describe_metrics, format_metric
 
 # In MLM loss.
 _BEYOND_UNIGRAM, _STILL_FALLING = 0.3, 0.02
+_PART_OF_UNIGRAM = 0.06  # which is less for an alphabet, where no model gains as much
 _SMALL_RISE, _LARGE_RISE, _HUGE_RISE = 0.05, 0.3, 1.0
 # In a task's score.
 _BEYOND_CHANCE, _STILL_RISING = 0.03, 0.003
@@ -106,7 +107,7 @@ class _Signs:
         else:
             rise, never_fell = loss - lowest, not self.lowest["step"]
             then = max(then, lowest) if never_fell else then  # step 0 has no training record
-            self.guesses = loss > constant - _BEYOND_UNIGRAM
+            self.guesses = loss > constant - min(_BEYOND_UNIGRAM, _PART_OF_UNIGRAM * constant)
             if rise > _SMALL_RISE:
                 self.overfits = now < min(then - _SMALL_RISE, loss, constant)
                 self.rises_for_now = not self.finished and not self.guesses and rise < _HUGE_RISE
