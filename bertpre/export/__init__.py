@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,7 @@ def _export(
     heldout = state.evaluation if state.evaluation.get("step") == state.step else {}
     heldout = {} if heldout.get(ON_TRAINING_DATA) else heldout
     start = settings.get("init_checkpoint") or settings.get("model") or ""
+    inputs = str(settings.get("input_file") or settings.get("train_file"))
     manifest = ExportManifest(
         format_name,
         pretrained.objective,
@@ -145,6 +147,7 @@ def _export(
         run_step=run.chosen.checkpoints.steps()[-1],
         temperature=run.outcome_of(checkpoint).temperature,
         started_from=Path(start).name if Path(start).is_absolute() else start,
+        datasets=sorted(set(re.findall(r"hf://datasets/([\w.-]+/[\w.-]+)", inputs))),
     )
     if unless_there and _is_up_to_date(path, manifest):
         return path

@@ -61,6 +61,7 @@ class ExportManifest:
     weights_sha256: str = ""  # of the checkpoint's weights
     run_step: int = 0  # how far the run had come when it was exported
     started_from: str = ""
+    datasets: list[str] = dataclasses.field(default_factory=list)  # those of the Hub
     temperature: float = 1.0  # that is folded into its head
     files: dict[str, str] = dataclasses.field(default_factory=dict)  # the hash of each
 
@@ -91,8 +92,9 @@ class Result:
 
 
 class Run:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], root: "Run | None" = None) -> None:
         self.path = Path(path).expanduser()
+        self.root = root or self  # of a student, the run that it is a stage of
         self.config = self.path / "config.toml"
         self.vocab = self.path / "vocab"
         self.data = self.path / "data"
@@ -148,7 +150,7 @@ class Run:
     @property
     def student(self) -> "Run":
         """The second stage of self-training."""
-        student = Run(self.path / "student")
+        student = Run(self.path / "student", self)
         student.vocab = self.vocab
         return student
 
