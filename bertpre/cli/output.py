@@ -67,6 +67,12 @@ def scores(results: Mapping[str, Any]) -> str:
         lines.append(f"{name:<22} {results[name] or 0:.4f}  ({low:.4f} to {high:.4f})")
     if "calibration_error" in results:
         lines.append(metrics_table({"calibration_error": results["calibration_error"]}))
+    if simple := results.get("baseline"):
+        name, (low, high) = simple["metric"], simple["interval"]
+        lines.append(
+            f"{simple['name']} has {name} {simple[name]:.4f} on these rows. The model's lead is "
+            f"{simple['difference']:+.4f} ({low:+.4f} to {high:+.4f})."
+        )
     lines += ["", "The worst mistakes:"] if results["mistakes"] else []
     for row in results["mistakes"][:10]:
         sure = f" ({row['probability']:.0%})" if row.get("probability") else ""
@@ -132,9 +138,12 @@ def finetuned(result: Result) -> str:
     example = f"predict {model} --input_file=new.csv --output_file=labelled.csv"
     if result.metrics["task"] == "embedding":
         example = f"embed {model} --input_file=texts.txt --output_file=texts.npy"
+    rows, which = scored_on(result.metrics).capitalize(), f"at the best step ({result.step:,})"
+    if result.metrics.get("exported") == "frozen":
+        rows = "Cross-validated" if "cross_validation" in result.metrics else rows
+        which = "with the encoder frozen"
     return (
-        f"{scored_on(result.metrics).capitalize()}, at the best step ({result.step:,}): "
-        f"{format_metrics(result.metrics)}\n"
+        f"{rows}, {which}: {format_metrics(result.metrics)}\n"
         f"{_verdict_and_report(result)}\n"
         f"The metrics are in {result.output_dir / 'results.json'}, and the model in "
         f"{result.export_dir}. Next, try:\n"

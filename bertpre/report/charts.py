@@ -21,6 +21,7 @@ _NAMES = {
     "nsp_accuracy": "NSP accuracy",
     "distillation_loss": "Distillation loss",
     "teacher_cosine": "Cosine to the full model",
+    "probe_score": "The probe's score",
     "loss": "Loss",
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
@@ -85,6 +86,8 @@ def _baseline(run: History, name: str) -> list[Line]:
         "nsp_accuracy": ("chance", 0.5),
         run.score_name: (run.constant_name, run.constant_score),
     }
+    if name == "probe_score" and run.heldout:
+        levels[name] = "TF-IDF", run.heldout[-1].get("probe_baseline")
     if name == run.score_name and (baseline := run.results.get("baseline")):
         levels[name] = baseline["name"], baseline.get(name)
     label, level = levels.get(name, ("", None))
@@ -102,7 +105,7 @@ def _chart(name: str, x: str, lines: list[Line], baseline: list[Line]) -> list[C
 
 
 def charts_of(run: History) -> list[Chart]:
-    names = ["mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy"]
+    names = ["mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy", "probe_score"]
     names += ["distillation_loss", "teacher_cosine"]  # a run has these or those
     charts, evaluated = [], "held out" if run.has_heldout else "evaluated on the training data"
     for name in [run.score_name, "loss"] if run.is_finetuning else names:
@@ -126,7 +129,8 @@ def charts_of(run: History) -> list[Chart]:
 def overlays_of(runs: Sequence[History]) -> list[Chart]:
     """Held-out metrics. A baseline is drawn only if it is the same for every run."""
     charts = []
-    for name in (runs[0].score_name, "loss" if runs[0].is_finetuning else "nsp_accuracy"):
+    others = ["loss"] if runs[0].is_finetuning else ["nsp_accuracy", "probe_score"]
+    for name in (runs[0].score_name, *others):
         baselines = [_baseline(run, name) for run in runs]
         shared = baselines[0] if all(x == baselines[0] for x in baselines) else []
         for x in ("tokens", "seconds"):

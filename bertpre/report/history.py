@@ -73,6 +73,8 @@ class History:
         """Whether --max_minutes ended the run, and not its steps, its epochs or a callback."""
         if not self.config.training.max_minutes or self.stopped_early or self.done < 1:
             return False
+        if not self.latest["step"]:  # its first model was not trained
+            return False
         last_step = self.config.training.budget.last_step(self._steps_in_epoch)
         return self.latest["step"] < last_step
 

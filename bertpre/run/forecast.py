@@ -22,12 +22,13 @@ class Forecast(NamedTuple):
     preparing_seconds: float = 0.0  # that are still to come
     resumes_from: Checkpoint | None = None
     student_seconds: float = 0.0  # that self-training may add
+    trains: bool = True  # or else it fits a probe alone
 
     @property
     def steps(self) -> float:
         step, hardware = self.usual_step, self.resolved.hardware
         steps_in_epoch = self.corpus_tokens / (step.batch_size * step.length)
-        return hardware.steps_within(self.resolved.budget, steps_in_epoch, step)
+        return self.trains * hardware.steps_within(self.resolved.budget, steps_in_epoch, step)
 
     @property
     def planned_tokens(self) -> float:
