@@ -103,6 +103,9 @@ class State:
     evaluations_without_best: int = 0
     stopped_early: bool = False
     metrics_bytes: int = 0  # of metrics.jsonl; what follows them was logged after the checkpoint
+    # With several entries in --input_file: each one's tokens, and the row and shares of each phase.
+    source_tokens: list[int] = dataclasses.field(default_factory=list)
+    phases: list[Any] = dataclasses.field(default_factory=list)
 
     @property
     def waited(self) -> float:
