@@ -15,6 +15,7 @@ import tensorflow as tf
 from bertpre.config.resolve import Resolved
 from bertpre.models.architecture import LONGEST_WHOLE, Architecture
 from bertpre.models.tensorflow_ops import Key, Network, Parameter, sequence_keys
+from bertpre.run.checkpoints import State
 from bertpre.train.devices import Devices
 from bertpre.train.optimizers import GradientTransform, Tensors
 from bertpre.train.shards import Shards
@@ -56,6 +57,9 @@ class Objective(abc.ABC):
     @abc.abstractmethod
     def evaluate(self) -> dict[str, Any]:
         """The held-out metrics."""
+
+    def after_step(self, state: State) -> None:  # noqa: B027
+        """Adds to the state what the next checkpoint should keep for it."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Traces and compiles what `evaluate` runs, while the step compiles."""
