@@ -175,6 +175,7 @@ class Trainer:
             return self._take_step()
         self._shapes_that_fit.add(batch[0].shape)
         state.step += 1
+        self._objective.after_step(state)
 
     def _new_shapes_ahead(self) -> int:
         """That the steps up to the workers' next agreement will compile."""
