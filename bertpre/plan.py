@@ -30,9 +30,10 @@ from bertpre.config.resolve import (
 )
 from bertpre.config.schema import Settings
 from bertpre.dataset.bags import typical_document
-from bertpre.dataset.store import Store, open_store
+from bertpre.dataset.store import Store, open_store, read_store_record
 from bertpre.errors import UserError
 from bertpre.pretrained import PretrainedModel, open_model
+from bertpre.read.content import DNA, LOGS, PROSE, PROTEINS
 from bertpre.read.corpus import Corpus
 from bertpre.read.files import absolute_patterns, check_output_dir, find_files
 from bertpre.run import Run
@@ -48,6 +49,8 @@ _MODELS = ["init_checkpoint", "model"]
 _SHORT_TEXTS_IN_DISTILLATION = 0.5  # so that queries and single sentences come out right too
 _BYTES_PER_TOKEN = 4.1  # of UTF-8; English gives 3.9 and Korean 4.3, with 8,192 ids
 _SAMPLE_BYTES = 1 << 23
+_LARGEST_ALPHABET = 512  # room for ASCII, beside the bytes
+_LETTERS_LIKE_A_TOKEN = 16  # in what they teach: context gains 0.1 nats on DNA, and 2 or 3 on prose
 # On one core, roughly. A vocabulary is learned from 600 characters of text for each of its tokens.
 _TOKENS_A_SECOND, _VOCABULARY_TOKENS_A_SECOND = 1e6, 600
 
@@ -85,13 +88,14 @@ class Plan(Generic[C]):
         if (self.run.data / storage.RECORD).exists():
             return size_of(open_store(self.run.data, check=()))
         corpus, ends, read = Corpus(self.asked.corpus), [0], 1.0  # in bytes; as a fraction
+        is_char = self.asked.vocab.vocab_type == "char"
         for passage in corpus.passages():
             ends += ends[-1:] * passage.opens_document
-            ends[-1] += sum(len(paragraph.encode()) for paragraph in passage.paragraphs)
+            ends[-1] += sum(len(x if is_char else x.encode()) for x in passage.paragraphs)
             if ends[-1] > _SAMPLE_BYTES and corpus.share_read:
                 read = corpus.share_read
                 break
-        documents = np.array(ends) / _BYTES_PER_TOKEN
+        documents = np.array(ends) / (1 if is_char else _BYTES_PER_TOKEN)
         tokens, typical = max(1, round(documents[-1] / read)), typical_document(documents)
         vocab_size = with_sizes(self.asked, self.facts(Hardware())).vocab.vocab_size
         return DataSize(vocab_size, tokens, typical_document=typical)
@@ -134,6 +138,7 @@ def plan_pretraining(
             check_output_dir(run.path, named, flag)
     if resumes:
         return Plan(run, asked, None, started)
+    asked = _for_content(asked, run, reads_text)
     if asked.model.init_checkpoint:
         start = open_model(asked.model.init_checkpoint)
         asked = _for_start(asked, start)
@@ -159,6 +164,39 @@ def plan_pretraining(
     if not plan.config.vocab.vocab_file:
         check_size(plan.config.vocab.vocab_size)
     return plan
+
+
+def _for_content(asked: Config, run: Run, reads_text: bool) -> Config:
+    """With the defaults that suit a text that is not prose."""
+    given, content = asked.given(), PROSE
+    if reads_text and asked.corpus.input_file:
+        content = Corpus(asked.corpus).content()
+    elif (run.data / storage.RECORD).exists():
+        content = read_store_record(run.data)["corpus"].get("content", PROSE)
+    if not content:
+        return asked
+    derived: dict[str, Any] = {"objective": "mlm"}
+    if content != LOGS and not (asked.model.init_checkpoint or asked.vocab.vocab_file):
+        # Learned tokens would cut a motif otherwise wherever it stands, and blur its position.
+        derived["vocab_type"] = asked.vocab.vocab_type if "vocab_size" in given else "char"
+        derived["do_lower_case"] = content in (DNA, PROTEINS)  # lower case only marks repeats
+        if run.vocab.exists():  # it stays, though the flags that made it are not given again
+            learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
+            derived |= {name: learned[name] for name in derived.keys() & learned.keys()}
+        if (derived | given)["vocab_type"] == "char":
+            # A few letters have no topics, and their counts would fill only a few dimensions.
+            derived |= {"bow_loss_weight": 0.0, "cooccurrence_init": False}
+            derived["vocab_size"] = _LARGEST_ALPHABET
+    asked = asked.with_derived({k: v for k, v in derived.items() if k not in given})
+    flags = [f"--objective={asked.examples.objective}"]
+    if "vocab_type" in derived:
+        flags.append(f"--vocab_type={asked.vocab.vocab_type}")
+        flags += ["--do_lower_case"] * asked.vocab.do_lower_case
+    log.info(
+        "The text is %s, so it is not split into sentences, and the run has %s. If it is prose, "
+        "give --line_layout=paragraph.", content, " ".join(flags),
+    )  # fmt: skip
+    return asked
 
 
 def _for_start(asked: Config, start: PretrainedModel) -> Config:
@@ -421,7 +459,13 @@ def preparing_seconds(plan: Plan[Any]) -> float:
 def choose_auto_sizes(plan: Plan[Any], hardware: Hardware) -> None:
     """For a plan that `is_unsized`."""
     values, tokens = plan.asked.as_dict(), plan.text_size.tokens
-    sizes = choose_sizes(values, tokens, hardware)
+    has_letters = values["vocab_type"] == "char"
+    worth = 1 / _LETTERS_LIKE_A_TOKEN if has_letters else 1
+    slower = hardware._replace(flops_per_second=worth * hardware.flops_per_second)
+    sizes = choose_sizes(values, math.ceil(worth * tokens), slower)
+    if has_letters and sizes.keys() >= {"hidden_size", "num_attention_heads"}:
+        # Each head starts on one neighbour, and a motif is wider than three letters.
+        sizes["num_attention_heads"] = max(4, sizes["num_attention_heads"])
     plan.asked = plan.asked.with_derived(sizes | {"preset": "auto"})
     model = plan.config.model
     log.info(

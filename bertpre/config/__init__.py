@@ -73,7 +73,7 @@ class ReadingConfig(Section):
         "auto",
         "The files' format. Compression is recognised by itself.",
         ["auto", "text", "wikiextractor", "jsonl", "json", "csv", "tsv", "parquet", "xlsx",
-         "arrow", "fasttext"],
+         "arrow", "fasttext", "fasta"],
     )  # fmt: skip
     encoding: str | None = setting(None, "The files' encoding, such as utf-8 or cp949.")
     text_column: str | None = setting(
@@ -113,9 +113,9 @@ class CorpusConfig(ReadingConfig):
     )
     line_layout: str = setting(
         "auto",
-        "What a line of plain text is: a paragraph to split, one sentence, or part of a "
-        "hard-wrapped paragraph.",
-        ["auto", "paragraph", "sentence", "wrapped"],
+        "What a line of plain text is: a paragraph to split, one sentence, part of a "
+        "hard-wrapped paragraph, or a sequence without words, such as DNA.",
+        ["auto", "paragraph", "sentence", "wrapped", "sequence"],
     )
     language: str = setting("en", "The language code whose abbreviations the splitter knows.")
     keep_duplicates: bool = setting(False, "Keep documents that repeat an earlier one exactly.")
@@ -142,7 +142,12 @@ class VocabConfig(Section):
         "model's gives it a new vocabulary.",
         above=0,
     )
-    vocab_type: str = setting("unigram", "SentencePiece's algorithm.", ["unigram", "bpe"])
+    vocab_type: str = setting(
+        "unigram",
+        "SentencePiece's algorithm, or a token for each character, which sequences such as DNA "
+        "get unless --vocab_size is given.",
+        ["unigram", "bpe", "char"],
+    )
     do_lower_case: bool = setting(False, "Lower-case the text. Accents are kept.")
     add_tokens: str | None = setting(
         None,

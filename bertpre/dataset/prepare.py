@@ -36,7 +36,7 @@ _BYTES_WORTH_A_POOL = 3 * SHARD_CHARACTERS
 _worker_arguments: list[tuple[CorpusConfig, Tokenizer]] = []  # sent once, and only to workers
 _HELDOUT_FRACTION = 0.05
 _MOST_HELDOUT_TOKENS = 250_000
-_READER_VERSION = 3  # raised when the same files give other shards, so that none are mixed
+_READER_VERSION = 4  # raised when the same files give other shards, so that none are mixed
 _BUCKETS = 1 << 18  # documents are held out by digest, so that copies stay on one side
 
 
@@ -188,7 +188,7 @@ def prepare_store(
                 _append(heldout, shard, np.ones(len(shard.lengths), bool))
         facts: dict[str, Any] = {
             "made_from": made_from,
-            "corpus": corpus.summary.finish(),
+            "corpus": corpus.summary.finish() | {"content": corpus.content()},
             "heldout_by": "eval_file" if heldout_paths else "document" if by_document else "end",
         }
         if heldout_paths:

@@ -302,7 +302,7 @@ def inspect_text(
             else:
                 progress.update(corpus.share_read)
             is_first = False
-    facts = corpus.summary.finish()
+    facts = corpus.summary.finish() | {"content": corpus.content()}
     return facts | {"warnings": corpus_warnings(facts)}
 
 

@@ -14,15 +14,23 @@ import numpy as np
 
 from bertpre.config import CorpusConfig
 from bertpre.errors import UserError
+from bertpre.read.content import LOGS, PROSE, SEQUENCES
 from bertpre.read.documents import Paragraphs, read_paragraphs
 from bertpre.read.files import find_files
 from bertpre.read.sources import Damage, Source
-from bertpre.read.text import SURROGATE, clean, last_break, split_as_written, split_sentences
+from bertpre.read.text import (
+    SURROGATE,
+    clean,
+    last_break,
+    split_as_written,
+    split_sentences,
+)
 
 _LONGEST_COUNTED = 4096
 # UTF-8 that was once read as Windows-1252, and the mark of bytes that an earlier tool lost.
 _GARBLED = re.compile("Ã[\xa0-\xbf]|â€|\ufffd")
 _PASSAGE_CHARACTERS = 1 << 18
+_FILES_LOOKED_AT = 5
 SHARD_CHARACTERS = 1 << 20
 
 
@@ -131,7 +139,7 @@ class CorpusSummary:
 def corpus_warnings(facts: dict[str, Any], objective: str = "mlm_nsp") -> list[str]:
     """Those of `CorpusSummary.finish()`, and those about the pairs that this objective has."""
     warnings = list(facts["warnings"])
-    if objective not in ("mlm_nsp", "mlm_sop"):
+    if objective not in ("mlm_nsp", "mlm_sop") or facts.get("content"):
         return warnings
     if facts["documents"] == 1 and objective == "mlm_nsp":
         warnings.append(
@@ -173,7 +181,7 @@ class Passage(NamedTuple):
     paragraphs: list[str]
     digest: int  # of the whole document
     opens_document: bool
-    is_split: bool  # each paragraph is a sentence already
+    layout: str  # in "sentence", each paragraph is one; in "sequence", they are parts of one
     as_written: bool = False  # nothing is cleaned, and the paragraphs join into the document
 
 
@@ -211,6 +219,19 @@ class Corpus:
         current = self._source.bytes_read if self._source else 0
         return (self._bytes_done + current) / max(1, self.size)
 
+    def content(self) -> str:
+        """What the text is, by the start of a few files. A small README among them is ignored."""
+        ends = np.cumsum([path.stat().st_size for path in self.paths])
+        places = (np.arange(_FILES_LOOKED_AT) + 0.5) / _FILES_LOOKED_AT * self.size
+        found = []
+        for index in np.unique(ends.searchsorted(places)) if self.paths else ():
+            source = Source(self.paths[index], self._config)
+            next(read_paragraphs(source, self._config, self._total_files), None)
+            found.append(source.guesses.get("content", PROSE))
+            if not found[-1]:
+                break
+        return joint_content(found)
+
     def passages(self) -> Iterator[Passage]:
         """Training text leaves out each document that --eval_file holds too."""
         # An unnamed SQLite database spills to disk, so memory does not grow with the corpus.
@@ -245,11 +266,18 @@ class Corpus:
                     source.drop("duplicate documents")
                     continue
             self.summary.documents += 1
-            is_split = source.guesses.get("line_layout", self._config.line_layout) == "sentence"
+            layout = source.guesses.get("line_layout", self._config.line_layout)
             for index, paragraphs in enumerate(chunks):
-                yield Passage(paragraphs, digest, index == 0, is_split, self._as_written)
+                yield Passage(paragraphs, digest, index == 0, layout, self._as_written)
         if is_empty:
             source.drop("files with no text")
+
+
+def joint_content(contents: list[str]) -> str:
+    """Of text of several kinds: the kind whose defaults suit them all."""
+    if len(set(contents)) == 1:
+        return contents[0]
+    return PROSE if PROSE in contents or not contents else LOGS if LOGS in contents else SEQUENCES
 
 
 def _documents(
@@ -334,12 +362,15 @@ def split_shard(shard: list[Passage], config: CorpusConfig) -> SplitShard:
     starts = np.zeros(len(shard), np.int64)
     for index, passage in enumerate(shard):
         starts[index] = len(texts)
-        language = None if passage.is_split else config.language
+        language = None if passage.layout in ("sentence", "sequence") else config.language
         if passage.as_written:
             texts += split_as_written("".join(passage.paragraphs), language)
-            continue
-        for paragraph in passage.paragraphs:
-            texts += split_sentences(paragraph, language)
+        elif passage.layout == "sequence":  # no space comes between its parts
+            first, *rest = split_sentences("".join(passage.paragraphs), None)
+            texts += [first if passage.opens_document else first.lstrip(), *rest]
+        else:
+            for paragraph in passage.paragraphs:
+                texts += split_sentences(paragraph, language)
     characters = np.array([len(text) - text.startswith(" ") for text in texts], np.int32)
     opens = [passage.opens_document for passage in shard]
     return SplitShard(texts, characters, starts, starts[opens], _count_garbled("".join(texts)))

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from bertpre.config import CorpusConfig
 from bertpre.read.columns import Row, cell, choose_corpus_columns, text_of
+from bertpre.read.content import LOGS, SEQUENCES, SMILES, content_of
+from bertpre.read.records import fasta_parts
 from bertpre.read.sources import MAX_RECORD_CHARACTERS, Source
 from bertpre.read.tables import DOC_OPENS, Table
 from bertpre.read.text import UNSPACED, last_break, split_sentences
@@ -35,16 +37,50 @@ _CODE_SUFFIX = re.compile(
 def read_paragraphs(
     source: Source, config: CorpusConfig, files: int, as_written: bool = False
 ) -> Paragraphs:
+    """By the first paragraph, `source.guesses` has the layout, and any content but prose."""
     table = Table.of_source(source, "input_file")
     if table.format == "text":
         return _read_plain_text(source, config, files, as_written)
     if table.format == "wikiextractor":
         paragraphs = _read_wiki_docs(source)
+    elif table.format == "fasta":
+        paragraphs = _read_fasta(source)
     else:
-        paragraphs = _read_table(source, table, config.document_separator)
+        paragraphs = _read_table(source, table, config)
     if config.document_separator == "file":
         return ("\n" if paragraph is None else paragraph for paragraph in paragraphs)
     return paragraphs
+
+
+def _guess_layout(source: Source, texts: Iterable[str], layout: str) -> str:
+    """`layout` as it was, unless the texts are not prose."""
+    content = content_of(texts) if layout in ("auto", "sequence") else ""
+    if layout == "sequence" and content in ("", LOGS):
+        content = SEQUENCES
+    if content:
+        layout = "sentence" if content == LOGS else "sequence"
+        source.guesses.update(content=content, line_layout=layout)
+    return layout
+
+
+def _read_fasta(source: Source) -> Paragraphs:
+    _guess_layout(source, (x for x in source.head if not x.startswith((">", ";"))), "sequence")
+    for number, parts in itertools.groupby(fasta_parts(source), lambda x: x[0]):
+        is_empty = True
+        for *_, letters in parts:
+            is_empty &= not letters
+            yield letters
+        if is_empty:
+            source.drop("records with no sequence", number)
+        yield None
+
+
+def _without_names(source: Source) -> Paragraphs:
+    """A .smi file has a molecule on each line, and then its name."""
+    for number, line in source.lines(whole=True):
+        if len(words := line.split()) > 1:
+            source.drop("names after SMILES", number)
+        yield from [*words[:1], None]
 
 
 def _article(source: Source, title: str, lines: Iterable[str]) -> Paragraphs:
@@ -96,7 +132,7 @@ def _split_at_titles(lines: Iterable[str]) -> Paragraphs:
         yield line
 
 
-def _read_table(source: Source, table: Table, separator: str) -> Paragraphs:
+def _read_table(source: Source, table: Table, config: CorpusConfig) -> Paragraphs:
     rows, first = table.stream(), table.peek
     if not first:
         return
@@ -113,7 +149,8 @@ def _read_table(source: Source, table: Table, separator: str) -> Paragraphs:
     def text_in(row: Row) -> str:
         return "\n".join(text_of(cell(row, column)) for column in columns)
 
-    if separator == "auto" and _is_wikitext([text_in(row) for row in first]):
+    _guess_layout(source, map(text_in, first), config.line_layout)
+    if config.document_separator == "auto" and _is_wikitext([text_in(row) for row in first]):
         source.guesses["document_separator"] = _WIKITEXT  # the Hub's copy has a row for each line
         yield from _split_at_titles(text_in(row).removesuffix("\n") + "\n" for _, row in rows)
         return
@@ -203,7 +240,14 @@ def _read_plain_text(
 ) -> Paragraphs:
     """`files` counts the input's files: many small ones are taken for a document each."""
     blocks = _blocks(source.head)
-    layout, separator = config.line_layout, config.document_separator
+    layout = _guess_layout(source, source.head, config.line_layout)
+    separator = config.document_separator
+    if layout == "auto" and ".smi" in map(str.lower, source.path.suffixes):
+        source.guesses.update(content=SMILES, line_layout="sequence", document_separator="line")
+        yield from _without_names(source)
+        return
+    if separator == "auto" and layout == "sequence":
+        separator = "line"
     if separator == "auto" and _is_wikitext(source.head):
         separator = _WIKITEXT
     if separator == "auto" and as_written and _is_code(source, blocks):

@@ -75,10 +75,10 @@ def _place_to_mask(ids: np.ndarray, tokenizer: Tokenizer) -> int | None:
 
 
 def _cut(ids: np.ndarray, most: int, tokenizer: Tokenizer) -> np.ndarray:
-    """Before a word, so that no character's bytes are parted."""
+    """Before a word, if there are any, so that no character's bytes are parted."""
     if len(ids) <= most:
         return ids
-    return ids[: np.flatnonzero(tokenizer.starts_word[ids[: most + 1]]).max(initial=0)]
+    return ids[: np.flatnonzero(tokenizer.starts_word[ids[: most + 1]]).max(initial=0) or most]
 
 
 def _encode(

@@ -46,6 +46,7 @@ _SPECIAL_NAMES = {
 # Ends the name of a model's normalizer, which SentencePiece does not act on. So the casing
 # goes wherever the model goes, and a model without it is tokenized as it always was.
 _TURKISH = "+turkish_casing"
+_CHARACTERS = "+characters"  # likewise, in a vocabulary of single characters
 
 
 def check_size(size: int) -> None:
@@ -81,7 +82,7 @@ def sample_lines(paragraphs: Iterable[str], characters: int, seed: int) -> list[
     return [line for _, line in sorted(heap)]
 
 
-def _rare_characters(lines: list[str], size: int) -> list[str]:
+def _rare_characters(lines: list[str], size: int, are_all_tokens: bool) -> list[str]:
     """Those left to bytes. SentencePiece's own coverage cannot go low enough for a small size."""
     counts: collections.Counter[str] = collections.Counter()
     for start in range(0, len(lines), 1000):
@@ -94,6 +95,8 @@ def _rare_characters(lines: list[str], size: int) -> list[str]:
     covered = np.cumsum([counts[character] for character in ranked]) / counts.total()
     wanted = int(np.searchsorted(covered, _COVERAGE)) + 1
     room = max(1, (size - _FIXED_PIECES - 1) * 3 // 4)
+    if are_all_tokens:
+        wanted, room = len(ranked), size - _FIXED_PIECES - 1
     if wanted > room:
         log.warning(
             "--vocab_size=%d has room for %d of the text's %d common characters. The others, "
@@ -118,11 +121,13 @@ def train_vocabulary(
     characters = config.vocab_sample_characters or _SAMPLE_CHARACTERS_PER_PIECE * max(size, 4000)
     sample = sample_lines(paragraphs, characters, seed)
     lines = [normalize(line, config.do_lower_case, turkish) for line in sample]
-    log.info("Learning %s tokens from %s characters", f"{size:,}", f"{sum(map(len, lines)):,}")
+    is_char = config.vocab_type == "char"
+    wanted = "the alphabet" if is_char else f"{size:,} tokens"
+    log.info("Learning %s from %s characters", wanted, f"{sum(map(len, lines)):,}")
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(seed)
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=_without(lines, _rare_characters(lines, size)),
+        sentence_iterator=_without(lines, _rare_characters(lines, size, is_char)),
         model_writer=model,
         model_type=config.vocab_type,
         vocab_size=size,
@@ -139,13 +144,27 @@ def train_vocabulary(
         num_threads=8,  # fixed, since sums depend on it
         minloglevel=2,
     )
-    learned = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).get_piece_size()
-    if learned < size:
+    trained = model.getvalue()
+    if is_char:
+        trained = _as_characters(trained, has_words=any(" " in line.strip() for line in lines))
+    elif (learned := len(schema.ModelProto.FromString(trained).pieces)) < size:
         log.warning(
             "The text has only enough for %s tokens, so that is the vocabulary's size, not %s.",
             f"{learned:,}", f"{size:,}",
         )  # fmt: skip
-    return with_turkish_casing(model.getvalue()) if turkish else model.getvalue()
+    return with_turkish_casing(trained) if turkish else trained
+
+
+def _as_characters(model: bytes, has_words: bool) -> bytes:
+    """As BPE without merges, which tokenizer.json has too, and to which terms can be added.
+
+    A sequence gets no space before it, so that its tokens are its letters, one for one.
+    """
+    proto = schema.ModelProto.FromString(model)
+    proto.trainer_spec.model_type = schema.TrainerSpec.BPE
+    proto.normalizer_spec.name += _CHARACTERS
+    proto.normalizer_spec.add_dummy_prefix = has_words
+    return proto.SerializeToString()
 
 
 def has_turkish_casing(language: str) -> bool:
@@ -268,8 +287,12 @@ class SentencePieceTokenizer(Tokenizer):
 
     @functools.cached_property
     def is_ordinary(self) -> np.ndarray:
-        ordinary = (_Piece.NORMAL, _Piece.USER_DEFINED, _Piece.BYTE)
-        return np.array([piece.type in ordinary for piece in self._proto.pieces])
+        """Beside the four letters of DNA, the 256 bytes would be nearly all of the replacements."""
+        pieces = self._proto.pieces
+        if _CHARACTERS not in self._proto.normalizer_spec.name:
+            return np.array([x.type in (*_MATCHED, _Piece.BYTE) for x in pieces])
+        has_words = self._keeps_spaces
+        return np.array([x.type in _MATCHED and (has_words or x.piece != SPACE) for x in pieces])
 
 
 def _spans_words(proto: Any) -> bool:
@@ -282,6 +305,8 @@ def _tokenizer_json(proto: Any, special: dict[str, str], lower_case: bool) -> di
     if rules := proto.normalizer_spec.precompiled_charsmap:
         encoded = base64.b64encode(rules).decode()
         normalizers += [{"type": "Precompiled", "precompiled_charsmap": encoded}, *_space_steps()]
+    if _CHARACTERS in proto.normalizer_spec.name and not proto.normalizer_spec.add_dummy_prefix:
+        normalizers.append(replacing(r"\A ", ""))
     metaspace = {
         "type": "Metaspace",
         "replacement": SPACE,
