@@ -105,6 +105,14 @@ class CorpusConfig(ReadingConfig):
     input_file: tuple[str, ...] = setting(
         (), "Files, folders or globs of text; repeated or comma-separated.", may_change=True
     )
+    input_weights: tuple[float, ...] = setting(
+        (),
+        "Each entry of --input_file's share of the training tokens, as in 0.7,0.3. Without them, "
+        "all the text is read equally often.",
+        at_least=0,
+        may_change=True,
+        of_numbers=True,
+    )
     eval_file: tuple[str, ...] = setting(
         (), "Held-out text. Without it, some documents of the input are held out.", may_change=True
     )
@@ -127,6 +135,11 @@ class CorpusConfig(ReadingConfig):
     num_workers: int | None = setting(
         None, "Processes that tokenize. By default, one a core.", at_least=1, may_change=True
     )
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """The weights, scaled to a sum of 1."""
+        return tuple(weight / math.fsum(self.input_weights) for weight in self.input_weights)
 
 
 @dataclasses.dataclass(frozen=True)

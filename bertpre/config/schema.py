@@ -33,7 +33,7 @@ class Setting:
     """One field of a config section: a flag on the command line and a key in TOML."""
 
     name: str
-    kind: type  # bool, int, float, str, tuple (of strings) or dict
+    kind: type  # bool, int, float, str, tuple or dict
     default: Any  # None means "work it out"
     help: str
     choices: tuple[str, ...] = ()
@@ -42,11 +42,14 @@ class Setting:
     at_most: float | None = None
     below: float | None = None
     may_change: bool = False  # when a run resumes
+    of_numbers: bool = False  # a tuple is otherwise of strings
 
     def checked(self, value: Any) -> Any:
         """The value in this setting's own type, or a UserError."""
         if value is None and self.default is None:
             return None
+        if self.of_numbers:
+            return self._numbers(value)
         value = self._converted(value)
         if not issubclass(type(value), self.kind) or (type(value) is bool) != (self.kind is bool):
             raise UserError(f"--{self.name} takes {_KIND_NAMES[self.kind]}, not {value!r}.")
@@ -65,6 +68,16 @@ class Setting:
             if bound is not None and not holds(value, bound):
                 raise UserError(f"--{self.name}={value} must be {words} {bound}.")
         return value
+
+    def _numbers(self, value: Any) -> tuple[float, ...]:
+        """From numbers, or from texts such as `0.7,0.3`. The bounds are those of each."""
+        items = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        typed = ",".join(map(str, items))
+        try:
+            numbers = [float(x) for x in typed.split(",")] if typed else []
+        except ValueError:
+            raise UserError(f"--{self.name} takes numbers, as in 0.7,0.3, not {typed!r}.") from None
+        return tuple(map(dataclasses.replace(self, kind=float, of_numbers=False).checked, numbers))
 
     def _converted(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
