@@ -167,7 +167,7 @@ COMMANDS = {
     "train": Command(
         "Train on a run's token store, or resume.",
         "--output_dir=save_model/news --num_train_steps=10000",
-        {"Run": _options("output_dir config dry_run")}
+        {"Run": _options("output_dir config dry_run"), "Text": _some(CorpusConfig, "input_weights")}
         | _whole(ExamplesConfig, ModelConfig, *_LOOP),
         ("output_dir",),
     ),
@@ -192,7 +192,8 @@ COMMANDS = {
     "inspect": Command(
         "Show how text will be read or, given a run, what it trains on.",
         "--input_file=news/ --dump",
-        {"Output": _options("output_dir json dump")} | _whole(CorpusConfig, without="num_workers"),
+        {"Output": _options("output_dir json dump")}
+        | _whole(CorpusConfig, without="num_workers input_weights"),
     ),
     "evaluate": Command(
         "Score a fine-tuned model on a labelled file, or a pretrained one on a text.",
@@ -206,7 +207,7 @@ COMMANDS = {
                 *_options("json"),
             ]
         }
-        | _whole(CorpusConfig, without="eval_file"),
+        | _whole(CorpusConfig, without="eval_file input_weights"),
         ("model", "input_file"),
     ),
     "fill_mask": Command(
