@@ -66,10 +66,12 @@ def fast(
     """Tuned on tiny and mini. To be cautious, a larger or longer run gets a lower learning rate."""
     by_size, by_depth = min(1.0, 128 / model.hidden_size), min(1.0, 2 / model.num_hidden_layers)
     peak = 6e-3 * by_size**0.75 if optimizer == "muon" else 3e-3 * by_size
+    # Adam moves a rare token far on one sighting, which a short run has no time to make up for.
+    for_counts = min(0.2, max(0.1, 0.1 * math.sqrt(steps / 500)))
     return {
         "optimizer": "muon",
         "learning_rate": _rounded(peak * by_depth**0.25 * min(1.0, 1000 / steps) ** 0.25),
-        "embedding_lr_multiplier": 0.2 if from_counts else 0.5,
+        "embedding_lr_multiplier": _rounded(for_counts) if from_counts else 0.5,
         "head_lr_multiplier": 0.1,
         "schedule": "wsd",
         "num_warmup_steps": min(2000, math.ceil(0.04 * steps)),

@@ -22,21 +22,27 @@ from bertpre.models.bert import (
     TYPE_TABLE,
     layer_names,
 )
-from bertpre.models.counts import STRETCH, neighbour_of, neighbour_regressions, token_vectors
+from bertpre.models.counts import (
+    STRETCH,
+    neighbour_of,
+    neighbour_regressions,
+    token_vectors,
+    topic_directions,
+)
 
 _OUTPUT_GAIN = f"{MLM_NORM}.weight"
 TOKEN_RMS = 0.03  # as in published BERTs, so that one learning rate suits all in fine-tuning
-_POSITION_FRACTION = 0.6  # of an embedding's variance
+_POSITION_FRACTION = 0.5  # of an embedding's variance
 _EMBEDDING_RMS = TOKEN_RMS / math.sqrt(1 - _POSITION_FRACTION)  # what the first norm divides by
 _NEIGHBOUR_SCORE = 10.0  # the attention logit of the neighbour, at any width and head size
 _MARK_DIMENSIONS = 3  # the last ones, which word matching takes
 _FROM_COUNTS = 0.97  # of an embedding's length; the rest is noise, which keeps rare tokens apart
-_NEIGHBOUR_GAIN, _LOGIT_GAIN = 0.7, 3.5
+_NEIGHBOUR_GAIN, _TOPIC_GAIN, _LOGIT_GAIN = 1.0, 2.5, 4.5
 # Word matching: the last three hidden dimensions carry its signal.
 _FOUND, _RARITY, _SEGMENT = -3, -2, -1
 _SIGNAL = 2.0  # the size of the segment and rarity marks, after the embeddings' norm
 # Attention logits.
-_SAME_TOKEN, _OTHER_SEGMENT = 12.0, 1.5  # in the matching head
+_SAME_TOKEN, _OTHER_SEGMENT = 19.0, 1.5  # in the matching head
 _OWN_SEGMENT, _RARE = 2.0, 2.0  # in the averaging head
 _POOLER_UNITS = 8
 FROZEN_STEPS = 10_000
@@ -107,7 +113,8 @@ def pass_values_on(weights: Weights, model: Architecture, layer: Any, seed: int)
 
 
 def _position_waves(model: Architecture) -> int:
-    return min(model.head_size, model.hidden_size // 2) // 2
+    """Ten find a neighbour. Each one more takes two dimensions from the tokens."""
+    return min(model.head_size // 2, model.hidden_size // 4, max(10, model.hidden_size // 16))
 
 
 def depth_factor(model: Architecture) -> float:
@@ -211,6 +218,19 @@ def add_word_matching(weights: Weights, model: Architecture, log_frequencies: np
     weights[f"{POOLER}.weight"][:_POOLER_UNITS, _FOUND] += 0.2
     weights[f"{NSP_HEAD}.weight"][:, :_POOLER_UNITS] += [[0.1], [-0.1]]
     weights[_OUTPUT_GAIN][_FOUND:] = 0  # the marks say nothing of a masked token
+
+
+def pass_topics_on(
+    weights: Weights, model: Architecture, tokens: np.ndarray, counts: np.ndarray
+) -> None:
+    """The averaging head sees a segment's rare tokens, so its other units give MLM the topic."""
+    if len(tokens) < STRETCH:
+        return
+    units, layer = _heads(model)[1][1:], layer_names(1)
+    value, output = _matrices(weights, layer.value, layer.attention_output)
+    found = topic_directions(weights[TOKEN_TABLE][:, :_FOUND], tokens, counts, len(units))
+    found = np.pad(found, {0: (0, _MARK_DIMENSIONS)}) * math.sqrt(_TOPIC_GAIN) * depth_factor(model)
+    value[units], output[:, units] = found.T, found
 
 
 def _mark_embeddings(weights: Weights, log_frequencies: np.ndarray) -> None:

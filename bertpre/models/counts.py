@@ -13,6 +13,12 @@ STRETCH, _TOPIC_BLOCK = 1024, 64  # tokens
 _TOPIC_FRACTION = 0.2  # of the dimensions
 _PRIOR_COUNT = 5  # damps tokens that were seen only a few times
 _RIDGE = 0.3
+_COMMON = 1e-3  # a token of this frequency counts half
+
+
+def rarity(frequencies: np.ndarray) -> np.ndarray:
+    """[vocabulary] from 0 to 1, as in Arora et al. (2017)."""
+    return _COMMON / (_COMMON + frequencies)
 
 
 def token_vectors(
@@ -25,8 +31,7 @@ def token_vectors(
     parts = [_components(neighbours, size - topic_size, rng)]
     if topic_size:
         blocks = _sample(tokens, _TOPIC_SAMPLE).reshape(-1, _TOPIC_BLOCK)
-        numbers = np.broadcast_to(np.arange(len(blocks), dtype=np.int32)[:, None], blocks.shape)
-        topics = _counts(blocks, numbers, (vocab_size, len(blocks))).sqrt()
+        topics = _block_counts(blocks, vocab_size).sqrt()
         weight = sparse.diags_array((topics.sum(axis=1) + _PRIOR_COUNT) ** -0.5)
         parts.append(_components(weight @ topics, topic_size, rng))
     # A part that a token's sample lacks stays zero.
@@ -44,6 +49,12 @@ def _sample(tokens: np.ndarray, most: int) -> np.ndarray:
 def _counts(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
     ones = np.ones(rows.size, np.float32)
     return sparse.csr_array((ones, (rows.ravel(), columns.ravel())), shape)
+
+
+def _block_counts(blocks: np.ndarray, vocab_size: int) -> sparse.csr_array:
+    """[vocabulary, blocks]"""
+    numbers = np.broadcast_to(np.arange(len(blocks), dtype=np.int32)[:, None], blocks.shape)
+    return _counts(blocks, numbers, (vocab_size, len(blocks)))
 
 
 def _pair_counts(sample: np.ndarray, distance: int, vocab_size: int) -> sparse.csr_array:
@@ -70,6 +81,20 @@ def _components(matrix: sparse.csr_array, size: int, rng: np.random.Generator) -
 
 def _unit(x: np.ndarray) -> np.ndarray:
     return x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-12)
+
+
+def topic_directions(
+    table: np.ndarray, tokens: np.ndarray, counts: np.ndarray, size: int
+) -> np.ndarray:
+    """[embedding, size] along which the rare tokens of a block's two halves agree most."""
+    frequencies = (counts / counts.sum()).astype(np.float32)
+    table = rarity(frequencies)[:, None] * (_unit(table) - frequencies @ _unit(table))
+    halves = _sample(tokens, _ATTENTION_SAMPLE).reshape(-1, _TOPIC_BLOCK // 2)
+    sums = _block_counts(halves, len(table)).T @ table  # [halves, embedding]
+    agreement = sums[::2].T @ sums[1::2]
+    strengths, directions = (x[..., ::-1][..., :size] for x in linalg.eigh(agreement + agreement.T))
+    strengths = np.maximum(strengths, 1e-9)
+    return directions * (strengths / strengths.mean()) ** 0.125
 
 
 def neighbour_of(head: int) -> int:

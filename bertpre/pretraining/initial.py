@@ -40,6 +40,8 @@ def _model_weights(resolved: Resolved[Config], store: Store) -> Weights:
         bert_init.add_cooccurrence(weights, model, *text, seed)
     if _matches_words(resolved):
         bert_init.add_word_matching(weights, model, frequencies)
+        if config.model.cooccurrence_init:
+            bert_init.pass_topics_on(weights, model, *text)
     return weights
 
 

@@ -73,7 +73,7 @@ def test_tokens_with_the_same_neighbours_get_close_vectors_and_an_unseen_one_non
 
 
 def test_before_any_training_the_model_predicts_a_token_from_its_neighbours():
-    model = bert("tiny", MASK + 1, 32, hidden_size=64, intermediate_size=64)
+    model = bert("tiny", MASK + 1, 32)
     text = cycling_text(50_000)
     counts = np.bincount(text, minlength=MASK + 1)
     ids = np.stack([text[start : start + 32] for start in range(30)])
@@ -102,3 +102,23 @@ def test_word_matching_tells_pairs_that_share_rare_words_before_any_training(pre
     states = model.encode(ops, tokens_of(ids, np.arange(64) >= 32))
     follows = -np.diff(ops.dense(NSP_HEAD, model.pool(ops, states[:, 0])))[:, 0]
     assert (follows[:30, None] > follows[30:]).mean() > 0.9
+
+
+def test_before_any_training_a_masked_token_is_guessed_from_its_topic():
+    """Tokens are drawn at random within a topic, and the mask's neighbours are masks too."""
+    model, rng = bert("tiny", 8001, 64), np.random.default_rng(0)
+    topics = np.arange(8000) % 8
+    ids = 1000 * topics[:, None] + rng.integers(1000, size=(8000, 64))
+    text, counts = ids.flatten(), np.bincount(ids.ravel(), minlength=8001)
+    weights = local_weights(model, log_frequencies(counts))
+    bert_init.add_cooccurrence(weights, model, text, counts, 1)
+    bert_init.add_word_matching(weights, model, log_frequencies(counts))
+    ids[:, 20:41] = 8000
+
+    def own_topic():
+        guesses = np.exp(log_softmax(mlm_logits(NumpyOps(weights), model, ids[:8])[:, 30], axis=1))
+        return np.diagonal(guesses[:, :8000].reshape(8, 8, 1000).sum(axis=2)).mean()
+
+    before = own_topic()
+    bert_init.pass_topics_on(weights, model, text, counts)
+    assert own_topic() > max(0.9, before)
