@@ -9,6 +9,7 @@ from bertpre import storage
 from bertpre.cli.process import set_up_notebook, start_tensorflow_in_notebook
 from bertpre.config import Config, DeviceConfig, FinetuneConfig
 from bertpre.config.schema import Settings
+from bertpre.config.urls import check_is_path
 from bertpre.errors import UserError
 from bertpre.plan import plan_finetuning, plan_pretraining
 from bertpre.predict import Model
@@ -45,6 +46,7 @@ def pretrain(config: Config, output_dir: str | os.PathLike[str], *, texts: Any =
     from bertpre.pretraining import run as pretraining
     from bertpre.train.devices import graphs_freed
 
+    check_is_path("output_dir", output_dir)
     run = Run(output_dir)
     given = _settings_with_data(run, config, {"texts": texts})
     with graphs_freed():
@@ -70,6 +72,7 @@ def fine_tune(
     from bertpre import finetuning
     from bertpre.train.devices import graphs_freed
 
+    check_is_path("output_dir", output_dir)
     run = Run(output_dir)
     given = _settings_with_data(run, config, {"train": train, "eval": eval, "unlabeled": unlabeled})
     with graphs_freed():

@@ -25,6 +25,10 @@ _HEARTBEAT_SECONDS = 10.0
 Upgrade = Callable[[dict[str, Any], int], None]  # of a record, given its version; see `migrate`
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "bertpre"
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

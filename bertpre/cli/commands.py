@@ -52,7 +52,7 @@ class _Options(Section):
     )
     top_k: int = setting(5, "How many tokens to show for each mask.", at_least=1)
     input_file: str | None = setting(
-        None, "A table, or a file with one text a line; - is standard input."
+        None, "A table or one text a line, as a file or a URL; - is standard input."
     )
     output_file: str | None = setting(
         None, "Where to write the result; - is standard output, as JSON Lines."

@@ -17,6 +17,7 @@ from absl import flags
 from bertpre import __version__
 from bertpre.cli.commands import COMMANDS, COMMON_FLAGS, Arguments
 from bertpre.config.schema import Setting
+from bertpre.config.urls import check_is_path, without_urls
 from bertpre.errors import Stopped, TrainingError, UserError, suggest
 
 _DEFINERS: dict[type, Callable[..., Any]] = {
@@ -49,11 +50,12 @@ def parse(name: str, argv: Sequence[str]) -> Arguments:
     except flags.UnrecognizedFlagError as error:
         raise UserError(_unknown(name, error.flagname)) from None
     except flags.Error as error:
-        raise UserError(f"{str(error).strip()}. See `bertpre {name} --helpfull`.") from None
+        words = without_urls(str(error)).strip()
+        raise UserError(f"{words}. See `bertpre {name} --helpfull`.") from None
     if texts and not command.takes_texts:
         raise UserError(
-            f"{texts[0]!r} belongs to no flag. Write --flag=value, and put a glob or a path with "
-            "spaces in quotes."
+            f"{without_urls(texts[0])!r} belongs to no flag. Write --flag=value, and put a glob or "
+            "a path with spaces in quotes."
         )
     given = {}
     for typed, flag in command.flags.items():
@@ -61,6 +63,8 @@ def parse(name: str, argv: Sequence[str]) -> Arguments:
             given[flag.name] = flag.checked(
                 _table(flag.name, value) if flag.kind is dict else value
             )
+    for written in given.keys() & {"output_dir", "output_file", "export_dir", "config"}:
+        check_is_path(written, given[written])
     if missing := [flag for flag in command.required if not given.get(flag)]:
         raise UserError(f"--{missing[0]} is needed, as in: bertpre {name} {command.example}")
     return Arguments(command, given, texts)
@@ -135,6 +139,7 @@ def _dispatch(argv: Sequence[str]) -> None:
         is_of_command = rest and rest[0] in COMMANDS
         print(command_help(rest[0], full) if is_of_command else general_help())
     elif name not in COMMANDS:
+        name = without_urls(name)
         raise UserError(f"There is no command {name!r}. {suggest(name, COMMANDS)}")
     elif _HELP & set(rest):
         print(command_help(name, full))

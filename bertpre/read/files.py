@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,9 +11,14 @@ from typing import Any
 
 from bertpre.config import CorpusConfig
 from bertpre.config.schema import settings_of
+from bertpre.config.urls import hide_credentials, is_url, split_off_urls
 from bertpre.errors import UserError
+from bertpre.read import remote
 from bertpre.storage import LOCK_NAME, sha256_of
 
+log = logging.getLogger(__name__)
+
+TAKE_URLS = ("input_file", "eval_file", "probe_file", "train_file", "unlabeled_file")
 _SYSTEM_NAMES = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "_success", "icon\r"}
 Fingerprint = dict[str, Any]  # settings by name; a list of files under the name of their flag
 
@@ -25,11 +31,14 @@ class InputFiles:
 
 
 def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
-    """Expands files, folders, globs and comma-separated lists of them, in a stable order."""
+    """Expands files, folders, globs, URLs and comma-separated lists of them, in a stable order."""
     paths: dict[Path, Path] = {}  # by real path: a file that is named twice is read once
     skipped, runs = 0, list[Path]()
-    for pattern in (part for whole in patterns for part in split_at_commas(whole)):
-        found = []
+    entries = _entries(patterns)
+    for url in filter(is_url, entries):  # all of them, before any is downloaded
+        remote.check(url)
+    for entry in entries:
+        found, pattern = [], str(remote.local_path(entry)) if is_url(entry) else entry
         for match in _matches(pattern, flag):
             if not _exists(pattern) and (match / LOCK_NAME).exists():
                 runs.append(match)
@@ -43,7 +52,7 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
             skipped += len(files) - len(visible)
             found += visible
         if not found:
-            raise UserError(f"--{flag}: {pattern} holds no files. Put your text files there.")
+            raise UserError(f"--{flag}: {entry} holds no files. Put your text files there.")
         for path in found:
             _check_readable(path)
             paths.setdefault(path.resolve(), path)
@@ -52,12 +61,38 @@ def find_files(patterns: Iterable[str], flag: str = "input_file") -> InputFiles:
     return InputFiles(tuple(paths.values()), skipped, tuple(runs))
 
 
+def check_urls(
+    settings: Mapping[str, Any], trained_with: Mapping[str, Any], prepared: Fingerprint
+) -> bool:
+    """Before any long work. A run needs no server for a URL that it has trained with, and can do
+    without that of a URL whose text is `prepared`. Returns False if it has to."""
+    known, all_answer = _urls_in(trained_with), True
+    remote.start_afresh(known)
+    for url in (x for x in _urls_in(settings) if x not in known):
+        try:
+            remote.check(url)
+        except UserError as error:
+            if not any(_files_of(url, prepared, flag) for flag in TAKE_URLS):
+                raise
+            log.warning("%s The run goes on with the text as it was prepared.", error)
+            all_answer = False
+    return all_answer
+
+
+def _urls_in(settings: Mapping[str, Any]) -> list[str]:
+    values = (settings.get(flag) or () for flag in TAKE_URLS)
+    return [x for value in values for x in ([value] if type(value) is str else value) if is_url(x)]
+
+
+def local_entries(patterns: Iterable[str]) -> list[str]:
+    return [x for x in _entries(patterns) if not is_url(x)]
+
+
 def check_output_dir(output_dir: Path, patterns: Iterable[str], flag: str) -> None:
     """A run's folder is left out of the input around it, so a new one must hold none of it."""
     if not output_dir.is_dir() or (output_dir / LOCK_NAME).exists():
         return
-    parts = (part for whole in patterns for part in split_at_commas(whole))
-    output = output_dir.resolve()
+    parts, output = local_entries(patterns), output_dir.resolve()
     for folder in (x for part in parts for x in _matches(part, flag) if x.is_dir()):
         for path in _walk(folder, []):
             # A folder that is named for itself is read even from inside a run.
@@ -71,17 +106,21 @@ def check_output_dir(output_dir: Path, patterns: Iterable[str], flag: str) -> No
 
 
 def absolute_patterns(patterns: Iterable[str]) -> tuple[str, ...]:
-    """One entry for each file, folder or glob, that means the same from any working folder."""
-    parts = [os.path.expanduser(part) for whole in patterns for part in split_at_commas(whole)]
+    """One entry for each file, folder, glob or URL, that means the same from any folder."""
+    parts = list(map(os.path.expanduser, _entries(patterns)))
     here = os.getcwd()
     if odd := next((x for x in [here, *parts] if re.search("[\udc80-\udcff]", x)), None):
         raise UserError(f"The name {odd!r} is not UTF-8. Rename it, or name the folder around it.")
-    return tuple(
-        os.path.normpath(
-            os.path.join(glob.escape(here) if not _exists(x) and glob.glob(x) else here, x)
-        )
-        for x in parts
-    )
+
+    def absolute(name: str) -> str:
+        is_glob = not _exists(name) and glob.glob(name)
+        return os.path.normpath(os.path.join(glob.escape(here) if is_glob else here, name))
+
+    return tuple(x if is_url(x) else absolute(x) for x in parts)
+
+
+def _entries(patterns: Iterable[str]) -> list[str]:
+    return [part for whole in patterns for part in split_at_commas(whole)]
 
 
 def _exists(pattern: str) -> bool:
@@ -89,7 +128,12 @@ def _exists(pattern: str) -> bool:
 
 
 def split_at_commas(whole: str) -> Iterator[str]:
-    """Splits a comma-separated list of paths, but not at a comma inside an existing path."""
+    """Splits a comma-separated list, but not at a comma inside a URL or an existing path."""
+    for part in split_off_urls(whole):
+        yield from [hide_credentials(part)] if is_url(part) else _split_paths(part)
+
+
+def _split_paths(whole: str) -> Iterator[str]:
     parts = whole.split(",")
     while parts:
         joined = ((n, ",".join(parts[:n])) for n in range(len(parts), 1, -1))
@@ -159,9 +203,24 @@ def fingerprint_corpus(config: CorpusConfig, known: Fingerprint) -> Fingerprint:
     found = {k: v for k, v in dataclasses.asdict(config).items() if not declared[k].may_change}
     for flag in ("input_file", "eval_file"):
         named = getattr(config, flag)
-        paths = find_files(named, flag).paths if named or flag == "input_file" else ()
-        found[flag] = fingerprint_files(paths, known.get(flag, ()))
+        found[flag] = _fingerprint(named, known, flag) if named or flag == "input_file" else []
     return found
+
+
+def _fingerprint(patterns: Iterable[str], known: Fingerprint, flag: str) -> list[Any]:
+    """A `known` URL keeps its hashes, unless its server has been asked anew."""
+    files: dict[Path, Any] = {}  # by real path, as in `find_files`
+    for entry in _entries(patterns) or [""]:
+        if remote.was_asked(entry) or not (found := _files_of(entry, known, flag)):
+            found = fingerprint_files(find_files([entry], flag).paths, known.get(flag, ()))
+        for file in found:
+            origin = {"url": entry} if is_url(entry) else {}
+            files.setdefault(Path(file["path"]).resolve(), file | origin)
+    return list(files.values())
+
+
+def _files_of(url: str, known: Fingerprint, flag: str) -> list[Any]:
+    return [file for file in known.get(flag, ()) if file.get("url") == url]
 
 
 def difference(recorded: Fingerprint, now: Fingerprint) -> str | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bertpre.config import ReadingConfig
+from bertpre.config.urls import is_url
 from bertpre.errors import UserError
 from bertpre.read.columns import (
     MISSING,
@@ -24,7 +25,7 @@ from bertpre.read.columns import (
     text_of,
 )
 from bertpre.read.delimited import find_dialect, read_delimited, read_workbook, sniff
-from bertpre.read.files import is_hidden, saved_dataset
+from bertpre.read.files import find_files, is_hidden, saved_dataset
 from bertpre.read.records import (
     is_fasta,
     read_columnar,
@@ -34,6 +35,7 @@ from bertpre.read.records import (
     read_json_lines,
     rows_of,
 )
+from bertpre.read.remote import SHARDS, local_path
 from bertpre.read.sources import Source
 
 log = logging.getLogger(__name__)
@@ -90,18 +92,28 @@ class Table:
         self._error: UserError | None = None
 
     @classmethod
-    def open(cls, name: str | Path, config: ReadingConfig, flag: str) -> "Table":
-        path = Path(name).expanduser()
+    def open(
+        cls, name: str | Path, config: ReadingConfig, flag: str, keeps_empty_rows: bool = False
+    ) -> "Table":
+        """`name` is a file, a folder or a URL, whose glob may match the shards of one table."""
+        path = local_path(name)
+        shown = str(name if is_url(name) else path)
         if path.is_file():
-            return cls.of_source(Source(path, config), flag)
+            return cls.of_source(Source(path, config, keeps_empty_rows, shown), flag)
         if not path.is_dir():
             raise UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
         if shards := saved_dataset(path):
             rows = (row for x in shards for _, row in read_columnar(Source(x, config)))
-            folder = cls(str(path), config, enumerate(rows, 1), flag)
+            folder = cls(shown, config, enumerate(rows, 1), flag)
             folder.format = "arrow"
+        elif path.suffix == SHARDS:
+            files = find_files([str(path)], flag).paths
+            parts = (cls.open(x, config, flag, keeps_empty_rows) for x in files)
+            first = next(parts)
+            folder = cls(shown, config, _joined(itertools.chain([first], parts), path), flag)
+            folder.format, folder.unit = first.format, first.unit
         else:
-            folder = cls(str(path), config, _class_folders(path, config, flag), flag)
+            folder = cls(shown, config, _class_folders(path, config, flag), flag)
             folder.unit = "file"
         folder.path = path
         return folder
@@ -258,6 +270,22 @@ def _take(rows: NumberedRows, most: int) -> list[tuple[int, Row]]:
         ):
             break
     return taken
+
+
+def _joined(shards: Iterable[Table], folder: Path) -> Iterator[tuple[Any, Row]]:
+    """A row's number comes with its shard's name."""
+    columns = None
+    for shard in shards:
+        name = Path(shard.name).relative_to(folder)
+        if shard.peek and not shard.format.startswith("json"):  # whose rows may leave keys out
+            columns = columns or shard.names
+            if set(shard.names) != set(columns):
+                raise UserError(
+                    f"--{shard.flag}: {name} has the columns {', '.join(shard.names)}, and earlier "
+                    f"files have {', '.join(columns)}. Give a glob that matches one table's shards."
+                )
+        yield from ((f"{number} of {name}", row) for number, row in shard.stream())
+        shard._report_faults()
 
 
 def _class_folders(folder: Path, config: ReadingConfig, flag: str) -> Iterator[tuple[Any, Row]]:
