@@ -1,8 +1,7 @@
-"""A run's metrics: metrics.jsonl, its TensorBoard twin, and a record in words."""
+"""A run's metrics: metrics.jsonl, and a record in words."""
 
 import json
 import math
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -106,23 +105,11 @@ def read_records(path: Path) -> list[Record]:
 
 
 class MetricsLog:
-    def __init__(self, path: Path, tensorboard: Path, step: int, size: int) -> None:
-        """Drops what was logged after the checkpoint of `step`, when the file had `size` bytes."""
-        from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter  # slow to import
-
+    def __init__(self, path: Path, size: int) -> None:
+        """Drops what was logged after the checkpoint at which the file had `size` bytes."""
         self._path = path
         self._file = path.open("ab", buffering=0)
         self.size = self._file.truncate(min(size, path.stat().st_size))
-        self._writers = {x: EventFileWriter(str(tensorboard / x)) for x in ("train", "eval")}
-        restart = SessionLog(status=SessionLog.START)  # TensorBoard then forgets the later steps
-        for split in self._writers:
-            self._add_event(split, step + bool(size), session_log=restart)
-
-    def _add_event(self, split: str, step: int, **content: Any) -> None:
-        from tensorboard.compat.proto import event_pb2
-
-        self._writers[split].add_event(event_pb2.Event(wall_time=time.time(), step=step, **content))
 
     def write(self, record: Mapping[str, Any]) -> None:
         """JSON has no NaN, so a metric that is not finite is null."""
@@ -134,22 +121,12 @@ class MetricsLog:
         line = (json.dumps(versioned, default=float) + "\n").encode()
         self._file.write(line)
         self.size += len(line)
-        values = [
-            {"tag": name, "simple_value": value}
-            for name, value in finite.items()
-            if isinstance(value, int | float) and name != "step"
-        ]
-        self._add_event(record["split"], record["step"], summary={"value": values})
 
     def sync(self) -> None:
         storage.sync(self._path)
-        for writer in self._writers.values():
-            writer.flush()
 
     def close(self) -> None:
         self._file.close()
-        for writer in self._writers.values():
-            writer.close()
 
 
 def plain_scores(metrics: Mapping[str, Any]) -> Record:

@@ -29,6 +29,7 @@ from bertpre.run.metrics import (
     scored_on,
 )
 from bertpre.run.timer import Timer
+from bertpre.run.trackers import Trackers, tracker_names
 from bertpre.train.clock import Clock
 from bertpre.train.devices import Devices, is_disk_full
 from bertpre.train.plugins import Event, Schedule, make_callbacks
@@ -62,7 +63,8 @@ class Trainer:
         self.step = TrainStep(objective, devices, resolved)
         self._speedometer = Speedometer(resolved.step, devices, self.step.batch)
         self.state = State()
-        self._metrics: MetricsLog | None = None  # on the chief
+        self._metrics: MetricsLog | None = None  # on the chief, as the trackers are
+        self._trackers: Trackers | None = None
         self._callback_stops = False
         # Nothing is chosen by the evaluations of plain pretraining, so a short run has fewer.
         is_steered = self._callbacks or resolved.config.optimization.schedule == "plateau"
@@ -93,8 +95,10 @@ class Trainer:
         state, run = self.state, self._run
         with self._thread, contextlib.ExitStack() as stack:
             if self._devices.is_chief:
-                metrics = MetricsLog(run.metrics, run.tensorboard, state.step, state.metrics_bytes)
+                metrics = MetricsLog(run.metrics, state.metrics_bytes)
                 self._metrics = stack.enter_context(contextlib.closing(metrics))
+                names, settings = tracker_names(self._config.report_to), self._manifest.settings
+                self._trackers = stack.enter_context(Trackers(names, run, settings, state.step))
             clock = stack.enter_context(self._clock)
             self._notify("on_train_begin")
             if state.step == 0:
@@ -208,8 +212,9 @@ class Trainer:
         record |= {"seconds": state.seconds, "epoch": state.step / self._objective.steps_in_epoch}
         record |= metrics
         self._notify(event, record)
-        if self._metrics:
+        if self._metrics and self._trackers:
             self._metrics.write(record)
+            self._trackers.log(record)
         return record
 
     def _log(self, totals: Totals, seconds: float, finished: bool) -> dict[str, Any]:
@@ -294,10 +299,8 @@ class Trainer:
 
     def _notify(self, name: str, metrics: dict[str, Any] | None = None) -> None:
         """Callbacks run on the chief alone."""
-        state = self.state
-        event = Event(
-            state.step, metrics or {}, self._objective.network, state.evaluations_without_best
-        )
+        state, model, folder = self.state, self._objective.network, self._run.root.path
+        event = Event(state.step, metrics or {}, model, folder, state.evaluations_without_best)
         for callback in self._callbacks if self._devices.is_chief else ():
             if method := getattr(callback, name, None):
                 method(event)

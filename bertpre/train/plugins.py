@@ -10,10 +10,12 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from bertpre.config import OptimizerConfig
 from bertpre.errors import UserError, suggest
+from bertpre.models.architecture import Weights
 from bertpre.run.metrics import counted
 
 log = logging.getLogger(__name__)
@@ -167,6 +169,11 @@ class Schedule:
         return 1.0 if evaluations_without_best % self._curve.patience else self._curve.factor
 
 
+class ModelInTraining(Protocol):
+    def get_weights(self) -> Weights:
+        """A copy of the weights at this step, in NumPy, under the names of a checkpoint."""
+
+
 @dataclasses.dataclass
 class Event:
     """What each of a callback's methods is given.
@@ -177,7 +184,8 @@ class Event:
 
     step: int
     metrics: dict[str, Any]
-    model: Any  # its `get_weights()` gives the weights under transformers' names for a BERT
+    model: ModelInTraining
+    output_dir: Path  # the run's folder, which `bertpre.load` opens once it has a checkpoint
     evaluations_without_best: int
     stop: bool = False
 

@@ -272,6 +272,7 @@ def test_early_stopping_and_the_plateau_schedule_follow_the_heldout_loss(fit, fo
 class Watcher:
     def on_log(self, event):
         event.metrics["slope"] = event.model.get_weights()["slope"].item()
+        event.metrics["folder"] = str(event.output_dir)
         event.stop = event.step >= 10
 
 
@@ -280,6 +281,7 @@ def test_a_callback_sees_the_weights_adds_to_the_log_and_ends_the_run(fit, folde
     assert (state.step, state.stopped_early, state.evaluation["step"]) == (11, True, 11)
     expected = [by_hand(range(steps))["slope"].item() for steps in (5, 10, 11)]
     assert logged(folder, "slope") == pytest.approx(expected, abs=1e-5)
+    assert set(logged(folder, "folder")) == {str(folder)}
 
 
 def test_a_warm_up_longer_than_the_run_is_warned_of(fit, caplog):
