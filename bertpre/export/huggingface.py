@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.numpy
+from huggingface_hub.repocard_data import EvalResult, ModelCardData
 
 from bertpre.export.tensorflow_formats import check_close, check_outputs, probe
 from bertpre.models.architecture import ENCODER, PRETRAINING, Tokens
@@ -24,6 +25,8 @@ _OBJECTIVES = {
     "mlm_sop": f"{_MLM} and sentence-order prediction (1 means swapped)",
     "mlm": f"{_MLM} alone, so its pooler and next-sentence head are untrained",
 }
+_SCORES = """mlm_loss mlm_accuracy accuracy macro_f1 entity_f1 exact_match f1 ndcg_at_10 pearson
+    spearman""".split()  # noqa: SIM905
 _FOLDER = "path/to/this/folder"
 _FILL_MASK = """\
 from transformers import pipeline
@@ -92,6 +95,28 @@ def _usage(task: Task | None, mask: str, title: str) -> str:
     return f"```python\n{code}\n```"
 
 
+def _metadata(pretrained: PretrainedModel, manifest: ExportManifest, pipeline: str) -> str:
+    """The YAML from which the Hub takes a model's widget, filters, lineage and scores."""
+    tokenizer, family = pretrained.tokenizer, pretrained.architecture.model_type
+    base, _, commit = manifest.started_from.partition("@")  # a Hub model is stored with its commit
+    dataset = manifest.datasets[0] if len(manifest.datasets) == 1 else "custom"
+    scores = [
+        EvalResult(pipeline, dataset, "held-out data", name, round(float(value), 4))
+        for name, value in manifest.heldout.items()
+        if name in _SCORES and value is not None
+    ]
+    return ModelCardData(
+        library_name="sentence-transformers" if pretrained.sentence_options else "transformers",
+        pipeline_tag=pipeline,
+        tags=[family, "bertpre"],
+        base_model=base if "/" in base or re.fullmatch("[0-9a-f]{40}", commit) else None,
+        datasets=manifest.datasets or None,
+        model_name=f"bertpre-{family}" if scores else None,
+        eval_results=scores or None,
+        mask_token=tokenizer.tokens[tokenizer.special.mask] if pipeline == "fill-mask" else None,
+    ).to_yaml("\n")
+
+
 def _model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     config, task = pretrained.architecture, task_of(pretrained)
     title = config.title
@@ -122,8 +147,7 @@ def _model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     }
     table = "\n".join(f"| {name} | {value} |" for name, value in rows.items() if value)
     return (
-        f"---\nlibrary_name: transformers\npipeline_tag: {pipeline}\n"
-        f"tags: [{config.model_type}, bertpre]\n---\n\n"
+        f"---\n{_metadata(pretrained, manifest, pipeline)}\n---\n\n"
         f"# {title}, trained with bertpre\n\nThis {title} is {purpose}.\n\n{usage}\n\n"
         f"| | |\n| --- | --- |\n{table}\n\n"
         "The model reflects its training text, with that text's errors and biases, and can repeat "

@@ -6,13 +6,16 @@ import pytest
 import safetensors.numpy
 import torch
 import transformers
+from huggingface_hub import ModelCard
 
 import bertpre as api
 from bertpre.dataset.store import open_store
+from bertpre.export.huggingface import write_huggingface
 from bertpre.models.architecture import NSP_HEAD, Tokens
 from bertpre.models.bert import Bert
 from bertpre.models.numpy_ops import NumpyOps
 from bertpre.pretrained import open_model
+from bertpre.run import ExportManifest
 from tests.helpers import ENGLISH, KOREAN, SAMPLE, bertpre, last_weights, records, refusal, succeeds
 
 LINES = [line for line in (ENGLISH + KOREAN).splitlines() if line]
@@ -106,6 +109,22 @@ def test_evaluate_repeats_the_runs_own_heldout_figures(trained, tokenizer, tmp_p
     )
     for name in ("mlm_loss", "mlm_accuracy", "nsp_accuracy"):
         assert found[name] == pytest.approx(records(trained, "eval")[-1][name], abs=1e-4)
+
+
+def test_the_hub_can_read_the_cards_metadata(trained, tmp_path):
+    card = ModelCard.load(trained / "export" / "README.md").data
+    assert (card.library_name, card.pipeline_tag) == ("transformers", "fill-mask")
+    assert (card.mask_token, card.base_model, card.datasets) == ("[MASK]", None, None)
+    scores = {x.metric_type: x.metric_value for x in card.eval_results}
+    assert scores["mlm_loss"] == pytest.approx(records(trained, "eval")[-1]["mlm_loss"], abs=1e-4)
+    manifest = ExportManifest(
+        "huggingface", started_from=f"me/bert@{'c' * 40}", datasets=["me/news"]
+    )
+    write_huggingface(
+        open_model(trained), shutil.copytree(trained / "export", tmp_path / "m"), manifest
+    )
+    card = ModelCard.load(tmp_path / "m" / "README.md").data
+    assert (card.base_model, card.datasets, card.eval_results) == ("me/bert", ["me/news"], None)
 
 
 def test_a_wrong_export_is_caught_and_the_old_one_stays(run, monkeypatch):
