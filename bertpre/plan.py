@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, cast
 
@@ -15,7 +15,7 @@ import loky
 import numpy as np
 
 from bertpre import storage
-from bertpre.config import BUDGETS, PRESETS, Config, FinetuneConfig
+from bertpre.config import BUDGETS, PRESETS, Config, CorpusConfig, FinetuneConfig
 from bertpre.config.hardware import BFLOAT16_HIDDEN_SIZE, Hardware
 from bertpre.config.recipes import architecture_of, choose_sizes
 from bertpre.config.resolve import (
@@ -37,6 +37,7 @@ from bertpre.read.content import DNA, LOGS, PROSE, PROTEINS
 from bertpre.read.corpus import Corpus
 from bertpre.read.files import absolute_patterns, check_output_dir, find_files
 from bertpre.run import Run
+from bertpre.run.metrics import counted
 from bertpre.run.timer import Timer, now
 from bertpre.vocab.files import read_vocabulary_record
 from bertpre.vocab.spiece import check_size
@@ -85,20 +86,20 @@ class Plan(Generic[C]):
     def text_size(self) -> DataSize:
         """Of a pretraining run: that of the token store or, before there is one, an estimate."""
         assert isinstance(self.asked, Config)
-        if (self.run.data / storage.RECORD).exists():
-            return size_of(open_store(self.run.data, check=()))
-        corpus, ends, read = Corpus(self.asked.corpus), [0], 1.0  # in bytes; as a fraction
-        is_char = self.asked.vocab.vocab_type == "char"
-        for passage in corpus.passages():
-            ends += ends[-1:] * passage.opens_document
-            ends[-1] += sum(len(x if is_char else x.encode()) for x in passage.paragraphs)
-            if ends[-1] > _SAMPLE_BYTES and corpus.share_read:
-                read = corpus.share_read
-                break
-        documents = np.array(ends) / (1 if is_char else _BYTES_PER_TOKEN)
-        tokens, typical = max(1, round(documents[-1] / read)), typical_document(documents)
-        vocab_size = with_sizes(self.asked, self.facts(Hardware())).vocab.vocab_size
-        return DataSize(vocab_size, tokens, typical_document=typical)
+        corpus, vocab = self.asked.corpus, with_sizes(self.asked, self.facts(Hardware())).vocab
+        if store := self.store():
+            return size_of(store, corpus.shares)
+        sources, is_char = Corpus(corpus).sources(), vocab.vocab_type == "char"
+        sizes = [_estimated_size(x, _SAMPLE_BYTES / len(sources), is_char) for x in sources]
+        return _joint_size(vocab.vocab_size, sizes, corpus.shares)
+
+    def store(self) -> Store | None:
+        """Unchecked. None if the run has none yet, or one that the weights will replace."""
+        assert isinstance(self.asked, Config)
+        if not (self.run.data / storage.RECORD).exists():
+            return None
+        store, weights = open_store(self.run.data, check=()), self.asked.corpus.input_weights
+        return store if len(weights) in (0, len(store.spans("train"))) else None
 
     @property
     def is_unsized(self) -> bool:
@@ -118,9 +119,59 @@ class Plan(Generic[C]):
         storage.write_file(self.run.config, self.config.to_toml())
 
 
-def size_of(store: Store) -> DataSize:
-    typical = typical_document(store.train.documents)
-    return DataSize(len(store.counts), len(store.train.tokens), typical_document=typical)
+def _estimated_size(corpus: Corpus, sample_bytes: float, is_char: bool) -> tuple[int, int]:
+    """Its tokens, and those of its typical document."""
+    ends, read = [0], 1.0  # in bytes; as a fraction
+    for passage in corpus.passages():
+        ends += ends[-1:] * passage.opens_document
+        ends[-1] += sum(len(x if is_char else x.encode()) for x in passage.paragraphs)
+        if ends[-1] > sample_bytes and corpus.share_read:
+            read = corpus.share_read
+            break
+    documents = np.array(ends) / (1 if is_char else _BYTES_PER_TOKEN)
+    return max(1, round(documents[-1] / read)), typical_document(documents)
+
+
+def size_of(store: Store, shares: Sequence[float] = ()) -> DataSize:
+    offsets, sizes = store.train.documents, []
+    for start, end in store.spans("train") if shares else [(0, len(store.train.tokens))]:
+        if start == end:
+            raise UserError(
+                f"Entry {len(sizes) + 1} of --input_file has no text of its own to train on: it "
+                "is empty, or repeats other files. Leave it out, with its weight."
+            )
+        own = offsets[offsets.searchsorted(start) : offsets.searchsorted(end, "right")]
+        sizes.append((end - start, typical_document(own - start)))
+    return _joint_size(len(store.counts), sizes, shares)
+
+
+def _joint_size(vocab_size: int, sizes: list[tuple[int, int]], shares: Sequence[float]) -> DataSize:
+    tokens, typicals = zip(*sizes, strict=True)
+    typical = int(np.quantile(typicals, 0.5, weights=shares or None, method="inverted_cdf"))
+    return DataSize(
+        vocab_size, sum(tokens), typical_document=typical, sources=tokens if shares else ()
+    )
+
+
+def _check_weights(corpus: CorpusConfig, run: Run, keeps_store: bool) -> None:
+    if not (weights := corpus.input_weights):
+        return
+    flag, entries = f"--input_weights={_shown(weights)}", len(corpus.input_file)
+    if len(weights) != entries:
+        raise UserError(
+            f"{flag} has {counted(len(weights), 'weight')}, but --input_file has {entries}: "
+            f"{_shown(corpus.input_file)}. Give one weight to each entry; a folder or a glob in "
+            "quotes is one. --input_weights= with no value takes the weights away."
+        )
+    if not any(weights):
+        raise UserError(f"{flag} leaves nothing to train on. Give some entry a weight above 0.")
+    is_kept = keeps_store and (run.data / storage.RECORD).exists()
+    if is_kept and len(open_store(run.data, check=()).spans("train")) != entries:
+        raise UserError(
+            f"{run.data} was not prepared as {entries} sources, so {flag} cannot apply to it. "
+            f"Use `bertpre pretrain` and a new --output_dir, with --init_checkpoint={run} to "
+            "start from this model."
+        )
 
 
 def plan_pretraining(
@@ -132,6 +183,7 @@ def plan_pretraining(
 ) -> Plan[Config]:
     started = started or now()
     asked, resumes = _over_stored(Config, run, given, trains)
+    _check_weights(asked.corpus, run, resumes or not reads_text)
     for flag in ("input_file", "eval_file"):
         if reads_text and (named := getattr(asked.corpus, flag)):
             find_files(named, flag)
@@ -398,7 +450,7 @@ def _is_pinned(stored: str, given: str) -> bool:
 
 
 def _shown(value: Any) -> str:
-    return ",".join(value) if isinstance(value, tuple) else str(value)
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:

@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from bertpre import storage
+from bertpre.config import Config
 from bertpre.errors import UserError
 from bertpre.predict import Guess
 from bertpre.read.columns import Row
 from bertpre.read.corpus import describe_corpus
 from bertpre.run import Result, Run
 from bertpre.run.metrics import ON_TRAINING_DATA, counted, duration, format_metrics, scored_on
+from bertpre.run.mixture import describe_sources
 
 if TYPE_CHECKING:
     from bertpre.report.samples import Filled
@@ -112,7 +114,9 @@ def verdict(run: Run) -> str:
 def _verdict_and_report(result: Result) -> str:
     run = Run(result.output_dir)
     curves = f"\nThe curves are in {run.report}." if run.report.exists() else ""
-    return verdict(run) + curves
+    sources = result.metrics.get("by_source", [])
+    names = Config.read_settings(run.config)["input_file"] if sources else ()
+    return "\n".join([*describe_sources(names, sources), verdict(run) + curves])
 
 
 def pretrained(result: Result, examples: list["Filled"]) -> str:
@@ -193,6 +197,7 @@ def forecast(plan: "Forecast", devices: str) -> str:
     training, student = plan.training_seconds, ""
     if plan.student_seconds:
         student = f"# self-training may add: about {duration(plan.student_seconds)}\n"
+    sources = "".join(f"# {' '.join(x.splitlines())}\n" for x in plan.announce_sources())
     return (
         f"{resolved.config.to_toml()}\n"
         f"# devices: {devices}\n"
@@ -202,6 +207,7 @@ def forecast(plan: "Forecast", devices: str) -> str:
         f"# tokens in the text: {about}{plan.corpus_tokens:,}\n"
         f"# tokens planned: about {plan.planned_tokens:,.0f}\n"
         f"# planned: about {counted(plan.planned_tokens / plan.corpus_tokens, 'epoch')}\n"
+        f"{sources}"
         f"# time: about {duration(training + plan.other_seconds)}, of which "
         f"{duration(training)} for training\n{student}"
         f"# memory on each device: about {plan.memory_bytes / 1e9:.1f} GB"

@@ -54,6 +54,7 @@ class DataSize(NamedTuple):
     examples: int = 1  # in fine-tuning, with
     longest: int = 1  # the tokens of the longest
     typical_document: int = 0  # in pretraining, the length of the one that the median token is in
+    sources: tuple[int, ...] = ()  # with --input_weights, the tokens of each entry
 
 
 class Facts(NamedTuple):
@@ -330,7 +331,12 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
     _fill(values, {"train_batch_size": max(batch_size, facts.hardware.replicas(step))})
 
     steps = planned_steps(values["train_batch_size"])
-    epochs = steps * values["train_batch_size"] * length / data.tokens
+    tokens, shares = steps * values["train_batch_size"] * length, values["input_weights"]
+    epochs = tokens / data.tokens
+    if data.sources:  # those of the source that the average token is from
+        epochs = tokens * sum(
+            (x / sum(shares)) ** 2 / n for x, n in zip(shares, data.sources, strict=True)
+        )
     if distils:
         _fill(values, recipes.distillation(model, steps))
     elif values["init_checkpoint"]:

@@ -1,13 +1,14 @@
 """Masked batches for pretraining, as a pure function of the text, the seed and the row numbers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bertpre.config import ExamplesConfig
-from bertpre.dataset.packing import Block, Epochs
+from bertpre.dataset.mixture import Mixture, Phase
+from bertpre.dataset.packing import Block, Epochs, Rows, Stretch
 from bertpre.dataset.store import Text
 from bertpre.vocab import Tokenizer
 
@@ -119,9 +120,13 @@ class Batches:
         config: ExamplesConfig,
         seed: int,
         whole_sentences: bool = False,
+        spans: Sequence[Stretch] = (),
+        phases: Sequence[Phase] = (),
     ) -> None:
+        """Of all the text, or of one span of it, or of several in the shares of `phases`."""
         whole_sentences |= not config.pack or config.objective == "mlm_sop"
-        self.epochs = Epochs(text, config, seed, whole_sentences)
+        own = [Epochs(text, config, seed, whole_sentences, span) for span in spans or [None]]
+        self.epochs: Rows = Mixture(own, phases) if spans and phases else own[0]
         self.text, self._special, self._seed = text, tokenizer.special, seed
         self._mask = Masker(tokenizer, config, self.epochs.most_text)
 
@@ -132,7 +137,7 @@ class Batches:
     def one_pass(self, batch_size: int, most_rows: int | None = None) -> Iterator[PretrainingBatch]:
         """Each row of the first epoch once. Empty rows fill the last batch."""
         done = 0
-        for number in range(self.epochs.blocks):
+        for number in range(self.epochs.rows_in_epoch // self.epochs.rows_in_block):
             block = self.epochs.block(number)
             end = min(len(block.labels), most_rows - done) if most_rows else len(block.labels)
             for start in range(0, end, batch_size):
@@ -190,7 +195,12 @@ class Batches:
 
 
 def evaluation_batches(
-    text: Text, tokenizer: Tokenizer, objective: str, length: int, pack: bool = True
+    text: Text,
+    tokenizer: Tokenizer,
+    objective: str,
+    length: int,
+    pack: bool = True,
+    span: Stretch | None = None,
 ) -> Batches:
     """The same test for every run: pairs of whole sentences, 15% of tokens masked, a fixed seed."""
     config = ExamplesConfig(
@@ -201,7 +211,7 @@ def evaluation_batches(
         short_seq_prob=0.0,
         pack=pack,
     )
-    return Batches(text, tokenizer, config, _EVALUATION_SEED, whole_sentences=True)
+    return Batches(text, tokenizer, config, _EVALUATION_SEED, True, [span] if span else [])
 
 
 def log_frequencies(counts: np.ndarray) -> np.ndarray:

@@ -294,18 +294,51 @@ class Block(NamedTuple):
         return Block(first, second, labels)
 
 
-class Epochs:
+class Rows:
+    """Rows without end, which are planned a block at a time."""
+
+    layout: RowLayout
+    most_text: int  # in a long row, whose many `[CLS]` and `[SEP]` are never masked; otherwise 0
+    rows_in_block: int
+    rows_in_epoch: int
+    block: Callable[[int], Block]
+
+    def rows(self, first: int, count: int) -> Block:
+        """Rows are numbered on from one epoch to the next."""
+        number, start = divmod(first, self.rows_in_block)
+        if start + count <= min(self.rows_in_block, len((block := self.block(number)).labels)):
+            return Block(*(field[start : start + count] for field in block))  # as most batches are
+        parts = []
+        while count:
+            number, start = divmod(first, self.rows_in_block)
+            block, taken = self.block(number), min(count, self.rows_in_block - start)
+            wanted = np.arange(start, start + taken) % len(block.labels)
+            parts.append(Block(*(field[wanted] for field in block)))
+            first, count = first + taken, count - taken
+        slots = max(part.labels.shape[1] for part in parts)
+        return Block(*map(np.concatenate, zip(*(x.widened(slots) for x in parts), strict=True)))
+
+
+class Epochs(Rows):
     def __init__(
-        self, text: Text, config: ExamplesConfig, seed: int, whole_sentences: bool
+        self,
+        text: Text,
+        config: ExamplesConfig,
+        seed: int,
+        whole_sentences: bool,
+        span: Stretch | None = None,
     ) -> None:
+        """Of the documents in `span`, or of all."""
         self._text, self._seed = text, seed
+        self._start, end = span or (0, len(text.tokens))
+        self._size = end - self._start
         self._make_pairs = _PAIR_MAKERS[config.objective]
         length = config.max_seq_length
         specials = 3 if config.has_pairs else 2
         self._is_long = is_long = length > _LONGEST_SHORT_ROW
         self._pack = deal_rows if is_long and config.pack else pack_rows
         self._chunk_tokens = (_LONG_ROWS_IN_CHUNK if is_long else _ROWS_IN_CHUNK) * length
-        self._chunks = max(1, len(text.tokens) // self._chunk_tokens)
+        self._chunks = max(1, self._size // self._chunk_tokens)
         self.blocks = math.ceil(
             self._chunks / (_LONG_CHUNKS_IN_BLOCK if is_long else _CHUNKS_IN_BLOCK)
         )
@@ -321,29 +354,15 @@ class Epochs:
                 slots=0 if is_long else _enough_slots(self.layout, trial)
             )
         starts, ends, rows = self._pack(trial, self.layout)
-        self.most_text = 0  # in a long row, whose many `[CLS]` and `[SEP]` are never masked
+        self.tokens_in_row = float((ends - starts + specials).sum() / (rows[-1] + 1))  # on average
+        self.most_text = 0
         if not self.layout.slots:
             self.most_text = int(np.bincount(rows, ends - starts).max())
             if config.has_pairs:  # each slot costs a query in the last layer
                 self.layout = self.layout._replace(slots=int(1.05 * np.bincount(rows).max()) + 2)
         rows_per_token = (rows[-1] + 1) / sum(end - start for start, end in chunks)
-        self.rows_in_block = math.ceil(_MARGIN * rows_per_token * len(text.tokens) / self.blocks)
-
-    @property
-    def rows_in_epoch(self) -> int:
-        return self.blocks * self.rows_in_block
-
-    def rows(self, first: int, count: int) -> Block:
-        """Rows are numbered on from one epoch to the next."""
-        parts = []
-        while count:
-            number, start = divmod(first, self.rows_in_block)
-            block, taken = self.block(number), min(count, self.rows_in_block - start)
-            wanted = np.arange(start, start + taken) % len(block.labels)
-            parts.append(Block(*(field[wanted] for field in block)))
-            first, count = first + taken, count - taken
-        slots = max(part.labels.shape[1] for part in parts)
-        return Block(*map(np.concatenate, zip(*(x.widened(slots) for x in parts), strict=True)))
+        self.rows_in_block = math.ceil(_MARGIN * rows_per_token * self._size / self.blocks)
+        self.rows_in_epoch = self.blocks * self.rows_in_block
 
     def _rng(self, stream: int, number: int = 0) -> np.random.Generator:
         return np.random.default_rng([self._seed, stream, number])
@@ -357,11 +376,11 @@ class Epochs:
         """A block's chunks, each from a sentence's start. Neighbours are joined."""
         epoch, block = divmod(number, self.blocks)
         order, shift = self._chunk_order(epoch)
-        size, sentences = len(self._text.tokens), self._text.sentences
+        size, sentences = self._size, self._text.sentences
         chunks = np.sort(order[block :: self.blocks])
         edges = np.stack([chunks, chunks + 1], axis=1)  # [chunks, 2]
         offsets = np.where(edges == self._chunks, size, edges * self._chunk_tokens + shift)
-        offsets = np.where(edges == 0, 0, offsets)
+        offsets = self._start + np.where(edges == 0, 0, offsets)
         if self._is_long:  # a document that fits a row is not cut
             ends = self._text.documents[self._text.documents.searchsorted(offsets)]
             offsets = np.where(ends - offsets < self.layout.length, ends, offsets)

@@ -36,7 +36,7 @@ _BYTES_WORTH_A_POOL = 3 * SHARD_CHARACTERS
 _worker_arguments: list[tuple[CorpusConfig, Tokenizer]] = []  # sent once, and only to workers
 _HELDOUT_FRACTION = 0.05
 _MOST_HELDOUT_TOKENS = 250_000
-_READER_VERSION = 4  # raised when the same files give other shards, so that none are mixed
+_READER_VERSION = 5  # raised when the same files give other shards, so that none are mixed
 _BUCKETS = 1 << 18  # documents are held out by digest, so that copies stay on one side
 
 
@@ -47,6 +47,7 @@ class Shard(NamedTuple):
     passage_starts: np.ndarray  # [passages] indexes of sentences
     document_starts: np.ndarray  # [documents] likewise
     digests: np.ndarray  # [passages] of each passage's document
+    entries: np.ndarray  # [passages] of --input_file
     garbled: np.ndarray  # []
 
 
@@ -64,6 +65,7 @@ def _tokenize_shard(passages: list[Passage], config: CorpusConfig, tokenizer: To
         sentences.passage_starts,
         sentences.document_starts,
         np.array([passage.digest for passage in passages], np.int64),
+        np.array([passage.entry for passage in passages], np.int32),
         np.array(sentences.garbled),
     )
 
@@ -163,14 +165,19 @@ def prepare_store(
     if config.eval_file:
         heldout_corpus = Corpus(config, heldout=True, as_written=tokenizer.keeps_white_space)
         heldout_paths = _write_shards(heldout_corpus, config, tokenizer, work / "heldout")
-    sizes = _bucket_sizes(train_paths, corpus)
+    # Each source of a mixture has held-out text of its own. Otherwise the entries are one group.
+    is_mixed = "input_weights" in made_from
+    group_of = np.arange(len(corpus.entries)) * is_mixed
+    sizes = _bucket_sizes(train_paths, corpus, group_of)  # [groups, buckets]
     if not sizes.any():
         raise UserError("--input_file holds nothing that the vocabulary has a token for.")
-    splits = hold_out and not heldout_paths
-    buckets = _choose_buckets(sizes) if splits else np.zeros(_BUCKETS, bool)
+    splits = hold_out and (is_mixed or not heldout_paths)
+    buckets = np.array([_choose_buckets(own) & splits for own in sizes])
     # With no document to spare, the end of the text is held out.
-    by_document = not splits or buckets.any()
-    train_limit = sizes.sum() - (0 if by_document else _heldout_target(sizes))
+    by_end, totals = splits & ~buckets.any(axis=1), sizes.sum(axis=1)
+    train_limits = totals - by_end * [_heldout_target(own) for own in sizes]
+    if config.keep_duplicates:  # so two sources may hold one document
+        buckets[:] = buckets.any(axis=0)
 
     with new_folder(folder) as building:
         with (
@@ -178,18 +185,24 @@ def prepare_store(
             TextWriter(building, "heldout", len(tokenizer)) as heldout,
         ):
             for shard in map(_read_shard, train_paths):
-                held = buckets[_per_sentence(shard, shard.digests % _BUCKETS)]
-                if not by_document:
-                    starts = train.size + heldout.size + np.cumsum(shard.lengths) - shard.lengths
-                    held = (starts + shard.lengths > train_limit) & (starts > 0)
+                groups = _per_sentence(shard, group_of[shard.entries])
+                held = buckets[groups, _per_sentence(shard, shard.digests % _BUCKETS)]
+                ends = train.size + heldout.size + np.cumsum(shard.lengths)
+                ends -= (totals.cumsum() - totals)[groups]  # from the start of its group
+                held |= (ends > train_limits[groups]) & (ends > shard.lengths)
                 _append(train, shard, ~held)
                 _append(heldout, shard, held)
+            sources = [
+                {"files": len(paths), "train": train.sizes[n], "heldout": heldout.sizes[n]}
+                for n, paths in enumerate(corpus.entries)
+            ]
             for shard in map(_read_shard, heldout_paths):
                 _append(heldout, shard, np.ones(len(shard.lengths), bool))
         facts: dict[str, Any] = {
             "made_from": made_from,
             "corpus": corpus.summary.finish() | {"content": corpus.content()},
-            "heldout_by": "eval_file" if heldout_paths else "document" if by_document else "end",
+            "heldout_by": "eval_file" if heldout_paths else "end" if by_end.any() else "document",
+            "sources": sources,
         }
         if heldout_paths:
             facts["heldout_dropped"] = heldout_corpus.summary.dropped
@@ -218,12 +231,12 @@ def _per_sentence(shard: Shard, per_passage: np.ndarray) -> np.ndarray:
     return np.repeat(per_passage, np.diff(shard.passage_starts, append=len(shard.lengths)))
 
 
-def _bucket_sizes(paths: Iterable[Path], corpus: Corpus) -> np.ndarray:
-    """[buckets] in tokens. The same pass counts sentences into the corpus's summary."""
-    sizes = np.zeros(_BUCKETS, np.int64)
+def _bucket_sizes(paths: Iterable[Path], corpus: Corpus, group_of: np.ndarray) -> np.ndarray:
+    """[groups, buckets] in tokens. The same pass counts sentences into the corpus's summary."""
+    sizes = np.zeros((group_of[-1] + 1, _BUCKETS), np.int64)
     for shard in map(_read_shard, paths):
         passage_tokens = np.add.reduceat(shard.lengths, shard.passage_starts, dtype=np.int64)
-        np.add.at(sizes, shard.digests % _BUCKETS, passage_tokens)
+        np.add.at(sizes, (group_of[shard.entries], shard.digests % _BUCKETS), passage_tokens)
         corpus.summary.count_sentences(shard.characters, shard.document_starts)
         corpus.summary.garbled += int(shard.garbled)
     return sizes
@@ -258,6 +271,7 @@ def _append(writer: TextWriter, shard: Shard, wanted: np.ndarray) -> None:
         return
     document = np.searchsorted(shard.document_starts, np.flatnonzero(wanted), side="right")
     opens_document = np.diff(document, prepend=0) > 0
-    opens_document[0] |= writer.size == 0
-    tokens = shard.tokens[np.repeat(wanted, shard.lengths)]
-    writer.append(tokens, shard.lengths[wanted], opens_document)
+    entries, lengths = _per_sentence(shard, shard.entries)[wanted], shard.lengths[wanted]
+    opens_document[0] |= not writer.sizes[entries[0]]
+    writer.sizes.update(dict(enumerate(np.bincount(entries, lengths).astype(int).tolist())))
+    writer.append(shard.tokens[np.repeat(wanted, shard.lengths)], lengths, opens_document)

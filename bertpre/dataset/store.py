@@ -1,7 +1,9 @@
 """The token store: ids with sentence and document offsets, memory-mapped."""
 
+import collections
 import contextlib
 import dataclasses
+import itertools
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +41,12 @@ class Store:
     counts: np.ndarray  # [vocabulary] of each id in `train`
     record: dict[str, Any]
 
+    def spans(self, split: str) -> list[tuple[int, int]]:
+        """Where the tokens of each entry of --input_file are. Those of --eval_file follow."""
+        whole = {"train": len(self.train.tokens), "heldout": 0}  # if the entries are not recorded
+        sizes = (source[split] for source in self.record.get("sources", [whole]))
+        return list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+
 
 def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 1 << 16 else "<u4"
@@ -53,6 +61,7 @@ class TextWriter(contextlib.ExitStack):
         self._dtype = token_dtype(vocab_size)
         self.counts = np.zeros(vocab_size, np.int64)
         self.size = 0
+        self.sizes: collections.Counter[int] = collections.Counter()  # by entry of --input_file
         self.callback(self._close_offsets)
 
     def __enter__(self) -> Self:
@@ -125,7 +134,8 @@ def store_warnings(store: Store, tokenizer: Tokenizer, objective: str) -> list[s
             "or name an --eval_file."
         )
     elif store.record["heldout_by"] == "end":
-        warnings.append("No whole document could be spared, so the end of the text is held out.")
+        text = "a source" if "input_weights" in store.record["made_from"] else "the text"
+        warnings.append(f"No whole document could be spared, so the end of {text} is held out.")
     elif store.record["heldout_by"] == "document" and len(store.heldout.tokens) > 0.2 * len(
         store.train.tokens
     ):

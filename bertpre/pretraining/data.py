@@ -6,6 +6,7 @@ None of this imports TensorFlow.
 import itertools
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,18 +19,18 @@ from bertpre.config import Config, CorpusConfig, ReadingConfig
 from bertpre.config.costs import Costs
 from bertpre.config.hardware import Hardware
 from bertpre.config.resolve import Resolved, replaces_vocabulary, resolve_pretraining
-from bertpre.dataset.batches import Batches, PretrainingBatch
+from bertpre.dataset.batches import PretrainingBatch
 from bertpre.dataset.prepare import prepare_store
 from bertpre.dataset.store import (
     Store,
     describe_store,
-    open_store,
     read_store_record,
     store_made_from,
     store_warnings,
 )
 from bertpre.errors import UserError
 from bertpre.plan import Plan, preparing_seconds, size_of
+from bertpre.pretraining.sources import Sources
 from bertpre.progress import Progress
 from bertpre.read.corpus import Corpus, corpus_warnings, in_shards, split_shard
 from bertpre.read.files import (
@@ -41,7 +42,7 @@ from bertpre.read.files import (
 )
 from bertpre.read.sources import Source
 from bertpre.run import Run
-from bertpre.run.checkpoints import PretrainingManifest
+from bertpre.run.checkpoints import PretrainingManifest, State
 from bertpre.run.forecast import Forecast
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.files import (
@@ -55,7 +56,7 @@ from bertpre.vocab.spiece import (
     SentencePieceTokenizer,
     has_turkish_casing,
     import_model,
-    train_vocabulary,
+    train_on_mixture,
     with_turkish_casing,
 )
 
@@ -99,6 +100,12 @@ def _vocabulary_settings(plan: Plan[Config], known: Fingerprint) -> Fingerprint:
     return found
 
 
+def _fingerprint(config: CorpusConfig, known: Fingerprint, is_fixed: bool = False) -> Fingerprint:
+    """It says that a text was prepared as a mixture, but not with which weights, which may vary."""
+    is_mixed = "input_weights" in known or (config.input_weights and not is_fixed)
+    return fingerprint_corpus(config, known) | ({"input_weights": "given"} if is_mixed else {})
+
+
 def is_learned(plan: Plan[Config]) -> bool:
     """From the run's own text."""
     if plan.start:
@@ -116,7 +123,7 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
     now = {"settings": _vocabulary_settings(plan, before.get("settings", {})), "text": {}}
     change = difference(before["settings"], now["settings"]) if record else None
     if is_learned(plan) and not plan.resumes and (follows_text or change or not record):
-        now["text"] = fingerprint_corpus(config.corpus, before.get("text", {}))
+        now["text"] = _fingerprint(config.corpus, before.get("text", {}))
         stored = store_made_from(run.data)
         is_prepared = stored and not difference(
             stored, now["text"] | {"vocabulary": stored["vocabulary"]}
@@ -146,8 +153,7 @@ def check_vocabulary_settings(plan: Plan[Config]) -> None:
         )
 
 
-def _paragraphs(config: CorpusConfig) -> Iterator[str]:
-    corpus = Corpus(config)
+def _paragraphs(corpus: Corpus) -> Iterator[str]:
     with Progress("Sampling") as progress:
         for passage in corpus.passages():
             yield from passage.paragraphs
@@ -170,15 +176,16 @@ def _make_tokenizer(plan: Plan[Config]) -> Tokenizer:
 
 
 def _first_texts(config: CorpusConfig) -> list[str]:
-    return [text[:1000] for text in itertools.islice(_paragraphs(config), 200)]
+    return [text[:1000] for text in itertools.islice(_paragraphs(Corpus(config)), 200)]
 
 
 def _own_tokenizer(config: Config) -> Tokenizer:
     vocab = config.vocab
     turkish = vocab.do_lower_case and has_turkish_casing(config.corpus.language)
     if not vocab.vocab_file:
-        seed = config.training.random_seed
-        model = train_vocabulary(_paragraphs(config.corpus), vocab, seed, turkish)
+        texts = map(_paragraphs, Corpus(config.corpus).sources())
+        sources = list(zip(config.corpus.shares or [1.0], texts, strict=True))
+        model = train_on_mixture(sources, vocab, config.training.random_seed, turkish)
         return SentencePieceTokenizer(model, vocab.do_lower_case)
     model = import_model(Path(vocab.vocab_file))
     model = with_turkish_casing(model) if turkish else model
@@ -209,24 +216,52 @@ def ensure_store(plan: Plan[Config], tokenizer: Tokenizer) -> Store:
             f"{run.data} is where the token store goes, but {[*strangers, run.data][0]} is not "
             "part of one. Move it, or choose another --output_dir."
         )
-    now = fingerprint_corpus(config.corpus, stored)
+    trained = run.manifest.text if isinstance(run.manifest, PretrainingManifest) else {}
+    now = _fingerprint(config.corpus, trained | stored, is_fixed=bool(trained))
     now["vocabulary"] = vocabulary_hash(run.vocab)
-    trained = run.manifest
-    if isinstance(trained, PretrainingManifest) and (change := difference(trained.text, now)):
-        raise _refuse_change(run, change)
-    if stored and (change := difference(stored, now)):
+    change = stored and _store_difference(run, config.corpus, now)
+    if trained and (refused := difference(trained, now) or _regrouped(run, config.corpus)):
+        raise _refuse_change(run, refused)
+    if change:
         log.warning("The text is prepared again, since %s.", change)
     if not stored or change:
-        prepare_store(config.corpus, tokenizer, run.data, now)
+        if not _copied_store(config, run, now):
+            prepare_store(config.corpus, tokenizer, run.data, now)
         plan.save()
     return run.open_store()
+
+
+def _copied_store(config: Config, run: Run, now: Fingerprint) -> bool:
+    """Takes the store of the run in --init_checkpoint, if it is whole and of the same text."""
+    start = Run(config.model.init_checkpoint or run.path)
+    if not store_made_from(start.data) or _store_difference(start, config.corpus, now):
+        return False
+    if storage.first_changed(start.data, read_store_record(start.data)["files"]):
+        return False
+    log.info("The text is that of %s, so its token store is copied.", start)
+    with storage.new_folder(run.data) as folder:
+        shutil.copytree(start.data, folder, dirs_exist_ok=True)
+    return True
+
+
+def _store_difference(run: Run, config: CorpusConfig, now: Fingerprint) -> str | None:
+    return difference(store_made_from(run.data), now) or _regrouped(run, config)
+
+
+def _regrouped(run: Run, config: CorpusConfig) -> str | None:
+    """The same files may be divided among the entries in another way, which weights would show."""
+    if not (config.input_weights and run.data.exists()):
+        return None
+    stored = [source["files"] for source in read_store_record(run.data).get("sources", [])]
+    is_same = stored == [len(paths) for paths in Corpus(config).entries]
+    return None if is_same else "the entries of --input_file divide the files in another way"
 
 
 def warn_if_text_changed(config: CorpusConfig, store: Store) -> None:
     """For `train`, which needs the store alone."""
     stored = store.record["made_from"]
     try:
-        now = fingerprint_corpus(config, stored) | {"vocabulary": stored["vocabulary"]}
+        now = _fingerprint(config, stored, is_fixed=True) | {"vocabulary": stored["vocabulary"]}
     except UserError:  # the text may well be gone
         return
     if change := difference(stored, now):
@@ -273,14 +308,14 @@ def costs_of(resolved: Resolved[Config]) -> Costs:
 
 
 def forecast(plan: Plan[Config], hardware: Hardware) -> Forecast:
-    if is_prepared := (plan.run.data / storage.RECORD).exists():
-        data = size_of(open_store(plan.run.data, check=()))
+    if store := plan.store():
+        data = size_of(store, plan.config.corpus.shares)
     else:  # `auto` may have chosen the vocabulary since the estimate
         data = plan.text_size._replace(vocab_size=plan.config.vocab.vocab_size)
     resolved = resolve_pretraining(plan.asked, data, plan.facts(hardware))
     return Forecast(
-        resolved, resolved.step, data.tokens, not is_prepared, costs_of(resolved), plan.timer,
-        preparing_seconds(plan), plan.run.checkpoints.newest_record(),
+        resolved, resolved.step, data.tokens, not store, costs_of(resolved), plan.timer,
+        preparing_seconds(plan), plan.run.checkpoints.newest_record(), source_sizes=data.sources,
     )  # fmt: skip
 
 
@@ -309,12 +344,13 @@ def inspect_text(
 def inspect_run(run: Run, config: Config) -> dict[str, Any]:
     """The facts of the run's text, and of the first sequences that it trains on."""
     store, tokenizer = run.open_store(), read_tokenizer(run.vocab)
-    batches = Batches(store.train, tokenizer, config.examples, config.training.random_seed)
+    batches = Sources(store, tokenizer, config.with_derived({"train_batch_size": 1}), State()).train
     batch = batches.rows(0, min(_ROWS_MEASURED, batches.epochs.rows_in_epoch))
     facts, tokens = store.record["corpus"], len(store.train.tokens)
-    of_input = tokens
-    if store.record["heldout_by"] != "eval_file":
-        of_input += len(store.heldout.tokens)
+    has_eval_file = store.record["heldout_by"] == "eval_file"
+    of_input = tokens + (
+        store.spans("heldout")[-1][1] if has_eval_file else len(store.heldout.tokens)
+    )
     labelled = batch.nsp_weights > 0
     rows = range(min(_EXAMPLES_SHOWN, len(batch.token_ids)))
     return dict(facts) | {

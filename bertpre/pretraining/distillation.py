@@ -23,10 +23,10 @@ from bertpre.models.architecture import ENCODER, Architecture, Array, Tokens, We
 from bertpre.models.heads import StatesHead
 from bertpre.models.tensorflow_ops import Key, Network, Parameter, TensorFlowOps
 from bertpre.pretrained import PretrainedModel
+from bertpre.pretraining.objective import CorpusObjective
 from bertpre.runner import mean_metrics
 from bertpre.train.devices import Devices
 from bertpre.train.optimizers import Tensors
-from bertpre.train.step import Objective
 from bertpre.vocab import Tokenizer
 
 FORMAT_VERSION = 1
@@ -223,7 +223,7 @@ def distillation_sums(
     }
 
 
-class DistillationObjective(Objective):
+class DistillationObjective(CorpusObjective):
     metrics = ("distillation_loss", "pooled_loss", "teacher_cosine")
     score_name = "distillation_loss"
 
@@ -238,10 +238,10 @@ class DistillationObjective(Objective):
         pools_cls: bool,
     ) -> None:
         """`counts` [vocabulary] are those of the student's tokens in the text."""
+        super().__init__(resolved.config.training, train, heldout)
         self._model = model = resolved.model
-        self._train, self._config, self._pools_cls = train, resolved.config.training, pools_cls
+        self._train, self._pools_cls = train, pools_cls
         self.loss_weights = {"distillation_loss": 1.0, "pooled_loss": 1.0}
-        self.steps_in_epoch = train.epochs.rows_in_epoch / self._config.train_batch_size
 
         # The pooler and the heads have no loss here, and stay as they were.
         self._trained = model.encoder_shapes()
@@ -258,8 +258,6 @@ class DistillationObjective(Objective):
 
         spellings = teacher.spelling_rows, teacher.spelling_lengths
         self._respell = Respeller(*spellings, counts, full.max_position_embeddings, teacher.prompt)
-        batches = heldout.one_pass(self._config.eval_batch_size, self._config.max_eval_sequences)
-        self._heldout = [self._respell(batch) for batch in batches]
         self._measure = self.network.function(
             lambda _, batch: (self.sums(batch, None, None), self.counts(batch)), compiled=True
         )
@@ -267,8 +265,8 @@ class DistillationObjective(Objective):
     def parameters(self) -> dict[str, Parameter]:
         return {k: v for k, v in self.network.parameters().items() if k in self._trained}
 
-    def batch(self, step: int, first: int, count: int) -> PairedBatch:
-        return self._respell(self._train.rows(step * self._config.train_batch_size + first, count))
+    def rows(self, first: int, count: int) -> PairedBatch:
+        return self._respell(self._train.rows(first, count))
 
     def counts(self, batch: PairedBatch) -> Tensors:
         tokens, texts = tf.reduce_sum(batch.token_weights), tf.reduce_sum(batch.text_weights)
@@ -278,8 +276,5 @@ class DistillationObjective(Objective):
         student = functools.partial(StatesHead(), TensorFlowOps(self.network, key), self._model)
         return distillation_sums(student, self._teacher, batch, self._pools_cls)
 
-    def warm_up(self) -> None:
-        self._measure(self._heldout[0])
-
-    def evaluate(self) -> dict[str, Any]:
-        return mean_metrics(map(self._measure, self._heldout))
+    def scores(self, batches: list[PretrainingBatch]) -> dict[str, Any]:
+        return mean_metrics(self._measure(self._respell(batch)) for batch in batches)

@@ -1,11 +1,13 @@
 """What pretraining trains: its losses, and their held-out values."""
 
+import abc
+import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from bertpre.config import Config
+from bertpre.config import Config, TrainingConfig
 from bertpre.config.resolve import Resolved
 from bertpre.dataset.bags import BagBatch, Bags, rarity
 from bertpre.dataset.batches import Batches, PretrainingBatch
@@ -13,6 +15,10 @@ from bertpre.models.architecture import BOW_HEAD, Shapes, dense_shapes
 from bertpre.models.heads import pretraining_counts, pretraining_sums, read_states
 from bertpre.models.kernels import Sampler, product
 from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
+from bertpre.pretraining.sources import Sources, widen_alike
+from bertpre.run.checkpoints import State
+from bertpre.run.metrics import Record
+from bertpre.run.mixture import weighted_mean
 from bertpre.runner import mean_metrics, measure_pretraining
 from bertpre.train.devices import Devices
 from bertpre.train.optimizers import Tensors
@@ -22,7 +28,64 @@ _FIRST_BATCHES = 4
 _METRICS = ("mlm_loss", "mlm_accuracy", "nsp_loss", "nsp_accuracy")
 
 
-class PretrainingObjective(Objective):
+class CorpusObjective(Objective):
+    """What trains on a token store: its rows, and its held-out scores in all and by source."""
+
+    def __init__(
+        self, config: TrainingConfig, train: Batches, heldout: Batches, is_new: bool = False
+    ) -> None:
+        """The first evaluation of a model that `is_new` is only a glance."""
+        self._config, self._is_new = config, is_new
+        self.steps_in_epoch = train.epochs.rows_in_epoch / config.train_batch_size
+        self.heldout = list(heldout.one_pass(config.eval_batch_size, config.max_eval_sequences))
+        self._sources: Sources | None = None
+        self._by_source: list[list[PretrainingBatch]] = []
+
+    def follow(self, sources: Sources) -> None:
+        self._sources, self._by_source = sources, sources.heldout_of_each()
+        if self._by_source:
+            widen_alike([self.heldout, *self._by_source])
+
+    @abc.abstractmethod
+    def rows(self, first: int, count: int) -> Any:
+        """A batch of these rows of the training text."""
+
+    @abc.abstractmethod
+    def scores(self, batches: list[PretrainingBatch]) -> Record: ...
+
+    def batch(self, step: int, first: int, count: int) -> Any:
+        if self._sources:
+            self._sources.note(step)
+        return self.rows(step * self._config.train_batch_size + first, count)
+
+    def after_step(self, state: State) -> None:
+        if self._sources:
+            self._sources.count(state)
+
+    @property
+    def next_evaluation_share(self) -> float:  # type: ignore[override]
+        return min(1.0, _FIRST_BATCHES / len(self.heldout)) if self._is_new else 1.0
+
+    def warm_up(self) -> None:
+        self.scores(self.heldout[:1])
+
+    def evaluate(self) -> Record:
+        """Without --eval_file, a mixture's scores are its sources', by their weights."""
+        share, self._is_new = self.next_evaluation_share, False
+
+        def scores(batches: list[PretrainingBatch]) -> Record:
+            return self.scores(batches[: math.ceil(share * len(batches) - 1e-9)]) if batches else {}
+
+        if not (sources := self._sources) or not sources.shares:
+            return scores(self.heldout)
+        each = [scores(batches) for batches in self._by_source]
+        mean = {} if sources.has_eval_file else weighted_mean(each, sources.shares)
+        return (mean or scores(self.heldout)) | {
+            "by_source": sources.records(each, self.score_name)
+        }
+
+
+class PretrainingObjective(CorpusObjective):
     """Masked LM, NSP and the bag-of-words loss."""
 
     score_name = "mlm_loss"
@@ -36,12 +99,10 @@ class PretrainingObjective(Objective):
         log_frequencies: np.ndarray,
         is_new: bool = False,
     ) -> None:
-        """The first evaluation of a model that `is_new` is only a glance."""
-        examples, self._config = resolved.config.examples, resolved.config.training
-        self._model, self._is_new = resolved.model, is_new
+        super().__init__(resolved.config.training, train, heldout, is_new)
+        examples, self._model = resolved.config.examples, resolved.model
         self._train = Bags(train, log_frequencies) if examples.bow_loss_weight else train
         self.loss_weights = {"mlm_loss": 1.0, "nsp_loss": examples.nsp_loss_weight}
-        self.steps_in_epoch = train.epochs.rows_in_epoch / self._config.train_batch_size
         with devices.strategy.scope():
             self.network = Network(_shapes(resolved), devices.precision, resolved.step.recompute)
         is_sampled = 0 < examples.softmax_samples < len(log_frequencies)
@@ -56,11 +117,9 @@ class PretrainingObjective(Objective):
         self._measure = self.network.function(
             measure_pretraining(self._model), compiled=True, waits=False
         )
-        batches = heldout.one_pass(self._config.eval_batch_size, self._config.max_eval_sequences)
-        self.heldout = list(batches)
 
-    def batch(self, step: int, first: int, count: int) -> PretrainingBatch | BagBatch:
-        return self._train.rows(step * self._config.train_batch_size + first, count)
+    def rows(self, first: int, count: int) -> PretrainingBatch | BagBatch:
+        return self._train.rows(first, count)
 
     def counts(self, batch: Any) -> Tensors:
         counts = pretraining_counts(TensorFlowOps(self.network), batch)
@@ -90,15 +149,7 @@ class PretrainingObjective(Objective):
         own = tf.gather(tf.nn.log_softmax(logits), batch.bag_ids, batch_dims=1)
         return -tf.reduce_sum(own * batch.bag_weights)
 
-    @property
-    def next_evaluation_share(self) -> float:  # type: ignore[override]
-        return min(1.0, _FIRST_BATCHES / len(self.heldout)) if self._is_new else 1.0
-
-    def warm_up(self) -> None:
-        self._measure(self.heldout[0])
-
-    def evaluate(self) -> dict[str, Any]:
-        batches, self._is_new = self.heldout[: _FIRST_BATCHES if self._is_new else None], False
+    def scores(self, batches: list[PretrainingBatch]) -> Record:
         targets = np.concatenate([x.mlm_targets[x.mlm_weights > 0] for x in batches])
         baseline = float(-self._log_frequencies[targets].mean())
         means = mean_metrics(map(self._measure, batches))

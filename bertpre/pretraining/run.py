@@ -8,18 +8,19 @@ from bertpre import export, stage
 from bertpre.adapt import SAMPLED_TEXTS, announce_change, continued_weights, cut, warn_if_too_large
 from bertpre.config import Config
 from bertpre.config.resolve import Resolved, resolve_pretraining
-from bertpre.dataset.batches import Batches, evaluation_batches, log_frequencies
+from bertpre.dataset.batches import log_frequencies
+from bertpre.dataset.mixture import weighted
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
 from bertpre.plan import Plan, size_of
 from bertpre.pretraining import data as stages
 from bertpre.pretraining.distillation import DistillationObjective, Teacher, teacher_of
 from bertpre.pretraining.initial import gradient_transform, new_weights
-from bertpre.pretraining.objective import PretrainingObjective
+from bertpre.pretraining.objective import CorpusObjective, PretrainingObjective
+from bertpre.pretraining.sources import Sources
 from bertpre.run import Result
 from bertpre.run.checkpoints import PretrainingManifest, State
 from bertpre.train.devices import Devices
-from bertpre.train.step import Objective
 from bertpre.vocab.files import read_tokenizer, vocabulary_hash
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     """Returns the state after the last step."""
     run, checkpoint = plan.run, stage.checkpoint_to_resume(plan.run, devices)
     store, tokenizer = store or run.open_store(), read_tokenizer(run.vocab)
-    size = size_of(store)
+    size = size_of(store, plan.config.corpus.shares)
     hardware = stage.with_time_gone(plan, devices, devices.hardware())
     resolved = resolve_pretraining(plan.asked, size, plan.facts(hardware))
     plan.timer.costs = stages.costs_of(resolved)
@@ -69,7 +70,8 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
             f"{run} was trained on other data than {run.data}. Put that store back, or use a new "
             f"--output_dir with --init_checkpoint={run}."
         )
-    batches = Batches(store.train, tokenizer, config.examples, config.training.random_seed)
+    sources = Sources(store, tokenizer, config, checkpoint.state if checkpoint else State())
+    batches, examples = sources.train, config.examples
     steps_in_epoch = batches.epochs.rows_in_epoch / config.training.train_batch_size
     if checkpoint and stage.is_finished(checkpoint, resolved, steps_in_epoch):
         stage.say_finished(checkpoint.state)
@@ -79,10 +81,15 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
 
     stages.announce_store(store, tokenizer, config.examples.objective)
     _announce(resolved)
+    if sources.shares:
+        log.info("Tokens %s", "\n".join(stages.forecast(plan, hardware).announce_sources()))
+    if checkpoint and sources.has_changed and not sources.has_eval_file:
+        # The held-out loss follows the weights, so the best one so far is of another test.
+        state = dataclasses.replace(checkpoint.state, best_score=None, evaluations_without_best=0)
+        checkpoint = dataclasses.replace(checkpoint, state=state)
     devices.keep(resolved.replicas)
-    text, examples = store.heldout if len(store.heldout.tokens) else store.train, config.examples
-    heldout = evaluation_batches(text, tokenizer, examples.objective, examples.max_seq_length)
-    objective: Objective
+    heldout, as_seen = sources.heldout(), weighted(store, sources.shares)
+    objective: CorpusObjective
     if examples.objective == "distillation":
         if not plan.start:
             teacher = Teacher.read(run.teacher, manifest.teacher)
@@ -90,18 +97,19 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
             manifest = dataclasses.replace(manifest, teacher=teacher.save(run.teacher))
         pools_cls = manifest.sentence_options.get("pooling") == "cls"
         objective = DistillationObjective(
-            resolved, devices, teacher, batches, heldout, store.counts, pools_cls
+            resolved, devices, teacher, batches, heldout, as_seen.counts, pools_cls
         )
         del teacher  # its weights are on the device now
     else:
-        frequencies, is_new = log_frequencies(store.counts), not (checkpoint or plan.start)
+        frequencies, is_new = log_frequencies(as_seen.counts), not (checkpoint or plan.start)
         objective = PretrainingObjective(resolved, devices, batches, heldout, frequencies, is_new)
-    objective.has_heldout = text is store.heldout
+    objective.has_heldout = heldout.text is store.heldout
+    objective.follow(sources)
     has_new_tokens = bool(config.model.init_checkpoint and stages.is_learned(plan))
     objective.transform = gradient_transform(resolved, has_new_tokens)
 
     shapes, seed = objective.network.shapes, config.training.random_seed
-    initial = functools.partial(new_weights, resolved, store)
+    initial = functools.partial(new_weights, resolved, as_seen)
     if plan.start:
         start = cut(plan.start, model.num_hidden_layers, spreads=True)
         initial = functools.partial(continued_weights, start, model, shapes, tokenizer, seed)

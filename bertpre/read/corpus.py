@@ -1,6 +1,7 @@
 """Streams a corpus as clean documents without repeats, and sums up what was read."""
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import json
@@ -8,6 +9,7 @@ import re
 import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ from bertpre.config import CorpusConfig
 from bertpre.errors import UserError
 from bertpre.read.content import LOGS, PROSE, SEQUENCES
 from bertpre.read.documents import Paragraphs, read_paragraphs
-from bertpre.read.files import find_files
+from bertpre.read.files import find_files, split_at_commas
 from bertpre.read.sources import Damage, Source
 from bertpre.read.text import (
     SURROGATE,
@@ -183,6 +185,7 @@ class Passage(NamedTuple):
     opens_document: bool
     layout: str  # in "sentence", each paragraph is one; in "sequence", they are parts of one
     as_written: bool = False  # nothing is cleaned, and the paragraphs join into the document
+    entry: int = 0  # of --input_file
 
 
 class Corpus:
@@ -198,12 +201,14 @@ class Corpus:
         self._config, self._as_written = config, as_written
         self._heldout = heldout
         self._flag = flag or ("eval_file" if heldout else "input_file")
-        self._names = config.eval_file if heldout else config.input_file
+        named = config.eval_file if heldout else config.input_file
+        self._names = [name for whole in named for name in split_at_commas(whole)]
         files = find_files(self._names, self._flag)
         self._total_files = len(find_files([*config.input_file, *config.eval_file]).paths)
         eval_files = find_files(config.eval_file, "eval_file").paths if config.eval_file else ()
         left_out = set() if heldout else {path.resolve() for path in eval_files}
         self.paths = [path for path in files.paths if path.resolve() not in left_out]
+        self.entries = self._by_entry()
         self.size = sum(path.stat().st_size for path in self.paths)
         self.summary = CorpusSummary(files=len(self.paths))
         self.summary.count_dropped("hidden or system files", files.skipped)
@@ -214,6 +219,40 @@ class Corpus:
         self._bytes_done = 0
         self._source: Source | None = None
 
+    def _by_entry(self) -> list[list[Path]]:
+        """The files of each entry. One that is named twice is the first entry's."""
+        if len(self._names) == 1:
+            return [self.paths]
+        entries, wanted, owners = [], set(self.paths), dict[Path, str]()
+        for name in self._names:
+            entries.append(list[Path]())
+            for path in find_files([name], self._flag).paths:
+                if path.resolve() not in owners:
+                    owners[path.resolve()] = name
+                    entries[-1] += [path] * (path in wanted)
+                elif self._config.input_weights and not self._heldout:
+                    raise UserError(
+                        f"{path} is in both {owners[path.resolve()]} and {name}, so it would have "
+                        "two of the --input_weights. Name each file once."
+                    )
+        return entries
+
+    def sources(self) -> list["Corpus"]:
+        """With --input_weights, a corpus for each entry. Otherwise one, of all the files."""
+        if not self._config.input_weights:
+            return [self]
+        found = []
+        for name, paths in zip(self._names, self.entries, strict=True):
+            found.append(own := copy.copy(self))
+            own._names, own.paths, own.entries, own.summary = (
+                [name],
+                paths,
+                [paths],
+                CorpusSummary(),
+            )
+            own.size = sum(path.stat().st_size for path in paths)
+        return found
+
     @property
     def share_read(self) -> float:
         current = self._source.bytes_read if self._source else 0
@@ -221,6 +260,9 @@ class Corpus:
 
     def content(self) -> str:
         """What the text is, by the start of a few files. A small README among them is ignored."""
+        return joint_content([source._content() for source in self.sources()])
+
+    def _content(self) -> str:
         ends = np.cumsum([path.stat().st_size for path in self.paths])
         places = (np.arange(_FILES_LOOKED_AT) + 0.5) / _FILES_LOOKED_AT * self.size
         found = []
@@ -241,9 +283,9 @@ class Corpus:
                 heldout = Corpus(self._config, heldout=True, as_written=self._as_written).passages()
                 digests = ((passage.digest,) for passage in heldout)
                 seen.executemany("INSERT OR IGNORE INTO seen VALUES (?, 1)", digests)
-            for path in self.paths:
+            for entry, path in ((n, x) for n, paths in enumerate(self.entries) for x in paths):
                 self._source = source = Source(path, self._config)
-                yield from self._read_file(source, seen)
+                yield from self._read_file(source, seen, entry)
                 self.summary.count_file(source)
                 self._bytes_done, self._source = self._bytes_done + path.stat().st_size, None
         if not self.summary.documents:
@@ -252,7 +294,7 @@ class Corpus:
             detail = f" that can be used (left out: {dropped})" if dropped else ""
             raise UserError(f"--{self._flag}: {named} holds no text{detail}. Name files that do.")
 
-    def _read_file(self, source: Source, seen: sqlite3.Connection) -> Iterator[Passage]:
+    def _read_file(self, source: Source, seen: sqlite3.Connection, entry: int) -> Iterator[Passage]:
         stream = read_paragraphs(source, self._config, self._total_files, self._as_written)
         is_empty = True
         for digest, chunks in _documents(source, stream, self._as_written):
@@ -268,7 +310,7 @@ class Corpus:
             self.summary.documents += 1
             layout = source.guesses.get("line_layout", self._config.line_layout)
             for index, paragraphs in enumerate(chunks):
-                yield Passage(paragraphs, digest, index == 0, layout, self._as_written)
+                yield Passage(paragraphs, digest, index == 0, layout, self._as_written, entry)
         if is_empty:
             source.drop("files with no text")
 

@@ -29,6 +29,7 @@ from bertpre.report.samples import Samples, sample
 from bertpre.report.verdict import judge, remarks
 from bertpre.run import Run
 from bertpre.run.metrics import counted, describe_metrics, scored_on
+from bertpre.run.mixture import repeated_sources
 from bertpre.vocab.files import read_tokenizer
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,13 @@ def _with_code(advice: str) -> Markup:
 def _setting(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name}={inner}" for name, inner in value.items())
-    return ", ".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
+    return (
+        ", ".join(map(str, value))
+        if isinstance(value, tuple)
+        else ""
+        if value is None
+        else str(value)
+    )
 
 
 def _answer(value: Any) -> str:
@@ -149,9 +156,10 @@ def _templates() -> jinja2.Environment:
 
 def _run_page(run: History, charts: list[Drawn], corpus: _CorpusFacts, samples: Samples) -> str:
     template = _templates().get_template("run.html")
+    repeated = repeated_sources(list(run.sources), list(run.sources.values()), run.latest["epoch"])
     return template.render(
         run=run,
-        remarks=remarks(run) + corpus.warnings,
+        remarks=remarks(run) + repeated + corpus.warnings,
         charts=charts,
         corpus=corpus.facts,
         samples=samples,

@@ -22,6 +22,7 @@ _NAMES = {
     "distillation_loss": "Distillation loss",
     "teacher_cosine": "Cosine to the full model",
     "probe_score": "The probe's score",
+    "by_source": "Held-out loss of each source",
     "loss": "Loss",
     "accuracy": "Accuracy",
     "macro_f1": "Macro-F1",
@@ -120,6 +121,12 @@ def charts_of(run: History) -> list[Chart]:
             points = _points(run.student.heldout, "step", name)
             lines.append(Line(f"student, {evaluated}", _COLOURS[1], "dots", *points))
         charts += _chart(name, "step", lines, _baseline(run, name))
+    lines = []
+    for number, source in enumerate(run.sources):
+        own = [x | x["by_source"][number] for x in run.heldout if "by_source" in x]
+        colour = _COLOURS[number % len(_COLOURS)]
+        lines.append(Line(source, colour, "dots", *_points(own, "step", run.loss_name)))
+    charts += _chart("by_source", "step", lines, [])
     for name in _OF_THE_STEP:
         line = Line("", _COLOURS[0], "line", *_points(run.train, "step", name))
         charts += _chart(name, "step", [line], [])

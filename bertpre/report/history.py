@@ -9,6 +9,7 @@ from bertpre.errors import UserError
 from bertpre.run import Run
 from bertpre.run.checkpoints import FinetuningManifest, State, TaskSpec
 from bertpre.run.metrics import ON_TRAINING_DATA, Record, read_records
+from bertpre.run.mixture import weighted_mean
 from bertpre.tasks import make_task
 from bertpre.tasks.base import Task
 
@@ -39,6 +40,12 @@ class History:
     @property
     def distils(self) -> bool:
         return self.config.as_dict().get("objective") == "distillation"
+
+    @property
+    def sources(self) -> dict[str, Record]:
+        """Those of the last evaluation, by name. Empty without --input_weights."""
+        last = self.heldout[-1].get("by_source", []) if self.heldout else []
+        return dict(zip(self.config.as_dict().get("input_file", ()), last, strict=False))
 
     @property
     def latest(self) -> Record:
@@ -125,7 +132,20 @@ def _masked_tokens(store: Store | None, config: Config, evaluation: Record) -> o
     hashes = store.record["files"]
     text = tuple(hashes[name] for name in sorted(hashes) if name.startswith("heldout"))
     examples = config.examples
-    return text, examples.objective, examples.max_seq_length, config.training.max_eval_sequences
+    weights = () if config.corpus.eval_file else config.corpus.shares
+    most = config.training.max_eval_sequences
+    return text, examples.objective, examples.max_seq_length, most, weights
+
+
+def _with_last_weights(heldout: list[Record]) -> None:
+    """So that a change of --input_weights does not look like a rise or a fall of the loss."""
+    weights = [source["weight"] for source in heldout[-1].get("by_source", [])]
+    for record in heldout if weights else ():
+        if [source["weight"] for source in record.get("by_source", [])] not in ([], weights):
+            mean = weighted_mean(record["by_source"], weights)
+            record |= {
+                name: value for name, value in mean.items() if name.endswith("loss") and value
+            }
 
 
 def read_history(run: Run) -> History:
@@ -142,6 +162,8 @@ def read_history(run: Run) -> History:
     elif heldout and isinstance(config, Config):
         store = open_store(run.data, check=()) if run.data.exists() else None
         tested_on = _masked_tokens(store, config, heldout[-1])
+        if not config.corpus.eval_file:
+            _with_last_weights(heldout)
         if store and not len(store.heldout.tokens):
             heldout[-1][ON_TRAINING_DATA] = True
     name, state = run.path.resolve().name, newest.state if newest else State()

@@ -1,13 +1,18 @@
 """What a run will take, by estimates alone: its steps, its time and its memory."""
 
+import logging
 import math
 from typing import Any, NamedTuple
 
 from bertpre.config.costs import MOST_PAUSED, Costs
 from bertpre.config.hardware import Workload
 from bertpre.config.resolve import Resolved
-from bertpre.run.checkpoints import Checkpoint
+from bertpre.run.checkpoints import Checkpoint, State
+from bertpre.run.metrics import Record
+from bertpre.run.mixture import describe_sources, repeated_sources, tokens_so_far
 from bertpre.run.timer import Timer
+
+log = logging.getLogger(__name__)
 
 EVALUATIONS, FEWEST_STEPS_BETWEEN_EVALUATIONS = 10, 50  # without --eval_steps
 
@@ -23,6 +28,7 @@ class Forecast(NamedTuple):
     resumes_from: Checkpoint | None = None
     student_seconds: float = 0.0  # that self-training may add
     trains: bool = True  # or else it fits a probe alone
+    source_sizes: tuple[int, ...] = ()  # in tokens, with --input_weights
 
     @property
     def steps(self) -> float:
@@ -73,6 +79,24 @@ class Forecast(NamedTuple):
         pauses = max(0, math.ceil(count) - 1) * (costs.evaluation + costs.checkpoint)
         pauses = pauses if asked else min(pauses, MOST_PAUSED * self.timer.budget)
         return self.timer.since_start + self.preparing_seconds + costs.fixed + pauses
+
+    def announce_sources(self) -> list[str]:
+        """What each will have had by the end, and its loss so far. Warns of too many repeats."""
+        if not (sizes := self.source_sizes):
+            return []
+        corpus, step = self.resolved.config.corpus, self.usual_step
+        state = self.resumes_from.state if self.resumes_from else State()
+        to_come = self._steps_to_come * step.batch_size * step.length
+        sources: list[Record] = state.evaluation.get("by_source") or [{}] * len(sizes)
+        so_far = tokens_so_far(state, sizes)
+        planned = []
+        for source, size, share, done in zip(sources, sizes, corpus.shares, so_far, strict=True):
+            tokens = round(done + share * to_come)
+            planned.append(source | {"weight": share, "tokens": tokens, "epoch": tokens / size})
+        epochs = (state.tokens + to_come) / self.corpus_tokens
+        for warning in repeated_sources(corpus.input_file, planned, epochs):
+            log.warning("%s", warning)
+        return ["planned for each source, roughly:", *describe_sources(corpus.input_file, planned)]
 
     def warn_if_short(self) -> None:
         self.timer.warn_if_short(self.preparing_seconds + self.costs.fixed)

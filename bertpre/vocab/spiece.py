@@ -82,6 +82,18 @@ def sample_lines(paragraphs: Iterable[str], characters: int, seed: int) -> list[
     return [line for _, line in sorted(heap)]
 
 
+def _sample_mixture(
+    sources: Sequence[tuple[float, Iterable[str]]], characters: int, seed: int
+) -> list[str]:
+    """Each source has its share of the characters. One that has too few repeats its lines."""
+    samples = [(x, sample_lines(text, round(x * characters), seed)) for x, text in sources if x]
+    needs = [share / max(1, sum(map(len, lines))) for share, lines in samples]
+    mixed = []
+    for need, (_, lines) in zip(needs, samples, strict=True):
+        mixed += [lines[n % len(lines)] for n in range(round(len(lines) * need / min(needs)))]
+    return mixed
+
+
 def _rare_characters(lines: list[str], size: int, are_all_tokens: bool) -> list[str]:
     """Those left to bytes. SentencePiece's own coverage cannot go low enough for a small size."""
     counts: collections.Counter[str] = collections.Counter()
@@ -106,20 +118,28 @@ def _rare_characters(lines: list[str], size: int, are_all_tokens: bool) -> list[
     return ranked[min(wanted, room) :]
 
 
-def _without(lines: list[str], rare: list[str]) -> Iterator[str]:
+def _without(lines: list[str], rare: list[str], with_counts: bool) -> Iterator[str]:
     """Each distinct line, with the rare characters left out."""
     table = dict.fromkeys(map(ord, rare), " ")
-    yield from filter(None, dict.fromkeys(line.translate(table).strip() for line in lines))
+    counts = collections.Counter(line.translate(table).strip() for line in lines)
+    yield from (f"{line}\t{n}" if with_counts else line for line, n in counts.items() if line)
 
 
 def train_vocabulary(
     paragraphs: Iterable[str], config: VocabConfig, seed: int, turkish: bool = False
 ) -> bytes:
     """The content of spiece.model, from a seeded, bounded sample. `turkish` lowers I to ı."""
-    size = config.vocab_size
+    return train_on_mixture([(1.0, paragraphs)], config, seed, turkish)
+
+
+def train_on_mixture(
+    sources: Sequence[tuple[float, Iterable[str]]], config: VocabConfig, seed: int, turkish: bool
+) -> bytes:
+    """`train_vocabulary` for sources that are each a share and its paragraphs."""
+    size, is_mixed = config.vocab_size, len(sources) > 1
     check_size(size)
     characters = config.vocab_sample_characters or _SAMPLE_CHARACTERS_PER_PIECE * max(size, 4000)
-    sample = sample_lines(paragraphs, characters, seed)
+    sample = _sample_mixture(sources, characters, seed)
     lines = [normalize(line, config.do_lower_case, turkish) for line in sample]
     is_char = config.vocab_type == "char"
     wanted = "the alphabet" if is_char else f"{size:,} tokens"
@@ -127,7 +147,8 @@ def train_vocabulary(
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(seed)
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=_without(lines, _rare_characters(lines, size, is_char)),
+        sentence_iterator=_without(lines, _rare_characters(lines, size, is_char), is_mixed),
+        **({"input_format": "tsv"} if is_mixed else {}),  # each line with its count
         model_writer=model,
         model_type=config.vocab_type,
         vocab_size=size,
