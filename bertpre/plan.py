@@ -29,16 +29,25 @@ from bertpre.config.resolve import (
     with_sizes,
 )
 from bertpre.config.schema import Settings
+from bertpre.config.urls import check_is_path, is_url
 from bertpre.dataset.bags import typical_document
-from bertpre.dataset.store import Store, open_store, read_store_record
+from bertpre.dataset.store import Store, open_store, read_store_record, store_made_from
 from bertpre.errors import UserError
 from bertpre.pretrained import PretrainedModel, open_model
 from bertpre.read.content import DNA, LOGS, PROSE, PROTEINS
 from bertpre.read.corpus import Corpus
-from bertpre.read.files import absolute_patterns, check_output_dir, find_files
+from bertpre.read.files import (
+    TAKE_URLS,
+    absolute_patterns,
+    check_output_dir,
+    check_urls,
+    find_files,
+    local_entries,
+)
 from bertpre.run import Run
 from bertpre.run.metrics import counted
 from bertpre.run.timer import Timer, now
+from bertpre.run.trackers import tracker_names
 from bertpre.vocab.files import read_vocabulary_record
 from bertpre.vocab.spiece import check_size
 
@@ -185,9 +194,11 @@ def plan_pretraining(
     asked, resumes = _over_stored(Config, run, given, trains)
     _check_weights(asked.corpus, run, resumes or not reads_text)
     for flag in ("input_file", "eval_file"):
-        if reads_text and (named := getattr(asked.corpus, flag)):
+        if reads_text and (named := local_entries(getattr(asked.corpus, flag))):
             find_files(named, flag)
             check_output_dir(run.path, named, flag)
+    unread = {} if reads_text else {"input_file": (), "eval_file": ()}
+    reads_text &= _check_urls(run, asked.as_dict() | unread)
     if resumes:
         return Plan(run, asked, None, started)
     asked = _for_content(asked, run, reads_text)
@@ -251,6 +262,12 @@ def _for_content(asked: Config, run: Run, reads_text: bool) -> Config:
     return asked
 
 
+def _check_urls(run: Run, settings: Mapping[str, Any]) -> bool:
+    """False if a server is away, and the token store stands in for its text."""
+    trained_with = manifest.settings if (manifest := run.manifest) else {}
+    return check_urls(settings, trained_with, store_made_from(run.data))
+
+
 def _for_start(asked: Config, start: PretrainedModel) -> Config:
     """With the objective and the casing that suit the starting model, unless they are given."""
     given, derived = asked.given(), dict[str, Any]()
@@ -303,6 +320,7 @@ def plan_finetuning(
     if not asked.finetuning.model or not asked.finetuning.train_file:
         raise UserError("Name the model with --model, and the labelled table with --train_file.")
     _refuse_late_teaching(run, {k: v for k, v in asked.given().items() if given.get(k)})
+    _check_urls(run, asked.as_dict())
     if given.get("unlabeled_file") and not resumes:
         find_files(asked.finetuning.unlabeled_file, "unlabeled_file")
     if newest := run.checkpoints.newest_record():
@@ -385,6 +403,7 @@ def _over_stored(kind: type[C], run: Run, given: Mapping[str, Any], trains: bool
         _refuse_contradictions(run, asked, recorded)
     if trains:
         _refuse_stored_imports(run, asked, given)
+        tracker_names(asked.training.report_to)
     if kept := [f"--{k}={_shown(v)}" for k, v in chosen.items() if k not in given]:
         log.info("From %s: %s", run.config, " ".join(kept))
     return asked, manifest is not None
@@ -458,6 +477,9 @@ def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name in ("input_file", "eval_file", "unlabeled_file") and isinstance(value, tuple):
             given[name] = absolute_patterns(value)
+        elif is_url(value):
+            if name not in TAKE_URLS:
+                check_is_path(name, value)
         elif value and (
             name in _PATHS or (name in (*_MODELS, "teacher") and Path(value).expanduser().exists())
         ):

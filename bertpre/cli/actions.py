@@ -221,10 +221,7 @@ def _input_table(arguments: Arguments, text_columns: Sequence[str] = ()) -> Iter
     """Its results must line up with it, so empty rows stay, and plain text has a row a line."""
     name, reading = arguments("input_file"), _section(arguments, ReadingConfig)
     if name != output.STANDARD:
-        if (path := Path(name).expanduser()).is_file():
-            yield Table.of_source(Source(path, reading, keeps_empty_rows=True), "input_file")
-        else:  # a saved dataset, or a mistake
-            yield Table.open(name, reading, "input_file")
+        yield Table.open(name, reading, "input_file", keeps_empty_rows=True)
         return
     with tempfile.TemporaryDirectory() as folder:  # it is read more than once
         with (path := Path(folder, "stdin")).open("wb") as file:

@@ -15,6 +15,7 @@ from typing import Any, Self
 import tomli_w
 
 from bertpre import migrate, storage
+from bertpre.config.urls import hide_all_credentials, hide_credentials, is_url, without_urls
 from bertpre.errors import UserError, suggest
 
 FORMAT_VERSION = 2
@@ -52,7 +53,8 @@ class Setting:
             return self._numbers(value)
         value = self._converted(value)
         if not issubclass(type(value), self.kind) or (type(value) is bool) != (self.kind is bool):
-            raise UserError(f"--{self.name} takes {_KIND_NAMES[self.kind]}, not {value!r}.")
+            shown = without_urls(repr(value))
+            raise UserError(f"--{self.name} takes {_KIND_NAMES[self.kind]}, not {shown}.")
         if self.choices and value not in self.choices:
             raise UserError(
                 f"--{self.name}={value} is unknown. {suggest(str(value), self.choices)}"
@@ -85,10 +87,12 @@ class Setting:
         if self.kind is float and type(value) is int:
             return float(value)
         if self.kind is tuple and isinstance(value, str):
-            return (value,)
+            value = (value,)
         is_list = isinstance(value, list | tuple)
         if self.kind is tuple and is_list and all(isinstance(v, str | os.PathLike) for v in value):
-            return tuple(map(os.fspath, value))
+            return tuple(hide_all_credentials(os.fspath(v)) for v in value)
+        if self.kind is str and isinstance(value, str):
+            return hide_credentials(value) if is_url(value) else hide_all_credentials(value)
         return value
 
 

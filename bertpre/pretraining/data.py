@@ -19,6 +19,7 @@ from bertpre.config import Config, CorpusConfig, ReadingConfig
 from bertpre.config.costs import Costs
 from bertpre.config.hardware import Hardware
 from bertpre.config.resolve import Resolved, replaces_vocabulary, resolve_pretraining
+from bertpre.config.urls import is_url
 from bertpre.dataset.batches import PretrainingBatch
 from bertpre.dataset.prepare import prepare_store
 from bertpre.dataset.store import (
@@ -123,8 +124,8 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
     now = {"settings": _vocabulary_settings(plan, before.get("settings", {})), "text": {}}
     change = difference(before["settings"], now["settings"]) if record else None
     if is_learned(plan) and not plan.resumes and (follows_text or change or not record):
-        now["text"] = _fingerprint(config.corpus, before.get("text", {}))
         stored = store_made_from(run.data)
+        now["text"] = _fingerprint(config.corpus, stored or before.get("text", {}))
         is_prepared = stored and not difference(
             stored, now["text"] | {"vocabulary": stored["vocabulary"]}
         )
@@ -253,7 +254,9 @@ def _regrouped(run: Run, config: CorpusConfig) -> str | None:
     if not (config.input_weights and run.data.exists()):
         return None
     stored = [source["files"] for source in read_store_record(run.data).get("sources", [])]
-    is_same = stored == [len(paths) for paths in Corpus(config).entries]
+    is_same = len(stored) == len(config.input_file)
+    if not any(map(is_url, [*config.input_file, *config.eval_file])):  # a store needs no server
+        is_same = stored == [len(paths) for paths in Corpus(config).entries]
     return None if is_same else "the entries of --input_file divide the files in another way"
 
 
