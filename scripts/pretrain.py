@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bertpre.cli.main import run
 from bertpre.config import BUDGETS
+from bertpre.config.urls import bare, hide_all_credentials, is_url
 from bertpre.read.files import is_hidden
 from scripts.demo_corpus import fetch_demo
 
@@ -26,7 +27,8 @@ def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> 
     given = {flag.lstrip("-").partition("=")[0] for flag in extra}
     if text:
         flags = [f"--input_file={text}"]
-        name = Path(text).name.partition(".")[0].strip("*?") or "run"
+        shown = bare(hide_all_credentials(text))
+        name = Path(shown).name.partition(".")[0].strip("*?") or "run"
     elif given & {"input_file", "config"}:
         flags, name = [], "run"
     elif files := own_files(folder):
@@ -39,9 +41,14 @@ def arguments(text: str, output: str, extra: list[str], folder: Path = DATA) -> 
     return ["pretrain", *flags, f"--output_dir={folder_name}", *extra]
 
 
+def without_credentials(argument: str) -> str:
+    flag, sign, value = ("", "", argument) if is_url(argument) else argument.partition("=")
+    return flag + sign + hide_all_credentials(value)
+
+
 if __name__ == "__main__":
     sys.argv[1:] = arguments(
         os.environ.get("INPUT", ""), os.environ.get("OUTPUT", ""), sys.argv[1:]
     )
-    print(shlex.join(["bertpre", *sys.argv[1:]]), file=sys.stderr)
+    print(shlex.join(["bertpre", *map(without_credentials, sys.argv[1:])]), file=sys.stderr)
     run()

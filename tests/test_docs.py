@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+import bertpre
 from bertpre.cli.commands import COMMANDS
 from scripts import flags_page
 from tests.helpers import ROOT, records, succeeds
@@ -31,6 +32,17 @@ def test_the_callback_example_adds_its_metric(run, tmp_path, monkeypatch):
     succeeds("train", output_dir=run, num_train_steps=42, callbacks="mine:Perplexity")
     last = records(run, "eval")[-1]
     assert last["perplexity"] == pytest.approx(math.exp(last["mlm_loss"]))
+
+
+class Loader:
+    def on_checkpoint(self, event):
+        Loader.found = bertpre.load(event.output_dir).embed("The ferry")
+
+
+def test_a_callback_can_load_the_model_of_its_checkpoint(run):
+    succeeds("train", output_dir=run, num_train_steps=41, callbacks=f"{__name__}:Loader")
+    assert (Loader.found == bertpre.load(run).embed("The ferry")).all()
+    assert (Loader.found != bertpre.load(run / "export").embed("The ferry")).any()
 
 
 def test_the_flags_page_is_what_the_config_declares():

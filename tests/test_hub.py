@@ -41,7 +41,7 @@ class Hub:
             return httpx2.Response(200, json=listed)
         if path.startswith("/api/"):
             return httpx2.Response(200, json={"id": NAME, "sha": COMMIT})
-        name = path.split("/", 5)[5]
+        name = path.partition("/resolve/")[2].split("/", 1)[1]
         content = self.files[name]
         headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
         headers["Content-Length"] = str(len(content))

@@ -21,6 +21,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from bertpre.progress import notebook_shell
+from bertpre.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MOST_COMPILED_STEPS, _ROOM_FOR_CACHE = 100, 1 << 30
@@ -107,7 +108,7 @@ def keep_compiled_steps() -> None:
     packages = ["tensorflow", *([_CUDA_COMPILER, "nvidia-cudnn-cu12"] if gpus else [])]
     versions = [x.version for name in packages for x in importlib.metadata.distributions(name=name)]
     key = f"{features} {gpus} {versions} {os.environ.get('XLA_FLAGS')}"
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "bertpre"
+    home = cache_folder()
     digest = hashlib.sha256(key.encode()).hexdigest()[:16]
     folder, tuned = home / "xla" / digest, home / "autotuning" / digest
     with contextlib.suppress(OSError):  # a cache that cannot be written is done without
