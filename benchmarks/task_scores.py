@@ -19,7 +19,6 @@ from bertpre.config import FinetuneConfig
 from bertpre.config.resolve import with_length
 from bertpre.pretrained import open_model
 from bertpre.tasks import guess_task, make_task, task_class
-from bertpre.tasks.whole_text import WholeTextTask
 
 
 class Start(NamedTuple):
@@ -36,6 +35,7 @@ class Row(NamedTuple):
     labels_corpus: bool = False
     labels: int = 0  # to keep of the training file, or 0 for all
     task: str | None = None
+    minutes: float = 10  # of fine-tuning, without --finetuning_minutes
 
 
 _AUTO = {"preset": "auto"}
@@ -57,11 +57,14 @@ STARTS = {
 }
 _YNAT, _SST = ("ynat/train.csv", "ynat/val.csv"), ("sst-2/train.tsv", "sst-2/dev.tsv")
 _NSMC = ("reviews", "nsmc/train.tsv", "nsmc/test.tsv")
+_FEW = ("ohsumed_300/train.csv.gz", "ohsumed_300/test.csv.gz")
 ROWS = {
     "ynat": Row("korean", *_YNAT),
     "nsmc-1000": Row(*_NSMC, labels_corpus=True, labels=1000),
     "nsmc": Row(*_NSMC, labels_corpus=True),
     "ohsumed": Row("medline", "ohsumed/train.tsv.gz", "ohsumed/test.tsv.gz", labels_corpus=True),
+    "ohsumed_300": Row("medline", *_FEW, labels_corpus=True, minutes=5),
+    "ohsumed_300-minilm": Row("minilm", *_FEW, minutes=5),
     "sst-2": Row("english", *_SST),
     "ncbi_disease": Row("medline", "ncbi_disease/train.tsv", "ncbi_disease/test.tsv"),
     "sts-b": Row("english", "sts-b/train.tsv", "sts-b/dev.tsv", task="embedding"),
@@ -113,41 +116,46 @@ def pretrained(name: str, options: argparse.Namespace) -> str:
 def baselines(
     model: str, train: Path, test: Path, task_name: str | None
 ) -> tuple[str, dict[str, float]]:
-    """The metric, and the scores of the baseline and the teacher's linear models, on all rows."""
+    """The metric, and the scores of the simple models, on all rows."""
     start, table = open_model(model), open_table(train)
     asked = with_length(FinetuneConfig(), start, resumes=False).finetuning
     task_name = task_name or guess_task(table)
     spec, data = task_class(task_name).from_table(table, task_name, asked, start)
     task = make_task(spec)
     heldout, metric = task.read(open_table(test)), task.headline
-    if isinstance(task, WholeTextTask) and (others := task.teaching_models()):
-        scores = task.tfidf(data).fit(others)(heldout.texts)
-        found = dict(zip((task.baseline_name, "weighted", "naive Bayes"), scores, strict=True))
-    else:
-        found = {task.baseline_name: task.baseline(data)(heldout)}
+    found = task.baselines(data)(heldout)
     return metric, {name: task.metrics(x, heldout.targets)[metric] for name, x in found.items()}
+
+
+def tested(run: Path, test: Path, **flags: Any) -> dict[str, Any]:
+    if not (run / "export").exists():
+        common.timed(common.command("finetune", output_dir=run, **flags))
+    scoring = common.command("evaluate", "--json", model=run, input_file=test)
+    return json.loads(subprocess.check_output(scoring))
 
 
 def measure(name: str, options: argparse.Namespace) -> list[str]:
     row, found, stages = ROWS[name], [], []
     model, (train, test) = pretrained(row.start, options), files_of(row, options)
     corpus = options.data_dir / STARTS[row.start].corpus[0] if row.labels_corpus else None
+    flags = {"model": model, "train_file": train, "task": row.task}
+    flags["max_minutes"] = options.finetuning_minutes or row.minutes
     for seed in range(options.seeds):
         run = options.work_dir / f"{name}_seed{seed}"
-        flags = {"model": model, "train_file": train, "max_minutes": options.finetuning_minutes}
-        flags |= {"unlabeled_file": corpus, "random_seed": seed, "task": row.task}
-        if not (run / "export").exists():
-            common.timed(common.command("finetune", output_dir=run, **flags))
-        scoring = common.command("evaluate", "--json", model=run, input_file=test)
-        found.append(json.loads(subprocess.check_output(scoring)))
+        found.append(tested(run, test, **flags, unlabeled_file=corpus, random_seed=seed))
         results = json.loads((run / "results.json").read_text())
-        stages.append(results.get("self_training", {}).get("exported", "first"))
-    metric, theirs = baselines(model, train, test, row.task)
+        stages.append(results["exported"])
+    (metric, theirs), frozen = baselines(model, train, test, row.task), ""
+    if "frozen" in results:
+        run = options.work_dir / f"{name}_frozen"
+        of_probe = tested(run, test, **flags, freeze_encoder=True, baseline=False)
+        frozen = f"{100 * of_probe[metric]:.1f}"
     scores = [100 * x[metric] for x in found]
     tokens = common.last_evaluation(Path(model))["tokens"] if STARTS[row.start].corpus else 0
     return [
         name, f"{tokens / 1e6:.1f}M", metric,
         f"{statistics.mean(scores):.1f} ({min(scores):.1f}-{max(scores):.1f})", ", ".join(stages),
+        frozen,
         ", ".join(f"{simple}: {100 * score:.1f}" for simple, score in theirs.items()),
     ]  # fmt: skip
 
@@ -158,14 +166,13 @@ def main() -> None:
     add("--work_dir", type=Path, required=True)
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     add("--pretraining_minutes", type=float, default=10)
-    add("--finetuning_minutes", type=float, default=10)
+    add("--finetuning_minutes", type=float, help="by default, the row's own")
     add("--seeds", type=int, default=3)
     options = parser.parse_args()
     options.work_dir.mkdir(parents=True, exist_ok=True)
     print(common.machine(), end="\n\n")
-    common.print_table(
-        ["task", "tokens pretrained", "metric", "bertpre", "exported", "baseline"], []
-    )
+    columns = ["task", "tokens pretrained", "metric", "bertpre", "exported", "frozen", "baseline"]
+    common.print_table(columns, [])
     for name in options.rows:
         common.print_row(measure(name, options))
 

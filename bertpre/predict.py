@@ -4,6 +4,7 @@ A short input is run in NumPy, and never imports TensorFlow.
 """
 
 import copy
+import dataclasses
 import functools
 import itertools
 import logging
@@ -39,7 +40,7 @@ from bertpre.runner import (
     token_probabilities,
 )
 from bertpre.tasks import split_of, task_of
-from bertpre.tasks.base import Labelled, Metrics, Task, evaluation, overlap
+from bertpre.tasks.base import Labelled, Metrics, Task, compare, evaluation, overlap
 
 if TYPE_CHECKING:
     import keras
@@ -247,7 +248,7 @@ class Model:
         data = task.read(table, label_column or "")
         found = task.predict_labelled(runner, data)
         scores = evaluation(task, found, data)
-        return scores | _overlap_with_training(self._pretrained.name, task, found, data)
+        return scores | _against_its_run(self._pretrained.name, task, found, data)
 
     def _score_corpus(
         self, corpus: CorpusConfig, batch_size: int | None = None
@@ -417,10 +418,8 @@ def _with_progress(parts: Iterable[Part], rows: int, runner: Runner, label: str)
             runner.report, runner.parts = None, 1.0
 
 
-def _overlap_with_training(
-    model: str, task: Task, predictions: np.ndarray, data: Labelled
-) -> Metrics:
-    """The rows of a test file that the model was fine-tuned on, where its run is at hand.
+def _against_its_run(model: str, task: Task, predictions: np.ndarray, data: Labelled) -> Metrics:
+    """Where its run is at hand: the rows that the model was fine-tuned on, and the baseline.
 
     `model` names a run or its export. An export that was moved has no training file.
     """
@@ -429,9 +428,9 @@ def _overlap_with_training(
     if not (run.table_copy("train_file") and run.checkpoints.steps()):
         return {}
     try:
-        train, _ = split_of(run, copy.deepcopy(task))
+        train, heldout = split_of(run, copy.deepcopy(task))
     except UserError as error:
-        log.warning("Rows that the model was fine-tuned on are not looked for: %s", error)
+        log.warning("There is no baseline, and no search for rows that were trained on: %s", error)
         return {}
     if found := overlap(task, predictions, data, train):
         result = (
@@ -443,4 +442,34 @@ def _overlap_with_training(
             "%s was fine-tuned on %s of the %s rows, the first at %s. %s", run,
             f"{found['overlap']['rows']:,}", f"{len(data):,}", found["overlap"]["where"][0], result,
         )  # fmt: skip
+    fresh = np.flatnonzero(~data.are_in(train))
+    if len(fresh) and (name := run.current_results().get("baseline", {}).get("name")):
+        rows = data.take(fresh)
+        name, simple, theirs = _baseline(run, task, name, train, heldout, rows)
+        ours = task, predictions[fresh]
+        found["baseline"] = {"name": name} | compare(
+            ours, (simple, theirs), rows.targets, simple.headline
+        )
     return found
+
+
+def _baseline(
+    run: Run, task: Task, name: str, train: Labelled, heldout: Labelled, data: Labelled
+) -> tuple[str, Task, np.ndarray]:
+    """Trains the run's baseline again: its name, its calibrated task, and its predictions."""
+    assert run.manifest
+    settings, simple = run.manifest.settings, copy.copy(task)
+    options = {k: v for k, v in task.spec.options.items() if k != "thresholds"}
+    simple.spec = dataclasses.replace(task.spec, options=options)
+    simple.asked_weights = settings["class_weights"]
+    log.info("Training the baseline, %s", task.baseline_name)
+    found = (predict := simple.baselines(train))(data)
+    name = name if name in found else task.baseline_name  # the run's may have needed its corpus
+    heldout = heldout.take(np.flatnonzero(~heldout.are_in(train)))
+    if task.spec.options.get("thresholds") and len(heldout):
+        simple, _ = simple.calibrated(predict(heldout)[name], heldout.targets)
+    return (
+        name,
+        simple,
+        found[name] if simple.temperature == 1 else found[name] / simple.temperature,
+    )

@@ -21,8 +21,14 @@ from bertpre.config.resolve import model_fields
 from bertpre.errors import UserError
 from bertpre.models import ARCHITECTURES
 from bertpre.models.architecture import BOW_HEAD, Architecture, Shapes, Weights
-from bertpre.run import EXPORT_MANIFEST, ExportManifest, Run
-from bertpre.run.checkpoints import Checkpoint, FinetuningManifest, PretrainingManifest, TaskSpec
+from bertpre.run import EXPORT_MANIFEST, ExportManifest, Outcome, Run
+from bertpre.run.checkpoints import (
+    POOLED_BY,
+    Checkpoint,
+    FinetuningManifest,
+    PretrainingManifest,
+    TaskSpec,
+)
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.files import TOKENIZER_FILES, read_tokenizer, read_tokenizer_config
 
@@ -82,6 +88,7 @@ class PretrainedModel:
     reranker_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     is_distilled: bool = False  # known for a run's checkpoint alone
     pinned_name: str = ""  # NAME@COMMIT, if it is from the Hub
+    scratch_tokens: int | None = None  # if bertpre pretrained it from scratch, on how many
 
     def __post_init__(self) -> None:
         if self.is_distilled or not self.architecture.has_nsp_head:
@@ -178,6 +185,15 @@ class PretrainedModel:
         stored = map(self.architecture.stored_name, names)
         return ", ".join(dict.fromkeys(name.rpartition(".")[0] for name in stored))
 
+    def as_stock(self) -> Self:
+        """The same predictions from transformers' own classifier. `read_folder` undoes it."""
+        if not self.task or POOLED_BY not in self.task.options:
+            return self
+        options = dict(self.task.options)
+        model, weights = self.architecture.with_pooler(self.weights, options.pop(POOLED_BY))
+        task = dataclasses.replace(self.task, options=options)
+        return dataclasses.replace(self, architecture=model, read_weights=weights.copy, task=task)
+
     @classmethod
     def from_checkpoint(cls, run: Run, checkpoint: Checkpoint) -> Self:
         run.check_vocabulary(checkpoint)
@@ -190,17 +206,19 @@ class PretrainedModel:
         distilled = (
             manifest if isinstance(manifest, PretrainingManifest) and manifest.teacher else None
         )
+        is_from_scratch = not (task or manifest.settings.get("init_checkpoint"))
         return cls(
             str(run),
             manifest.model,
             read_tokenizer(run.vocab),
             manifest.max_length,
-            lambda: _in_the_labels_units(checkpoint, outcome.temperature),
+            lambda: _final_weights(run, checkpoint, outcome),
             manifest.settings.get("objective", "mlm_nsp"),
             task,
             sentence_options=distilled.sentence_options if distilled else {},
             sentence_length=distilled.sentence_length if distilled else None,
             is_distilled=bool(distilled),
+            scratch_tokens=checkpoint.state.tokens if is_from_scratch else None,
         )
 
 
@@ -215,12 +233,16 @@ def _with_prompt_length(options: dict[str, Any], tokenizer: Tokenizer) -> dict[s
     return options | {"skipped": 1 + len(tokenizer.encode_texts([prompt]).ids)}
 
 
-def _in_the_labels_units(checkpoint: Checkpoint, temperature: float) -> Weights:
+def _final_weights(run: Run, checkpoint: Checkpoint, outcome: Outcome) -> Weights:
     """The scale of standardized targets, and the temperature, go into the head's last layer."""
     weights = {k: v for k, v in checkpoint.weights().items() if not k.startswith(BOW_HEAD)}
+    if outcome.head_sha256:
+        fix = f"Delete {run.outcome_file}, and run `bertpre finetune` again."
+        storage.check_files(run.path, {run.head.name: outcome.head_sha256}, fix)
+        weights |= safetensors.numpy.load_file(run.head)
     if isinstance(checkpoint.manifest, FinetuningManifest):
         mean, deviation = checkpoint.manifest.target_scale
-        deviation /= temperature
+        deviation /= outcome.temperature
         for name in filter(LAST_LAYER.fullmatch, list(weights)):
             weights[name] = weights[name] * deviation + (mean if name.endswith("bias") else 0.0)
     return weights
@@ -379,13 +401,23 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
     manifest = ExportManifest.read(folder) or ExportManifest("huggingface")
     if manifest.task_head and manifest.task_head.options.pop("cleans_text", False):
         tokenizer.keeps_white_space = False
+    is_from_scratch = manifest.weights_sha256 and not (manifest.started_from or manifest.task_head)
     config_json = storage.read_json(folder / CONFIG, "Restore it.")
+    options = manifest.task_head.options if manifest.task_head else {}
+    if POOLED_BY in options and _has_altered_weights(folder):  # its pooler may have been trained
+        del options[POOLED_BY]
+    own = model.before_pooler(options[POOLED_BY]) if POOLED_BY in options else model
+
+    def read_weights() -> Weights:
+        weights = model.read_weights(_read_shards(paths), config_json)
+        return own.without_pooler(weights) if POOLED_BY in options else weights
+
     return PretrainedModel(
         name,
-        model,
+        own,
         tokenizer,
         int(min(stated, model.max_position_embeddings)),
-        lambda: model.read_weights(_read_shards(paths), config_json),
+        read_weights,
         manifest.objective,
         manifest.task_head,
         config_json,
@@ -394,6 +426,7 @@ def read_folder(folder: Path, name: str) -> PretrainedModel:
         {"activation_fn": config_json.get("sbert_ce_default_activation_function")}
         | (config_json.get("sentence_transformers") or {})
         | _read_if_there(folder / _LIBRARY),
+        scratch_tokens=manifest.tokens if is_from_scratch else None,
     )
 
 

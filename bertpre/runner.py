@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 from scipy import special
@@ -20,6 +20,8 @@ from bertpre.models.architecture import Architecture, ScoringOps, Shapes, Weight
 from bertpre.models.heads import Head, pretraining_counts, pretraining_sums
 from bertpre.models.numpy_ops import NumpyOps
 from bertpre.pretrained import PretrainedModel
+from bertpre.progress import Progress
+from bertpre.run.timer import now
 
 if TYPE_CHECKING:
     from bertpre.models.tensorflow_ops import Network
@@ -33,6 +35,8 @@ _IMPORTING_SECONDS, _TRACING_SECONDS = 3.0, 0.6
 _UNFUSED_SECONDS_AN_ACTIVATION, _COMPILING_SECONDS_A_LAYER = 2e-11, 1.5
 _BATCHES_IN_FLIGHT = 32
 _SHORTEST_SHAPE = 32
+_AT_FIRST, _AT_ONCE = 32, 4096  # texts; the first show how fast the work is
+T = TypeVar("T")
 
 
 class Placement(NamedTuple):
@@ -145,14 +149,14 @@ def _ahead(results: Iterable[Any], count: int = _BATCHES_IN_FLIGHT) -> Iterator[
 class Runner:
     def __init__(
         self,
-        forward_for: Callable[[float, int], Forward | Callable[[Any], Any]],
+        forward_for: ForwardFor,
         encoding: Encoding,
         most_rows: int | None = None,
         name: str = "",
     ) -> None:
         """Given the model's `name`, it refuses outputs that are not finite.
 
-        `forward_for` may give a plain function, for the CPU. `most_rows` is --eval_batch_size.
+        `most_rows` is --eval_batch_size.
         """
         self.encoding, self.most_rows, self._name = encoding, most_rows, name
         self._forward_for = forward_for
@@ -197,7 +201,6 @@ class Runner:
     def _batches(self, sequences: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         lengths, done, total = sequences.lengths, 0, sequences.lengths.sum()
         forward = self._forward_for(self.parts * total, int(np.average(lengths, weights=lengths)))
-        forward = forward if isinstance(forward, Forward) else Forward(forward)
         started = self._started(forward, sequences)
         for indexes, pending in _ahead(started) if forward.on_gpu else started:
             outputs = np.asarray(pending)[: len(indexes)]
@@ -220,6 +223,21 @@ class Runner:
         """[length, ...] for each sequence, without padding."""
         found = {i: x for batch in self._batches(sequences) for i, x in zip(*batch, strict=True)}
         return [found[i][:length] for i, length in enumerate(sequences.lengths)]
+
+
+def in_time(
+    work: Callable[[range], T], total: int, deadline: float, label: str, spared: int = 0
+) -> list[T]:
+    """Works through so many texts in parts, until `deadline` leaves time for only `spared` more."""
+    found, done, started = list[T](), 0, now()
+    count = _AT_ONCE if math.isinf(deadline) else _AT_FIRST
+    with Progress(label) as progress:
+        while done < total and count > 0:
+            found.append(work(range(done, done := min(total, done + count))))
+            progress.update(done / total)
+            possible = (deadline - now()) * done / max(1e-9, now() - started)
+            count = int(min(_AT_ONCE, 4 * count, possible - spared))
+    return found
 
 
 def mean_metrics(measured: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> dict[str, Any]:

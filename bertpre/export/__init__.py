@@ -17,7 +17,10 @@ from bertpre.errors import UserError
 from bertpre.export.huggingface import write_huggingface
 from bertpre.export.onnx import Int8Trial, write_onnx
 from bertpre.export.tensorflow_formats import (
+    check_outputs,
     full_precision,
+    probe,
+    trained_forward,
     write_keras,
     write_saved_model,
     write_tfrecord,
@@ -34,8 +37,15 @@ from bertpre.vocab.files import TOKENIZER_JSON, check_same_ids, read_tokenizer, 
 log = logging.getLogger(__name__)
 
 
+def _write_stock(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
+    """Only transformers needs a pooler. The other formats take the mean themselves."""
+    write_huggingface(stock := pretrained.as_stock(), folder, manifest)
+    if stock is not pretrained:
+        check_outputs(trained_forward(stock)(*probe(stock).values()), pretrained, "Hugging Face")
+
+
 _WRITERS: dict[str, Callable[[PretrainedModel, Path, ExportManifest], None]] = {
-    "huggingface": write_huggingface,
+    "huggingface": _write_stock,
     "keras": write_keras,
     "saved_model": write_saved_model,
     "onnx": write_onnx,
@@ -82,7 +92,7 @@ def _is_up_to_date(path: Path, wanted: ExportManifest) -> bool:
     if not (found := _manifest_if_whole(path)):
         return False
     is_same = (found.weights_sha256, found.run_step) == (wanted.weights_sha256, wanted.run_step)
-    is_same &= found.temperature == wanted.temperature
+    is_same &= (found.temperature, found.head_sha256) == (wanted.temperature, wanted.head_sha256)
     model_files = {k: v for k, v in found.files.items() if k != "README.md"}
     return is_same and not storage.first_changed(path, model_files)
 
@@ -126,7 +136,8 @@ def _export(
     pretrained = PretrainedModel.from_checkpoint(run, checkpoint)
     state, settings = checkpoint.state, checkpoint.manifest.settings
     # Only the results have a fine-tuned model's scores with its temperature and thresholds.
-    results = run.current_results() if run.outcome_of(checkpoint).weights_sha256 else {}
+    outcome = run.outcome_of(checkpoint)
+    results = run.current_results() if outcome.weights_sha256 else {}
     heldout = state.evaluation if state.evaluation.get("step") == state.step else {}
     heldout = {} if heldout.get(ON_TRAINING_DATA) else heldout
     start = settings.get("init_checkpoint") or settings.get("model") or ""
@@ -145,7 +156,8 @@ def _export(
         },
         weights_sha256=checkpoint.weights_sha256,
         run_step=run.chosen.checkpoints.steps()[-1],
-        temperature=run.outcome_of(checkpoint).temperature,
+        temperature=outcome.temperature,
+        head_sha256=outcome.head_sha256,
         started_from=Path(start).name if Path(start).is_absolute() else start,
         datasets=sorted(set(re.findall(r"hf://datasets/([\w.-]+/[\w.-]+)", inputs))),
     )

@@ -17,11 +17,12 @@ from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
 from bertpre.export.huggingface import write_config_json
 from bertpre.export.tensorflow_formats import check_outputs, probe, signature_of, trained_forward
-from bertpre.models.architecture import Architecture, Tokens
+from bertpre.models.architecture import Tokens
 from bertpre.pretrained import PretrainedModel
 from bertpre.run import ExportManifest, Run
+from bertpre.run.checkpoints import POOLED_BY
 from bertpre.run.metrics import counted
-from bertpre.runner import Runner
+from bertpre.runner import Forward, Runner
 from bertpre.tasks import make_task, split_of, task_of
 from bertpre.tasks.base import Task
 from bertpre.vocab.files import TOKENIZER_JSON
@@ -120,7 +121,7 @@ def write_onnx(
 
     notes = []
     if trial:
-        kept = _after_gates(model.graph, pretrained.architecture)
+        kept = _in_float32(model.graph, pretrained)
         small = _save(_quantized(folder / _MODEL, kept), folder / _QUANTIZED)
         notes = [f"Size: {small / 1e6:,.1f} MB, against {size / 1e6:,.1f} MB in float32."]
         notes += _compare(pretrained, trial, [exact, _session(folder / _QUANTIZED)])
@@ -162,10 +163,13 @@ def _name_axes(model: Any) -> None:
                 axis.dim_param = name
 
 
-def _after_gates(graph: Any, model: Architecture) -> list[str]:
-    """The products that stay in float32. A gate's outputs have outliers, which int8 cannot span."""
-    shape = [model.intermediate_size, model.hidden_size]
-    kernels = {x.name for x in graph.initializer if model.is_gated and list(x.dims) == shape}
+def _in_float32(graph: Any, pretrained: PretrainedModel) -> list[str]:
+    """The products that int8 would spoil. A gate's outputs have outliers, and a probe's layer
+    reads small differences between large inputs."""
+    model, task = pretrained.architecture, pretrained.task
+    shapes = [[model.intermediate_size, model.hidden_size]] * model.is_gated
+    shapes += [[model.hidden_size, len(task.labels)]] if task and POOLED_BY in task.options else []
+    kernels = {x.name for x in graph.initializer if list(x.dims) in shapes}
     return [x.name for x in graph.node if x.op_type == "MatMul" and x.input[1] in kernels]
 
 
@@ -234,7 +238,7 @@ def _compare(pretrained: PretrainedModel, trial: Int8Trial, sessions: list[Any])
         return found
 
     encoding = Encoding(pretrained.tokenizer, pretrained.embedding_length)
-    exact, small = (functools.partial(forward, index) for index in range(2))
+    exact, small = (Forward(functools.partial(forward, index)) for index in range(2))
     runners = [Runner(lambda *_: exact, encoding), Runner(lambda *_: small, encoding)]
     try:
         if task and pretrained.task:

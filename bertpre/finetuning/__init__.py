@@ -1,15 +1,12 @@
-"""A fine-tuning run: a first model, perhaps a student of it, then results.json and the export."""
+"""A fine-tuning run: a probe, a first model, perhaps a student, then the results and the export."""
 
 import dataclasses
-import functools
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import tensorflow as tf
 
 from bertpre import export, migrate, stage, storage
 from bertpre.adapt import (
@@ -21,199 +18,51 @@ from bertpre.adapt import (
     warn_if_too_large,
 )
 from bertpre.config import Budget, FinetuneConfig
-from bertpre.config.costs import Costs
-from bertpre.config.resolve import (
-    FEWEST_EVALUATED,
-    DataSize,
-    Resolved,
-    batch_tokens,
-    resolve_finetuning,
-)
-from bertpre.dataset.sequences import USUAL_SHAPES, Buckets, Examples, TaskBatch, batches_by_length
+from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning
+from bertpre.dataset.sequences import Examples
 from bertpre.errors import UserError
 from bertpre.finetuning import self_training
-from bertpre.finetuning.data import TaskData, read_data
+from bertpre.finetuning.data import read_data
+from bertpre.finetuning.objective import TaskObjective, trained_shapes
+from bertpre.finetuning.outcome import write_results
 from bertpre.finetuning.results import Judge
-from bertpre.models.architecture import Shapes, Weights
-from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
+from bertpre.finetuning.start import Prober, save_start
+from bertpre.finetuning.timing import Timing
+from bertpre.models.architecture import Weights
 from bertpre.plan import Plan
 from bertpre.progress import collected_warnings
 from bertpre.run import Outcome, Result, Run
-from bertpre.run.checkpoints import Checkpoint, FinetuningManifest
+from bertpre.run.checkpoints import POOLED_BY, Checkpoint, FinetuningManifest
 from bertpre.run.forecast import Forecast
-from bertpre.run.metrics import CHOOSING_LOSS, CHOOSING_SCORE, SAMPLED_ROWS, read_records
-from bertpre.runner import Forward, Runner
+from bertpre.run.metrics import counted
+from bertpre.run.trackers import report_results
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Metrics
 from bertpre.train.devices import Devices
-from bertpre.train.optimizers import Tensors
-from bertpre.train.step import Objective
 from bertpre.vocab.files import save_vocabulary, vocabulary_hash
 
 log = logging.getLogger(__name__)
-
-_START = "model.safetensors"
-_ROWS_FOR_THE_LOSS, _ROWS_AT_ONCE = 128, 32
-_USUAL_SUSPECTS, _BASELINE_TOKENS_A_SECOND = 200, 1e5  # for estimates
-_SEARCHED_TOKENS_A_SECOND, _MOST_SEARCHING = 6e4, 0.05  # for wrong labels; of the budget
-_MOST_COMPILING = 0.2  # of the minutes for training
-_MOST_LOGGED_LABELS = 100  # past it, a confusion matrix would swell every checkpoint
-
-
-class TaskObjective(Objective):
-    """Presents any labelled task to the trainer."""
-
-    metrics = ("loss",)
-
-    def __init__(
-        self,
-        resolved: Resolved[FinetuneConfig],
-        devices: Devices,
-        data: TaskData,
-        examples: Examples,
-        sampled_rows: int | None = None,
-    ) -> None:
-        """Evaluations read all the held-out rows, or else `sampled_rows` of them."""
-        data = data.sampled(sampled_rows) if sampled_rows else data
-        self._said_of_sample = {SAMPLED_ROWS: sampled_rows} if sampled_rows else {}
-        task, model, config = data.task, resolved.model, resolved.config.training
-        self._task, self._model, self._data, self._examples = task, model, data, examples
-        self.loss_weights, self.score_name = {"loss": 1.0}, task.score_name
-        self.higher_is_better, self.couples_examples = task.higher_is_better, task.couples_examples
-        self.has_heldout = not data.roles.are_trained_on
-        usual = resolved.step._replace(length=examples.tokens(math.ceil(examples.sizes.mean())))
-        hardware = resolved.hardware
-        minutes = hardware.training_minutes(resolved.budget.minutes, usual)
-        # A shape must repay its compiling within an epoch, or within the minutes if they are less.
-        epochs = minutes * hardware.steps_per_minute(usual) * usual.batch_size / len(examples)
-        affordable = _MOST_COMPILING * 60 * minutes / hardware.costs(usual, 0).compiling
-        shape_cost = hardware.shape_cost(usual) / min(1.0, epochs)
-        shape_cost = math.inf if affordable < USUAL_SHAPES else shape_cost
-        self._buckets = Buckets(
-            examples.sizes, config.train_batch_size, config.random_seed, shape_cost,
-            int(min(USUAL_SHAPES, affordable)),
-        )  # fmt: skip
-        self.steps_in_epoch = self._buckets.steps_in_epoch
-        self._on_gpu = on_gpu = bool(devices.gpus)
-        # A GPU pads cheaply, and a few minutes cannot repay more compiling.
-        trimmed = {} if on_gpu or affordable < 2 * USUAL_SHAPES else self._buckets.trimmed_sizes()
-        self._trimmed = {examples.shape(k): [*map(examples.shape, v)] for k, v in trimmed.items()}
-
-        # transformers' classes may have a pooler that they never read.
-        shapes = model.encoder_shapes() | model.pooler_shapes() | task.head.shapes(model)
-        with devices.strategy.scope():
-            self.network = Network(shapes, devices.precision, resolved.step.recompute)
-            self.network.choose_rows(model.token_table, examples.sequences.used_ids())
-        forward = Forward.of(self.network, lambda ops, x: task.head(ops, model, x), model, on_gpu)
-        self._forward = forward
-        self._runner = Runner(lambda *_: forward, data.encoding, config.eval_batch_size)
-
-    def batch(self, step: int, first: int, count: int) -> TaskBatch:
-        indexes, size = self._buckets(step)
-        return self._examples.batch(indexes[first : first + count], size)
-
-    def with_least_padding(self, function: Callable[[Any], Any], micro_batch: TaskBatch) -> Any:
-        """So that one long text does not pad all the others of its step."""
-        whole = tuple(micro_batch.token_ids.shape[1:])
-        if not (shapes := self._trimmed.get(whole)):
-            return function(micro_batch)
-
-        def trimmed(count: int, length: int) -> Any:
-            targets = micro_batch.targets
-            targets = targets[:, :length] if self._examples.by_token else targets
-            return function(
-                TaskBatch._make([*(x[:, :count, :length] for x in micro_batch[:4]), targets])
-            )
-
-        real = tf.cast(tf.reduce_any(micro_batch.sequence_ids > 0, axis=0), tf.int32)
-        needed = tf.stack([tf.reduce_sum(real[:, 0]), tf.reduce_max(tf.reduce_sum(real, axis=1))])
-        too_small = tf.cast(tf.reduce_any(needed > tf.constant(shapes), axis=1), tf.int32)
-        branches = [functools.partial(trimmed, *shape) for shape in [*shapes, whole]]
-        return tf.switch_case(tf.reduce_sum(too_small), branches)
-
-    def outputs(self, batch: TaskBatch, key: Key) -> tf.Tensor:
-        ops = TensorFlowOps(self.network, key)
-        return self._task.outputs(ops, self._model, batch, self._examples.texts)
-
-    def losses(self, outputs: tf.Tensor, batch: TaskBatch) -> tf.Tensor:
-        """[batch]"""
-        return self._task.loss(outputs, batch.targets) * _are_real(batch)
-
-    def sums(self, batch: TaskBatch, key: Key, step: tf.Tensor) -> Tensors:
-        return {"loss": tf.reduce_sum(self.losses(self.outputs(batch, key), batch))}
-
-    def counts(self, batch: TaskBatch) -> Tensors:
-        return {"loss": tf.reduce_sum(_are_real(batch) * self._task.example_weights(batch.targets))}
-
-    def warm_up(self) -> None:
-        # Straight to the network: a task counts and reports the texts that it predicts for.
-        sequences = self._examples.sequences
-        self._forward.run(sequences.inputs(np.arange(1), int(sequences.lengths[0])))
-
-    def evaluate(self) -> dict[str, Any]:
-        task, heldout, roles = self._task, self._data.heldout, self._data.roles
-        predictions = task.predict_labelled(self._runner, heldout)
-        scored, choosing = ((predictions[x], heldout.targets[x]) for x in roles[:2])
-        metrics = task.metrics(*scored)
-        metrics.pop("calibration_error", None)  # only the calibrated model's matters
-        metrics.pop("confusion_cells", None)
-        if len(task.labels) > _MOST_LOGGED_LABELS:
-            metrics.pop("confusion_matrix", None)
-        loss, choosing_loss = task.heldout_loss(*scored), task.heldout_loss(*choosing)
-        if loss is None:
-            loss = choosing_loss = self._loss_of_a_sample()
-        score = task.metrics(*choosing)[task.score_name]
-        metrics |= self._said_of_sample
-        return {"loss": loss, **metrics, CHOOSING_SCORE: score, CHOOSING_LOSS: choosing_loss}
-
-    @functools.cached_property
-    def _sample(self) -> Examples:
-        rows = self._data.roles.choosing
-        some = np.linspace(0, len(rows) - 1, min(len(rows), _ROWS_FOR_THE_LOSS), dtype=int)
-        return self._task.examples(self._data.heldout.take(rows[some]), self._data.encoding)
-
-    def _loss_of_a_sample(self) -> float:
-        examples, ops, total = self._sample, TensorFlowOps(self.network), np.zeros(2)
-        sizes, tokens = examples.sizes, batch_tokens(self._on_gpu)
-
-        def rows_at(size: Any) -> Any:
-            return np.clip(tokens // size, 1, _ROWS_AT_ONCE)
-
-        def batch_of(rows: np.ndarray) -> TaskBatch:
-            return examples.batch(rows, int(sizes[rows].max()))
-
-        # A loss that compares examples depends on their number, so only its outputs are split.
-        at_once = (lambda _: _ROWS_AT_ONCE) if self.couples_examples else rows_at
-        for rows in batches_by_length(np.arange(len(examples)), sizes, at_once):
-            parts, batch = map(batch_of, batches_by_length(rows, sizes, rows_at)), batch_of(rows)
-            found = [self._task.outputs(ops, self._model, x, examples.texts) for x in parts]
-            outputs = tf.concat(found, axis=0)
-            total += [tf.reduce_sum(self.losses(outputs, batch)), self.counts(batch)["loss"]]
-        return float(total[0] / max(total[1], 1))
-
-
-def _are_real(batch: TaskBatch) -> tf.Tensor:
-    """[batch] 0 for an empty example, which fills a batch up."""
-    return tf.cast(batch.sequence_ids[:, 0, 0], tf.float32)
 
 
 def finetune(plan: Plan[FinetuneConfig]) -> Result:
     """Each stage is skipped if it is done.
 
-    Every worker trains. The chief alone decides, labels and scores, and the others wait.
+    Every worker trains. The chief alone probes, decides, labels and scores, and the others wait.
     """
     run = plan.run
     with stage.on_devices(plan) as devices:
         with collected_warnings() as warnings:
             job = _Job(plan, devices, keeps_copies=devices.is_chief)
             job.forecast().warn_if_short()
-        self_trains = job.may_self_train
+        job.begin()
+        self_trains = job.trains and job.may_self_train
         if self_trains and not job.is_teaching():
-            job.train_first_model(self_training.FIRST_STAGE_FRACTION, "First model")
+            if job.needs_first_model():
+                job.train_first_model(self_training.FIRST_STAGE_FRACTION, "First model")
             self_trains = bool(devices.from_chief(devices.is_chief and job.wants_student()))
         if self_trains:
             job.train_student()
-        elif job.can_go_on():
+        elif job.trains and job.can_go_on():
             job.train_first_model(1.0, "Training")  # it has all of the time
 
         if not devices.is_chief:
@@ -221,6 +70,9 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
             return Result(run.path, None, best.step, best.evaluation)
         if job.has_trained or not (results := run.current_results()):
             results = job.write_results(self_trains, warnings)
+            report_results(run, job.resolved.config.as_dict(), results)
+        elif job.resolved.config.finetuning.freeze_encoder:
+            log.info("This run is finished. To train the encoder too, use a new --output_dir.")
         else:
             stage.say_finished(run.own_checkpoint("last").state)
         stage.complete_folder(run, job.resolved.config)
@@ -239,7 +91,7 @@ class _Job:
         assert plan.start  # the base model or, for a run that resumes, its own checkpoint
         self._run, self._devices, self._start = plan.run, devices, plan.start
         self._data = data = read_data(plan, plan.start, keeps_copies)
-        self._timer = plan.timer
+        self._timer, self._resumes = plan.timer, plan.resumes
         task, self.has_trained = data.task, False
         self._examples = task.examples(data.first_stage, data.encoding)
 
@@ -248,91 +100,102 @@ class _Job:
         config = plan.config.with_derived(
             {k: v for k, v in shown.items() if k not in plan.asked.given()}
         )
-        sizes = self._examples.sizes
+        sizes, asked = self._examples.sizes, config.finetuning
         usual, longest = (self._examples.tokens(math.ceil(x)) for x in (sizes.mean(), sizes.max()))
         size = DataSize(len(plan.start.tokenizer), len(sizes) * usual, len(sizes), longest)
         facts = plan.facts(stage.with_time_gone(plan, devices, devices.hardware()))
         self.resolved = resolve_finetuning(config, size, task.recipe(plan.start), facts)
+        self._timing = Timing(self.resolved, data, self._examples, plan.timer)
         self._judge = Judge(self.resolved, data)
-        self._usual_step, self._tokens = self.resolved.step._replace(length=usual), size.tokens
-        searching = self.resolved.hardware.slowdown * size.tokens / _SEARCHED_TOKENS_A_SECOND
-        self._judge.cross_validates &= searching <= _MOST_SEARCHING * plan.timer.budget
-        tokens = self._examples.sequences.lengths.sum()
-        characters = task.characters(dataclasses.replace(data.first_stage, shared=None))
-        self._row_tokens = tokens / len(self._examples)
-        self._heldout_tokens = max(1.0, tokens * task.characters(data.heldout) / max(1, characters))
+        self._judge.searches &= self._timing.can_search
+        self._prober = Prober(self.resolved, data, self._judge)
 
-        earlier = Outcome.read(plan.run.outcome_file)
-        self.may_self_train = data.may_self_train and (not earlier or earlier.self_trains)
-        is_asked_for = config.finetuning.self_training or config.finetuning.unlabeled_file
-        if self.may_self_train and not (is_asked_for or plan.resumes or self._has_time_for_two()):
-            log.info("--max_minutes leaves no time for self-training.")
-            self.may_self_train = False
-            one_stage = self.resolved.config.with_derived({"self_training": False})
-            self.resolved = dataclasses.replace(self.resolved, config=one_stage)
-        if config.finetuning.unlabeled_file and not self.may_self_train:
-            log.warning(
-                "This run has one stage, so --unlabeled_file is not read. See --self_training."
+        self._head = {} if plan.resumes or asked.freeze_encoder else self._trained_head()
+        self._probe_rows = (
+            plan.trained.probe_rows if isinstance(plan.trained, FinetuningManifest) else 0
+        )
+        self._probes = not (plan.resumes or self._head) and bool(
+            task.probe_head(self.resolved.model)
+        )
+        if asked.freeze_encoder and not (self._probes or self._probe_rows):
+            raise UserError(
+                "--freeze_encoder is for a new run of classification, regression or tagging, with "
+                "the linear head and up to 1,000 labels. Leave it out."
             )
-        self._head: Weights = {}
+        if asked.freeze_encoder and asked.self_training:
+            raise UserError(
+                "--freeze_encoder trains no student. Leave out --self_training and --teacher."
+            )
+        self.trains = self._will_train()
+        self.may_self_train = self._may_self_train()
         if not plan.resumes:
-            model, theirs = self.resolved.model, task_of(plan.start)
-            own = task.head.shapes(model).keys() - (model.encoder_shapes() | model.pooler_shapes())
-            self._head = fitting_head(
-                plan.start, theirs.spec if theirs else None, task.spec, own, task.target_scale
-            )
-            if self._head:
-                task.spec.options["kept_head"] = True
             self._check_before_training()
         devices.keep(self.resolved.replicas)
-        self._timer.costs = self._costs(self._sampled_rows(plan.run.checkpoints.newest_record()))
+        self._timer.costs = self._timing.costs(plan.run.checkpoints.newest_record(), self.trains)
 
-    def _has_time_for_two(self) -> bool:
-        """A first model needs an epoch to teach from. Half will do here, as this is an estimate."""
-        hardware, step = self.resolved.hardware, self._usual_step
-        minutes = hardware.training_minutes(self.resolved.budget.minutes, step)
-        steps = self_training.FIRST_STAGE_FRACTION * minutes * hardware.steps_per_minute(step)
-        return steps / hardware.slowdown * step.batch_size >= len(self._examples) / 2
+    def _trained_head(self) -> Weights:
+        """That of the starting model, if it fits the task."""
+        task, model, theirs = self._data.task, self.resolved.model, task_of(self._start)
+        own = task.head.shapes(model).keys() - (model.encoder_shapes() | model.pooler_shapes())
+        head = fitting_head(self._start, theirs and theirs.spec, task.spec, own, task.target_scale)
+        if head and theirs:
+            task.spec.options["kept_head"] = True
+            if pooling := theirs.spec.options.get(POOLED_BY):
+                task.use_pooling(pooling)
+        return head
 
-    @functools.cached_property
-    def _affordable_rows(self) -> int | None:
-        """That an evaluation has time to read. None without --max_minutes."""
-        tokens = self.resolved.hardware.evaluation_tokens(self._timer.budget / 60, self._usual_step)
-        rows = len(self._data.heldout) * tokens / self._heldout_tokens
-        return max(FEWEST_EVALUATED, int(rows)) if self._timer.is_limited else None
+    def _start_seconds(self, trains: bool) -> float:
+        """That step 0 will still take."""
+        return (
+            self._timing.start_seconds(self._probes, trains) if self._probes or self._head else 0.0
+        )
 
-    def _sampled_rows(self, checkpoint: Checkpoint | None) -> int | None:
-        """A run that resumes keeps its own, so that its evaluations can be compared."""
-        if checkpoint:
-            return checkpoint.state.evaluation.get(SAMPLED_ROWS)
-        heldout, rows = self._data.heldout, self._affordable_rows
-        if not rows or rows >= len(heldout) or heldout.shared:  # a search reads every document
-            return None
-        return min(rows, len(self._data.roles.choosing))
+    def _will_train(self) -> bool:
+        """Not if step 0 is a model already, and there is time for only a few steps beyond it."""
+        if self.resolved.config.finetuning.freeze_encoder:
+            return False
+        run, timing, budget = self._run, self._timing, self.resolved.config.training.budget
+        is_worthwhile, newest = True, run.checkpoints.newest_record()
+        has_student = (outcome := run.outcome) and outcome.self_trains
+        if not self._resumes and (self._probes or self._head):
+            is_worthwhile = timing.is_worth_training(
+                self._start_seconds(True) + timing.baseline_seconds
+            )
+        elif newest and not newest.state.step and self._has_start and not has_student:
+            is_done = run.current_results() and Budget.of(newest.manifest.settings) == budget
+            is_worthwhile = not is_done and timing.is_worth_training()
+        return bool(self._devices.from_chief(is_worthwhile))
 
-    def _costs(self, sampled_rows: int | None) -> Costs:
-        rows = len(self._data.heldout)
-        share = (sampled_rows or rows) / rows
-        costs = self.resolved.hardware.costs(self._usual_step, share * self._heldout_tokens)
-        # The scores are in float32, and so is a look at the training rows that may be mislabelled.
-        slower = 1 if self._devices.precision == "float32" else 2
-        suspects = min(_USUAL_SUSPECTS, self._affordable_rows or _USUAL_SUSPECTS)
-        costs.scoring = slower * (1 + suspects / rows) / share
-        return costs
+    @property
+    def _has_start(self) -> bool:
+        """Whether step 0 could be the model."""
+        return bool(
+            self._probes or self._probe_rows or self._data.task.spec.options.get("kept_head")
+        )
+
+    def _may_self_train(self) -> bool:
+        config, earlier = self.resolved.config, Outcome.read(self._run.outcome_file)
+        may = self._data.may_self_train and (not earlier or earlier.self_trains)
+        is_asked_for = config.finetuning.self_training or config.finetuning.unlabeled_file
+        if (
+            may
+            and self.trains
+            and not (is_asked_for or self._resumes or self._timing.has_time_for_two)
+        ):
+            log.info("--max_minutes leaves no time for self-training.")
+            one_stage = config.with_derived({"self_training": False})
+            may, self.resolved = False, dataclasses.replace(self.resolved, config=one_stage)
+        if config.finetuning.unlabeled_file and not (may and self.trains):
+            log.warning(
+                "This run has no student, so --unlabeled_file is not read. See --self_training."
+            )
+        return may
 
     def forecast(self) -> Forecast:
-        newest, data, student = self._run.checkpoints.newest_record(), self._data, 0.0
-        costs = self._timer.costs
-        has_baseline = self.resolved.config.finetuning.baseline
-        found = Forecast(
-            self.resolved, self._usual_step, self._tokens, False, costs, self._timer,
-            has_baseline * self._tokens / _BASELINE_TOKENS_A_SECOND, newest,
-        )  # fmt: skip
-        if self.may_self_train:
-            student = self_training.student_seconds(self.resolved, data, self._row_tokens)
-            spare = self._timer.budget - found.training_seconds - found.other_seconds
-            student = max(0.0, min(student + costs.fixed, spare))
-        return found._replace(student_seconds=student)
+        newest, seconds = self._run.checkpoints.newest_record(), self._start_seconds(self.trains)
+        return self._timing.forecast(
+            self.resolved, newest, seconds, self.trains, self.may_self_train
+        )
 
     def _check_before_training(self) -> None:
         """What only a later stage reads is better refused now."""
@@ -346,9 +209,82 @@ class _Job:
         rows = range(0, len(data.train), math.ceil(len(data.train) / SAMPLED_TEXTS))
         texts = [" ".join(column[row] for column in data.train.texts) for row in rows]
         warn_if_split_badly(start, texts, is_finetuning=True)
-        step = self._usual_step
-        steps_in_epoch = math.ceil(len(self._examples) / step.batch_size)
-        warn_if_too_large(start.name, step, budget, steps_in_epoch, resolved.hardware)
+        timing = self._timing
+        if not asked.freeze_encoder:
+            warn_if_too_large(
+                start.name, timing.step, budget, timing.steps_in_epoch, resolved.hardware
+            )
+
+    def _initial_weights(self) -> Weights:
+        task, model = self._data.task, self.resolved.model
+        shapes, seed = trained_shapes(task, model), self.resolved.config.training.random_seed
+        # A new head learns to read the first layers.
+        start = cut(self._start, model.num_hidden_layers, bool(self._head) or not task.has_new_head)
+        reader = (self._probes and task.probe_head(model)) or task.head
+        unread = shapes.keys() - reader.shapes(model).keys()
+        own = self._head | task.initial_weights(start, self._examples, seed)
+        return continued_weights(start, model, shapes, start.tokenizer, seed, unread, own)
+
+    def _manifest(self, resolved: Resolved[FinetuneConfig]) -> FinetuningManifest:
+        data, config = self._data, resolved.config
+        return FinetuningManifest(
+            settings=config.as_dict(),
+            model=resolved.model,
+            max_length=config.finetuning.max_seq_length,
+            vocabulary=vocabulary_hash(self._run.vocab),
+            precision=self._devices.precision,
+            tables=data.hashes,
+            task_head=data.task.spec,
+            target_scale=data.task.target_scale,
+            has_early_split=data.has_early_split,
+            probe_rows=self._probe_rows,
+        )
+
+    def begin(self) -> None:
+        """Saves the vocabulary; and step 0, if it could be the model or a student's start."""
+        run, devices, config = self._run, self._devices, self.resolved.config
+        if devices.is_chief and self._timer.is_limited and not run.current_results():
+            self._judge.work_ahead()
+        has_step_0 = not self._resumes and (self._has_start or self.may_self_train)
+        if devices.is_chief and not self._resumes:
+            save_vocabulary(run.vocab, self._start.tokenizer, {"model": config.finetuning.model})
+        if devices.is_chief and has_step_0:
+            weights, timing, loss = self._initial_weights(), self._timing, None
+            if self._probes:
+                limits = timing.probe_rows(self.trains), *timing.probe_deadline(self.trains)
+                head, self._probe_rows, loss = self._prober.fit(weights, *limits)
+                weights |= head
+            storage.write_file(run.config, config.to_toml())
+            judge = self._judge if self._has_start else None
+            save_start(
+                run, self._manifest(self.resolved), weights, self._data, judge, loss, self._timer
+            )
+        devices.wait_for_all()
+        if has_step_0 and isinstance(manifest := run.manifest, FinetuningManifest):
+            self._data.task.spec.options.update(manifest.task_head.options)  # the chief's pooling
+            self._probe_rows, self._resumes = manifest.probe_rows, True
+            self.trains = self.trains and self._will_train()  # now by the clock
+        if not self.trains and not config.finetuning.freeze_encoder and not run.current_results():
+            log.info(
+                "--max_minutes=%g leaves time for about %s, too few to improve on the %s, which "
+                "is kept. To train, give more minutes, or --num_train_steps.",
+                config.training.max_minutes, counted(int(self._timing.possible_steps()), "step"),
+                "probe" if self._probe_rows else "trained head",
+            )  # fmt: skip
+
+    def needs_first_model(self) -> bool:
+        """Otherwise the probe teaches in its place."""
+        run, config = self._run, self.resolved.config
+        asked, is_needed = config.finetuning, True
+        has_corpus = asked.unlabeled_file and asked.baseline and not asked.teacher
+        is_open = self._probe_rows and not config.given().keys() & self_training.LENGTHS
+        if self._devices.is_chief and has_corpus and is_open and run.checkpoints.steps() == [0]:
+            is_needed = self_training.needs_first_model(
+                self._judge, self._data, run.own_checkpoint()
+            )
+        if not is_needed:
+            log.info("The probe and the simple models teach, so the student has all of the time.")
+        return bool(self._devices.from_chief(is_needed))
 
     def is_teaching(self) -> bool:
         """More minutes go to a student that has begun. More steps or epochs start it afresh."""
@@ -367,54 +303,51 @@ class _Job:
         return not self._devices.from_chief(is_over)
 
     def train_first_model(self, share_of_minutes: float, label: str) -> None:
-        def initial_weights(shapes: Shapes) -> Weights:
-            task, model = self._data.task, resolved.model
-            seed = resolved.config.training.random_seed
-            # A new head learns to read the first layers.
-            spreads = bool(self._head) or not task.has_new_head
-            start = cut(self._start, model.num_hidden_layers, spreads)
-            unread = shapes.keys() - task.head.shapes(model).keys()
-            weights = continued_weights(
-                start, model, shapes, start.tokenizer, seed, unread, self._head
-            )
-            if self.may_self_train and self._devices.is_chief:
-                with storage.new_folder(self._run.start) as folder:
-                    safetensors.numpy.save_file(weights, folder / _START)
-            return weights
-
         resolved = dataclasses.replace(self.resolved, share_of_minutes=share_of_minutes)
-        self._train(self._run, resolved, self._examples, initial_weights, label)
+        self._train(self._run, resolved, self._examples, self._initial_weights, label)
+
+    def _best_so_far(self) -> Checkpoint:
+        """Of the first stage."""
+        start = (
+            self._run.own_checkpoint("0")
+            if self._has_start and 0 in self._run.checkpoints.steps()
+            else None
+        )
+        return self._judge.first_or_start(self._run.own_checkpoint(), start)
 
     def wants_student(self) -> bool:
         run, asked = self._run, self.resolved.config.finetuning
         if outcome := run.outcome:
             return outcome.self_trains
         is_asked_for = bool(asked.self_training or asked.unlabeled_file)
-        self_trains = is_asked_for or self_training.is_worthwhile(self._judge, self._data, run)
+        self_trains = is_asked_for or self_training.is_worthwhile(
+            self._judge, self._data, run, self._best_so_far()
+        )
         Outcome(run.own_checkpoint("last").weights_sha256, self_trains).write(run.outcome_file)
-        if not self_trains:
-            storage.remove_folder(run.start)
         return self_trains
 
     def train_student(self) -> None:
         run, data = self._run, self._data
-        if self._devices.is_chief:
+        if self._devices.is_chief and not self_training.has_lesson(run):
             self_training.write_lesson(
-                run, self.resolved, data, self._judge, self._row_tokens, self._timer
-            )
+                run, self.resolved, data, self._judge, self._prober.folds(run), self._best_so_far(),
+                self._timing.row_tokens, self._timer,
+            )  # fmt: skip
         self._devices.wait_for_all()
         lesson = self_training.read_lesson(run.student.labels)
         examples = self_training.student_examples(lesson, data)
         resolved = self_training.resolve_student(self.resolved, lesson, examples)
-        self._train(run.student, resolved, examples, self._kept_weights, "Student")
+        self._train(run.student, resolved, examples, self._students_weights, "Student")
 
-    def _kept_weights(self, shapes: Shapes) -> Weights:
+    def _students_weights(self) -> Weights:
+        if not self._run.start.exists():
+            return self._run.own_checkpoint("0").weights()
         try:
-            return safetensors.numpy.load_file(self._run.start / _START)
+            return safetensors.numpy.load_file(path := self._run.start / "model.safetensors")
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(
-                f"{self._run.start / _START}, which the student starts from, cannot be read "
-                f"({error}). Restore it, or use a new --output_dir."
+                f"{path}, which the student starts from, cannot be read ({error}). Restore it, or "
+                "use a new --output_dir."
             ) from None
 
     def _train(
@@ -422,7 +355,7 @@ class _Job:
         run: Run,
         resolved: Resolved[FinetuneConfig],
         examples: Examples,
-        initial_weights: Callable[[Shapes], Weights],
+        initial_weights: Callable[[], Weights],
         label: str,
     ) -> None:
         data, devices, config = self._data, self._devices, resolved.config
@@ -430,19 +363,8 @@ class _Job:
         steps_in_epoch = math.ceil(len(examples) / config.training.train_batch_size)
         if stage.is_finished(checkpoint, resolved, steps_in_epoch):
             return
-        if devices.is_chief and not checkpoint and run is self._run:
-            save_vocabulary(run.vocab, self._start.tokenizer, {"model": config.finetuning.model})
-        devices.wait_for_all()
-        manifest = FinetuningManifest(
-            settings=config.as_dict(),
-            model=resolved.model,
-            max_length=config.finetuning.max_seq_length,
-            vocabulary=vocabulary_hash(run.vocab),
-            tables=data.hashes,
-            task_head=data.task.spec,
-            target_scale=data.task.target_scale,
-            has_early_split=data.has_early_split,
-        )
+        if checkpoint and not checkpoint.state.step:  # it has no optimizer state
+            initial_weights, checkpoint = checkpoint.weights, None
         if checkpoint and checkpoint.more_token_rows:
             parts = [data.train] if config.finetuning.eval_file else [data.train, data.heldout]
             texts = [text for part in parts for column in part.texts for text in column]
@@ -452,47 +374,24 @@ class _Job:
             checkpoint = dataclasses.replace(checkpoint, token_rows=rows)
 
         # The second stage has the first one's rows, and so what that has measured still holds.
-        rows = self._sampled_rows(self._run.checkpoints.newest_record())
-        if rows:
+        earlier = checkpoint or self._run.checkpoints.newest_record()
+        if rows := self._timing.sampled_rows(earlier):
             log.info(
                 "To fit --max_minutes, evaluations read %s of the held-out rows. The final scores "
                 "are of all %s.", f"{rows:,}", f"{len(data.heldout):,}",
             )  # fmt: skip
         if self._timer.is_limited and devices.is_chief:
             self._judge.work_ahead()
+            if self._has_start and 0 in self._run.checkpoints.steps():
+                self._judge.heldout(self._run.own_checkpoint("0"))
+                self._prober.folds(self._run)
         objective = TaskObjective(resolved, devices, data, examples, rows)
-        start = checkpoint or functools.partial(initial_weights, objective.network.shapes)
+        manifest, start = self._manifest(resolved), checkpoint or initial_weights
         stage.train(objective, resolved, devices, run, manifest, start, self._timer, label)
         self.has_trained = True
 
     def write_results(self, self_trains: bool, warnings: list[str]) -> Metrics:
-        """Chooses the model, calibrates and scores it, and writes results.json."""
-        run, data, judge = self._run, self._data, self._judge
-        best, rows, is_student = run.own_checkpoint(), len(data.first_stage), False
-        scored, more = judge.scored(best), dict[str, Any](warnings=warnings)
-        rivals = dict[str, np.ndarray]()
-        if self_trains:
-            last = run.student.own_checkpoint("last")
-            lesson = self_training.read_lesson(run.student.labels)
-            student, rivals = judge.scored(last), lesson.rivals
-            is_student = self_training.prefers_student(judge, data, scored, student)
-            more["self_training"] = {
-                "exported": "student" if is_student else "first",
-                "first": {"step": best.state.step, **judge.scores(scored)},
-                "teacher": lesson.record["teacher"],
-                "student": {"step": last.state.step, **judge.scores(student)},
-                "texts": lesson.record["texts"],
-            }
-            if is_student:
-                best, scored, rows = last, student, len(data.train)
-        if data.task.spec.options.get("kept_head") or not data.task.has_new_head:  # step 0 counts
-            first = next((x for x in read_records(run.metrics) if x["split"] == "eval"), {})
-            score = None if SAMPLED_ROWS in first else first.get(data.task.headline)
-            more["starting_model"] = {data.task.headline: score}
-        results = judge.results(best, scored, rows, rivals, self._affordable_rows) | more
-        outcome = Outcome(
-            run.own_checkpoint("last").weights_sha256, self_trains, is_student, best.weights_sha256,
-            scored.task.temperature, scored.task.spec.options.get("thresholds", []),
+        return write_results(
+            self._run, self._data, self._judge, self._prober, self._best_so_far(), self_trains,
+            self._timing.affordable_rows, warnings,
         )  # fmt: skip
-        run.write_results(results, outcome)
-        return results

@@ -11,20 +11,24 @@ import numpy as np
 
 from bertpre import migrate, storage
 from bertpre.config import FinetuneConfig
+from bertpre.config.urls import is_url
 from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
 from bertpre.plan import Plan
 from bertpre.pretrained import PretrainedModel
+from bertpre.read.remote import local_path
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import FinetuningManifest
 from bertpre.run.metrics import counted
 from bertpre.tasks import guess_task, halves, make_task, split, task_class
 from bertpre.tasks.base import FEW_ROWS, Labelled, Task
+from bertpre.tasks.probe import MOST_CROSS_VALIDATED, in_random_order
 
 log = logging.getLogger(__name__)
 
 
 _FEWEST_TO_HALVE = 200  # held-out rows
+_MOST_CHARACTERS = 20_000_000  # of a table that is cross-validated
 
 
 class Roles(NamedTuple):
@@ -52,6 +56,8 @@ class TaskData(NamedTuple):
     first_stage: Labelled  # `train`, unless the run `has_early_split`
     has_early_split: bool
     hashes: dict[str, str]  # of each file, by its flag
+    # `train` in the probe's order and then `heldout`, if they are one table, and a small one.
+    whole: Labelled | None = None
 
     def sampled(self, count: int) -> "TaskData":
         """With so many of the choosing rows as all that is held out."""
@@ -104,7 +110,12 @@ def read_data(plan: Plan[FinetuneConfig], start: PretrainedModel, keeps_copies: 
     first = migrate.first_stage(task, train, heldout, asked, train is rows) if is_early else train
     if keeps_copies:
         _keep_copies(plan.run.tables, paths, hashes)
-    return TaskData(task, encoding, train, heldout, roles, may_self_train, first, is_early, hashes)
+    is_small = len(rows) <= MOST_CROSS_VALIDATED and task.characters(rows) <= _MOST_CHARACTERS
+    is_small &= task.can_self_train and train is not rows and not len(roles.judging)
+    return TaskData(
+        task, encoding, train, heldout, roles, may_self_train, first, is_early, hashes,
+        in_random_order(task, train).followed_by(heldout) if is_small else None,
+    )  # fmt: skip
 
 
 def _announce(task: Task, train: Labelled, heldout: Labelled, roles: Roles) -> None:
@@ -134,13 +145,16 @@ def _announce(task: Task, train: Labelled, heldout: Labelled, roles: Roles) -> N
 
 
 def _paths(plan: Plan[FinetuneConfig]) -> dict[str, Path]:
-    """By flag. The run's own copy stands in for a file that has moved or gone."""
+    """By flag. The run's own copy stands in for a file that has moved or gone, and for a URL."""
     asked = plan.asked.finetuning
     named = {"train_file": asked.train_file, "eval_file": asked.eval_file}
     paths = {flag: Path(name).expanduser() for flag, name in named.items() if name}
     for flag, path in paths.items():
         copy = plan.run.table_copy(flag)
-        if copy and plan.resumes and not path.exists():
+        if is_url(name := str(named[flag])):
+            is_same = plan.trained and plan.trained.settings[flag] == name
+            paths[flag] = copy if copy and is_same else local_path(name)
+        elif copy and plan.resumes and not path.exists():
             log.info("%s is gone, so the run's own copy is read: %s", path, copy)
             paths[flag] = copy
         elif plan.run.path.resolve().is_relative_to(path.resolve()):

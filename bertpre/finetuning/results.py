@@ -1,25 +1,29 @@
-"""Scores a run's checkpoints and its baseline on the same rows, and makes results.json of that."""
+"""Scores a run's checkpoints and its baselines on the same rows, and chooses among them."""
 
 import functools
 import logging
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from bertpre.config import FinetuneConfig
 from bertpre.config.resolve import Resolved
-from bertpre.finetuning.data import TaskData
-from bertpre.read.columns import Row
+from bertpre.finetuning.data import TaskData, give_roles
+from bertpre.models.architecture import Weights
+from bertpre.models.heads import Head
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import plain_scores
 from bertpre.runner import Placement, Runner, head_by_size
 from bertpre.tasks.base import Labelled, Metrics, Task, compare, evaluation, overlap
+from bertpre.tasks.probe import CrossValidated
+from bertpre.tasks.whole_text import WholeTextTask
 
 log = logging.getLogger(__name__)
 
 
 _SUSPECTS_SHOWN = 20
+_WORTH_OF_A_TEACHER = 50  # in held-out rows
 
 
 class Scored(NamedTuple):
@@ -39,24 +43,31 @@ class Judge:
         self._model, self._asked, self._data = resolved.model, resolved.config.finetuning, data
         self._runner: tuple[str, Runner] | None = None  # with the hash of its weights
         self._predictions: dict[str, np.ndarray] = {}  # for the held-out rows, by that hash
-        self.cross_validates = self._asked.baseline  # to find the rows that may be mislabelled
+        self.searches = self._asked.baseline  # to find the rows that may be mislabelled
         self.placement = Placement(lambda: (bool(resolved.hardware.gpu_bytes), "float32"))
+
+    def runner_of(self, head: Head, weights: Weights) -> Runner:
+        return Runner(head_by_size(head, self._model, weights, self.placement), self._data.encoding)
 
     def runner(self, checkpoint: Checkpoint) -> Runner:
         if not self._runner or self._runner[0] != checkpoint.weights_sha256:
-            head, weights = self._data.task.head, checkpoint.weights()
-            forward_for = head_by_size(head, self._model, weights, self.placement)
-            self._runner = checkpoint.weights_sha256, Runner(forward_for, self._data.encoding)
+            runner = self.runner_of(self._data.task.head, checkpoint.weights())
+            self._runner = checkpoint.weights_sha256, runner
         return self._runner[1]
 
-    def predict(self, checkpoint: Checkpoint, data: Labelled) -> np.ndarray:
-        return self._data.task.predict_labelled(self.runner(checkpoint), data)
+    def _on_training_rows(self, checkpoint: Checkpoint, rows: np.ndarray) -> np.ndarray:
+        data = self._data
+        return data.task.predict_labelled(self.runner(checkpoint), data.train.take(rows))
 
     def heldout(self, checkpoint: Checkpoint) -> np.ndarray:
         """Its predictions for the held-out rows."""
         if (key := checkpoint.weights_sha256) not in self._predictions:
-            self._predictions[key] = self.predict(checkpoint, self._data.heldout)
+            runner, data = self.runner(checkpoint), self._data
+            self._predictions[key] = data.task.predict_labelled(runner, data.heldout)
         return self._predictions[key]
+
+    def remember(self, checkpoint: Checkpoint, predictions: np.ndarray) -> None:
+        self._predictions[checkpoint.weights_sha256] = predictions
 
     def calibrated(self, predictions: np.ndarray) -> Scored:
         """Every model gets that advantage: each stage's, the teacher and the baseline."""
@@ -84,30 +95,56 @@ class Judge:
         name = ours.task.headline
         return compare(ours.at(rows), theirs.at(rows), self._targets(rows), name, groups)
 
+    def lead_in_choosing(self, ours: Scored, theirs: Scored) -> tuple[float, float]:
+        """On the rows that choose, and its standard error."""
+        compared = self.lead(ours, theirs, self._data.roles.choosing)
+        return compared["difference"], float(np.ptp(compared["interval"]) / 4)
+
+    def first_or_start(self, first: Checkpoint, start: Checkpoint | None) -> Checkpoint:
+        """The best of several steps is likely to lead on a few rows, so there it must lead well."""
+        if not start or not first.state.step or self._data.roles.are_trained_on:
+            return first
+        lead, error = self.lead_in_choosing(self.scored(first), self.scored(start))
+        return first if lead > error * (not len(self._data.roles.judging)) else start
+
+    def prefers_student(self, student: Checkpoint, other: Checkpoint, teachers_lead: float) -> bool:
+        """A few rows decide little, so the teacher's lead on the probe, out of fold, counts."""
+        lead, _ = self.lead_in_choosing(self.scored(student), self.scored(other))
+        gain = len(self._data.roles.choosing) * lead + _WORTH_OF_A_TEACHER * teachers_lead
+        return gain > 0 or (gain == 0 and other.state.step > 0)
+
+    # Simple models
+
     @functools.cached_property
-    def baseline(self) -> np.ndarray:
-        """Its predictions for the held-out rows."""
-        data = self._data
-        log.info("Training the baseline, %s", data.task.baseline_name)
-        return data.task.baseline(data.train)(data.heldout)
+    def simple_models(self) -> Callable[[Labelled], dict[str, np.ndarray]]:
+        log.info("Training the baseline, %s", self._data.task.baseline_name)
+        return self._data.task.baselines(self._data.train)
+
+    @functools.cached_property
+    def rivals(self) -> dict[str, np.ndarray]:
+        """Their predictions for the held-out rows."""
+        return self.simple_models(self._data.heldout)
+
+    def best_rival(self, others: Mapping[str, np.ndarray] = {}) -> tuple[str, Scored]:
+        """Of those, and of others with these predictions."""
+        rows, metric = self._data.roles.choosing, self._data.task.headline
+        rivals = ((name, self.calibrated(x)) for name, x in {**self.rivals, **others}.items())
+        return max(rivals, key=lambda x: self.scores(x[1], rows)[metric])
 
     @functools.cached_property
     def suspects(self) -> np.ndarray | None:
-        return self._data.task.suspect_rows(self._data.train, self.cross_validates)
+        return self._data.task.suspect_rows(self._data.train, self.searches)
 
     def work_ahead(self) -> None:
         """Does now what needs no trained model, so that its time need not be guessed."""
-        _ = self.suspects, self._asked.baseline and self.baseline
+        _ = self.suspects, self._asked.baseline and self.rivals
 
     def against_rival(self, ours: Scored, others: Mapping[str, np.ndarray]) -> Metrics:
-        """The rival is the best simple model: the baseline, or one with these predictions."""
         roles, metric = self._data.roles, ours.task.headline
-        found = {ours.task.baseline_name: self.baseline, **others}
-        rivals = {name: self.calibrated(x) for name, x in found.items()}
-        name = max(rivals, key=lambda x: self.scores(rivals[x], roles.choosing)[metric])
-        compared = {"name": name, **self.lead(ours, rivals[name], roles.scored)}
+        name, rival = self.best_rival(others)
+        compared = {"name": name, **self.lead(ours, rival, roles.scored)}
         if len(rows := roles.judging):
-            lead = self.lead(ours, rivals[name], rows, roles.groups)
+            lead = self.lead(ours, rival, rows, roles.groups)
             compared["verdict"] = {
                 "rows": len(rows),
                 "model": self.scores(ours, rows)[metric],
@@ -115,23 +152,23 @@ class Judge:
                 "difference": lead["difference"],
                 "interval": lead["interval"],
             }
+        is_no_better = (
+            min(compared["difference"], compared.get("verdict", compared)["difference"]) <= 0
+        )
+        if is_no_better and (code := ours.task.baseline_code(name, self._data.train)):
+            compared["code"] = code
         return compared
 
     def results(
-        self,
-        best: Checkpoint,
-        scored: Scored,
-        train_rows: int,
-        rivals: Mapping[str, np.ndarray],
-        most_suspects: int | None = None,
+        self, best: Checkpoint, rivals: Mapping[str, np.ndarray], most_suspects: int | None
     ) -> Metrics:
-        """For the exported step."""
-        data, heldout, (task, predictions) = self._data, self._data.heldout, scored
-        logged, rows = best.state.evaluation, data.roles.scored
+        """For the exported step. Its loss is None if the predictions do not show it."""
+        data, heldout, rows = self._data, self._data.heldout, self._data.roles.scored
+        task, predictions = scored = self.scored(best)
         loss = task.heldout_loss(predictions[rows], heldout.targets[rows])
-        results = {"step": logged["step"], "loss": logged["loss"] if loss is None else loss}
-        results |= evaluation(task, predictions, heldout) | {"train_rows": train_rows}
-        results |= overlap(task, predictions, heldout, data.train)
+        results = {"step": best.state.step, "loss": loss} | evaluation(task, predictions, heldout)
+        if len(rows) < len(heldout) or data.roles.are_trained_on:
+            results |= overlap(task, predictions, heldout, data.train)
         if "calibration_error" in results:
             results["temperature"] = task.temperature
         if thresholds := task.spec.options.get("thresholds"):
@@ -139,12 +176,32 @@ class Judge:
         if self._asked.baseline:
             results["baseline"] = self.against_rival(scored, rivals)
         if self.suspects is not None:
-            results["suspect_labels"] = self._mistakes(
-                best, data.train.take(self.suspects[:most_suspects])
-            )
+            results["suspect_labels"] = []
+            if len(some := self.suspects[:most_suspects]):
+                found = self._on_training_rows(best, some), data.train.take(some)
+                results["suspect_labels"] = data.task.mistakes(*found, _SUSPECTS_SHOWN)
         return results | {"samples": task.samples(predictions[rows], heldout.take(rows))}
 
-    def _mistakes(self, best: Checkpoint, rows: Labelled) -> list[Row]:
-        if not len(rows):
-            return []
-        return self._data.task.mistakes(self.predict(best, rows), rows, _SUSPECTS_SHOWN)
+
+class FoldJudge(Judge):
+    """For the probe and the simple models on a small table: each fold is held out in its turn."""
+
+    def __init__(
+        self, resolved: Resolved[FinetuneConfig], data: TaskData, probe: CrossValidated
+    ) -> None:
+        assert data.whole
+        roles = give_roles(data.task, data.whole.take(np.arange(0)), data.whole)
+        super().__init__(resolved, data._replace(train=data.whole, heldout=data.whole, roles=roles))
+        self.probe = probe
+
+    def heldout(self, checkpoint: Checkpoint) -> np.ndarray:
+        assert not checkpoint.state.step
+        return self.probe.logits
+
+    def _on_training_rows(self, checkpoint: Checkpoint, rows: np.ndarray) -> np.ndarray:
+        return self.probe.logits[rows]
+
+    @functools.cached_property
+    def rivals(self) -> dict[str, np.ndarray]:
+        task = cast(WholeTextTask, self._data.task)
+        return task.cross_validated(self._data.heldout, self.probe.folds)

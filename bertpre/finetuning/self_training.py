@@ -20,7 +20,7 @@ from bertpre.config.resolve import Resolved
 from bertpre.dataset.sequences import Columns, Examples
 from bertpre.errors import UserError
 from bertpre.finetuning.data import TaskData
-from bertpre.finetuning.results import Judge, Scored
+from bertpre.finetuning.results import FoldJudge, Judge
 from bertpre.pretrained import open_model
 from bertpre.progress import Progress
 from bertpre.read.corpus import Corpus
@@ -29,11 +29,11 @@ from bertpre.read.tables import Table
 from bertpre.read.text import cut_up, split_sentences, text_key
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint
-from bertpre.run.metrics import counted, format_metrics, read_records
+from bertpre.run.metrics import format_metrics, read_records
 from bertpre.run.timer import Timer, now
-from bertpre.runner import Placement, Runner
+from bertpre.runner import Placement, Runner, in_time
 from bertpre.tasks import task_of
-from bertpre.tasks.base import Labelled, Metrics, Task
+from bertpre.tasks.base import Labelled, Task
 from bertpre.tasks.classification import MOST_SVM_LABELS
 from bertpre.tasks.tfidf import TEXTS_WANTED, WordVectors
 from bertpre.tasks.whole_text import WholeTextTask, best_weights
@@ -45,12 +45,13 @@ FORMAT_VERSION = 2
 FIRST_STAGE_FRACTION = 0.4  # of --max_minutes
 LENGTHS = ("num_train_steps", "num_train_epochs")  # the budgets that limit each stage on its own
 _CLOSE = 0.03  # the lead in the score, past which the baseline has little to teach
-_MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS, _AT_ONCE = 200_000, 100, 50_000_000, 4096
+_FAR_BEHIND = 0.07  # the baseline's lead, past which the probe has nothing to teach
+_MOST_TEXTS, _TEXTS_PER_ROW, _MOST_LOGITS = 200_000, 100, 50_000_000
 _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
 _STEPS_FOR_A_LARGER_BATCH = 1000
-_AT_FIRST = 64  # texts, which show how fast the teacher is
+_FEWEST_TO_PREFER, _MOST_ROWS_FOR_THE_PROBE = 50, 10_000  # rows that choose, and training rows
 _FEWEST_FOR_VECTORS = 20_000  # texts
-_TEACHING_MODELS = ("TF-IDF with a weighted SVM", "TF-IDF with naive Bayes")  # in the task's order
+_ON_VECTORS = "a linear model on word vectors"
 _FIX = "Delete the student folder, and run the same command."
 
 Labeller = Callable[[Columns], np.ndarray]  # a teacher: from texts to their logits
@@ -63,7 +64,7 @@ class Lesson(NamedTuple):
     texts: Columns
     logits: np.ndarray  # [texts, labels]
     record: dict[str, Any]
-    rivals: dict[str, np.ndarray]  # the held-out logits of the teacher's simple members, by name
+    rivals: dict[str, np.ndarray]  # by name, the held-out logits of members that needed the corpus
 
 
 def _teachable(data: TaskData) -> WholeTextTask:
@@ -71,35 +72,33 @@ def _teachable(data: TaskData) -> WholeTextTask:
     return cast(WholeTextTask, data.task)
 
 
-def _lead(judge: Judge, data: TaskData, ours: Scored, theirs: Scored) -> tuple[Metrics, float]:
-    """On the choosing rows, and its standard error."""
-    compared = judge.lead(ours, theirs, data.roles.choosing)
-    return compared, float(np.ptp(compared["interval"]) / 4)
+def _probes_lead(judge: Judge, probe: Checkpoint) -> float:
+    return judge.lead_in_choosing(judge.scored(probe), judge.best_rival()[1])[0]
 
 
-def is_worthwhile(judge: Judge, data: TaskData, run: Run) -> bool:
+def needs_first_model(judge: Judge, data: TaskData, probe: Checkpoint) -> bool:
+    """With a corpus to learn from, a student makes better use of the time than a first model would
+    that no held-out rows could prefer to the probe, or that has few rows and a weak encoder."""
+    if len(data.train.texts) > 1 or len(data.train) > _MOST_ROWS_FOR_THE_PROBE:
+        return True
+    if len(data.roles.choosing) < _FEWEST_TO_PREFER:
+        return False
+    return _probes_lead(judge, probe) > 0
+
+
+def is_worthwhile(judge: Judge, data: TaskData, run: Run, best: Checkpoint) -> bool:
     if read_records(run.metrics)[-1]["epoch"] < 1:
         log.info("The first model has had less than an epoch, so there is no self-training.")
         return False
-    task = data.task
-    ours = Scored(task, judge.heldout(run.own_checkpoint()))
-    compared, standard_error = _lead(judge, data, ours, Scored(task, judge.baseline))
-    lead, their_score = compared["difference"], compared[task.headline]
+    ours, (name, theirs), metric = judge.scored(best), judge.best_rival(), data.task.headline
+    lead, standard_error = judge.lead_in_choosing(ours, theirs)
     is_close = bool(lead - standard_error < _CLOSE)
+    scores = (format_metrics({metric: judge.scores(x)[metric]}) for x in (ours, theirs))
     log.info(
-        "On the %s that choose, the model has %s and TF-IDF %s: %s.",
-        counted(len(data.roles.choosing), "held-out row"),
-        format_metrics({task.headline: their_score + lead}),
-        format_metrics({task.headline: their_score}),
+        "Held out, the model has %s and %s %s: %s.", next(scores), name, next(scores),
         "the two now teach a student" if is_close else "there is no self-training",
-    )
+    )  # fmt: skip
     return is_close
-
-
-def prefers_student(judge: Judge, data: TaskData, first: Scored, student: Scored) -> bool:
-    """The first model's step was chosen on these rows, so it must lead by a standard error."""
-    compared, standard_error = _lead(judge, data, first, student)
-    return bool(compared["difference"] <= standard_error)
 
 
 def open_teacher(name: str, task: Task, placement: Placement) -> Labeller:
@@ -134,54 +133,74 @@ def _may_learn_vectors(asked: TaskConfig, task: Task) -> bool:
 
 
 def _ensemble(
-    asked: TaskConfig, judge: Judge, data: TaskData, first: Checkpoint, corpus: list[str]
+    asked: TaskConfig,
+    judge: Judge,
+    folds: FoldJudge | None,
+    data: TaskData,
+    encoder: Checkpoint,
+    corpus: list[str],
 ) -> tuple[Labeller, np.ndarray, dict[str, Any], dict[str, np.ndarray]]:
-    """The teacher, its held-out logits, its record, and `Lesson.rivals`."""
-    task, names = _teachable(data), list[str]()
-    groups: list[Callable[[Columns], list[np.ndarray]]] = []
+    """The teacher, its held-out logits, its record, and `Lesson.rivals`.
+
+    With `folds`, a first model that is better than the probe takes the probe's weight.
+    """
+    task, scored = _teachable(data), judge.scored(encoder)
+    name = "the first model" if encoder.state.step else "the probe"
+    members: list[Callable[[Columns], dict[str, np.ndarray]]] = [
+        lambda x: {name: task.predict(judge.runner(encoder), x) / scored.task.temperature}
+    ]
+    heldout, rivals = {name: scored.predictions}, dict[str, np.ndarray]()
+    by_fold = {name: folds.probe.logits} if folds else {}
     if asked.baseline:
-        groups.append(task.tfidf(data.train).fit(others := task.teaching_models()))
-        names += _TEACHING_MODELS[: len(others)]
+        members.append(lambda x: judge.simple_models(Labelled(x, np.zeros(len(x[0])), [])))
+        heldout |= judge.rivals
+        by_fold |= folds.rivals if folds else {}
+        if task.other_models():  # beside them, it adds nothing
+            del heldout[task.baseline_name]
+        if not encoder.state.step and _probes_lead(folds or judge, encoder) < -_FAR_BEHIND:
+            del heldout[name], members[0]  # nor does this, and it is by far the slowest
     if len(corpus) >= _FEWEST_FOR_VECTORS and _may_learn_vectors(asked, task):
         log.info("Learning word vectors from --unlabeled_file, for the teacher.")
         vectors = WordVectors(corpus, data.encoding.tokenizer)
-        groups.append(task.tfidf(data.train, vectors).fit())
-        names.append("a linear model on word vectors")
+        on_vectors = task.tfidf(data.train, vectors).fit()
+        members.append(lambda x: {_ON_VECTORS: on_vectors(x)[0]})
+        heldout |= (rivals := members[-1](data.heldout.texts))
+        if folds and data.whole:
+            (by_fold[_ON_VECTORS],) = task.tfidf(data.whole, vectors).cross_validated(
+                folds.probe.folds
+            )
 
-    def simple_members(texts: Columns) -> list[np.ndarray]:
-        return [logits for group in groups for logits in group(texts)]
+    record, rows = dict[str, Any](members=list(heldout)), data.roles.choosing
+    logits, targets = [x[rows] for x in heldout.values()], data.heldout.targets[rows]
+    if folds and data.whole:
+        logits, targets = [by_fold[x] for x in heldout], data.whole.targets
+    weights = best_weights(logits, task.as_soft_targets(targets), task.link)
+    weights = weights if weights.any() else np.ones_like(weights)
+    by_name, record["weights"] = dict(zip(heldout, weights, strict=True)), weights.tolist()
+    if folds:
+        together = folds.calibrated(np.stack(logits, axis=-1) @ weights)
+        record["cross_validated"] = folds.scores(together)[task.headline]
+
+    def weighted(found: dict[str, np.ndarray]) -> np.ndarray:
+        return np.sum([by_name.get(member, 0) * x for member, x in found.items()], axis=0)
 
     def teacher(texts: Columns) -> np.ndarray:
-        members = [task.predict(judge.runner(first), texts), *simple_members(texts)]
-        return np.stack(members, axis=-1) @ weights
+        return np.sum([weighted(x(texts)) for x in members], axis=0)
 
-    found, choosing = (
-        [judge.heldout(first), *simple_members(data.heldout.texts)],
-        data.roles.choosing,
-    )
-    targets = task.as_soft_targets(data.heldout.targets[choosing])
-    weights = best_weights([x[choosing] for x in found], targets, task.link)
-    weights = weights if weights.any() else np.ones_like(weights)
-    rivals = dict(zip(names, found[2:], strict=True))  # after the first model and the baseline
-    return teacher, np.stack(found, axis=-1) @ weights, {"weights": weights.tolist()}, rivals
+    return teacher, weighted(heldout), record, rivals
 
 
 def _labelled(teacher: Labeller, texts: Columns, labels: int, deadline: float) -> np.ndarray:
     """[texts, labels] Of the first texts alone, if the time runs out."""
-    logits, done, total, started = [np.zeros((0, labels))], 0, len(texts[0]), now()
-    count = _AT_ONCE if math.isinf(deadline) else _AT_FIRST
-    with Progress("Labelling") as progress:
-        while done < total and count:
-            logits.append(teacher([column[done : done + count] for column in texts]))
-            done += len(logits[-1])
-            progress.update(done / total)
-            possible = max(0.0, deadline - now()) * done / max(1e-9, now() - started)
-            count = int(min(_AT_ONCE, 4 * count, possible))
-    if done < total:
-        log.info(
-            "--max_minutes leaves the teacher time for %s of %s texts.", f"{done:,}", f"{total:,}"
-        )
-    return np.concatenate(logits)
+
+    def labelled(rows: range) -> np.ndarray:
+        return teacher([column[rows.start : rows.stop] for column in texts])
+
+    parts = in_time(labelled, total := len(texts[0]), deadline, "Labelling")
+    if len(logits := np.concatenate([np.zeros((0, labels)), *parts])) < total:
+        counts = f"{len(logits):,}", f"{total:,}"
+        log.info("--max_minutes leaves the teacher time for %s of %s texts.", *counts)
+    return logits
 
 
 def _teachers_score(teacher: Labeller, data: TaskData, deadline: float) -> float:
@@ -210,15 +229,16 @@ def _students_step(resolved: Resolved[FinetuneConfig], data: TaskData, length: f
 
 
 def _texts_and_batch_size(
-    resolved: Resolved[FinetuneConfig], data: TaskData, length: float
+    resolved: Resolved[FinetuneConfig],
+    data: TaskData,
+    length: float,
+    share: float = 1 - FIRST_STAGE_FRACTION,
 ) -> tuple[int, int]:
-    """What the budget allows, by the model's arithmetic, which is the same on a busy machine."""
+    """What that share of the budget allows, by arithmetic, which a busy machine does not change."""
     config, hardware = resolved.config, resolved.hardware
     step, rows = _students_step(resolved, data, length), len(data.train)
     minutes = hardware.training_minutes(config.training.budget.minutes, step)
-    minutes = (
-        _MINUTES_WITHOUT_BUDGET if math.isinf(minutes) else minutes * (1 - FIRST_STAGE_FRACTION)
-    )
+    minutes = _MINUTES_WITHOUT_BUDGET if math.isinf(minutes) else minutes * share
     steps = min(hardware.steps_per_minute(step) * minutes, config.training.budget.steps)
     examples = steps * step.batch_size
     most = min(_MOST_TEXTS, _TEXTS_PER_ROW * rows, _MOST_LOGITS // len(data.task.labels))
@@ -233,24 +253,31 @@ def _texts_and_batch_size(
     return count, max(size, step.batch_size)
 
 
+def has_lesson(run: Run) -> bool:
+    """From the first stage as that is now."""
+    folder, last = run.student.labels, run.own_checkpoint("last")
+    return folder.exists() and _record(folder)["first_sha256"] == last.weights_sha256
+
+
 def write_lesson(
     run: Run,
     resolved: Resolved[FinetuneConfig],
     data: TaskData,
     judge: Judge,
+    folds: FoldJudge | None,
+    first: Checkpoint,
     length: float,
     timer: Timer,
 ) -> None:
-    """Unless the student's folder has one from this first stage. `length` is a row's mean."""
+    """`first` is the best model so far, and `length` a row's mean."""
     student, last, task = run.student, run.own_checkpoint("last"), data.task
-    if student.labels.exists() and _record(student.labels)["first_sha256"] == last.weights_sha256:
-        return
     if student.checkpoints.steps():
         kept = storage.set_aside(student.path)
         log.warning("The first model has changed. Its student is kept as %s.", kept)
-    config, asked, first = resolved.config, resolved.config.finetuning, run.own_checkpoint()
+    config, asked = resolved.config, resolved.config.finetuning
     judge.heldout(first)  # the results need it, and its time is better known than guessed
-    count, batch_size = _texts_and_batch_size(resolved, data, length)
+    share = 1 - FIRST_STAGE_FRACTION * bool(last.state.step)
+    count, batch_size = _texts_and_batch_size(resolved, data, length, share)
     seed = config.training.random_seed
     seconds = max(0.0, timer.spare - timer.costs.compiling - timer.costs.evaluation) / 3
     began, deadline = now(), now() + seconds  # the student has the other two thirds
@@ -264,7 +291,7 @@ def write_lesson(
         logits = None if timer.is_limited else teacher(data.heldout.texts)
     else:
         corpus = corpus if now() - began < 2 * seconds / 3 else []  # word vectors take a while
-        teacher, logits, record, rivals = _ensemble(asked, judge, data, first, corpus)
+        teacher, logits, record, rivals = _ensemble(asked, judge, folds, data, first, corpus)
     if logits is None:
         score = _teachers_score(teacher, data, now() + seconds / 4)
     else:

@@ -26,6 +26,8 @@ BOW_HEAD = "bag_of_words"  # it only serves training, so it is in checkpoints an
 # Beyond so many tokens, attention takes a block of queries at a time, and keeps no scores.
 LONGEST_WHOLE, QUERY_BLOCK = 512, 128
 _FINE_TUNING_DROPOUT = 0.1
+CLASSIFIER, POOLINGS = "classifier", ("mean", "cls")
+NEARLY_LINEAR = 2.0**-6  # times a hidden state, it is in the range where tanh and GELU are
 
 
 class Weight(NamedTuple):
@@ -159,6 +161,12 @@ class Ops(abc.ABC):
     def concatenate(self, arrays: Sequence[Array], axis: int) -> Array: ...
 
 
+def standardized(ops: Ops, x: Array, epsilon: float) -> Array:
+    """Layer normalization of [texts, hidden], without a gain or a bias."""
+    x = x - ops.sum(x, axis=1)[:, None] / x.shape[1]
+    return x * (ops.sum(x * x, axis=1)[:, None] / x.shape[1] + epsilon) ** -0.5
+
+
 class ScoringOps(Ops):
     """A back end that also has pretraining's losses. Each gives 1 for a right guess, too."""
 
@@ -201,6 +209,7 @@ class Architecture(abc.ABC):
     is_gated: ClassVar[bool] = False  # its feed-forward
     transforms_for_tasks: ClassVar[bool] = False  # `transform` precedes a tagger's layer too
     classes_with_pooler: ClassVar[tuple[str, ...]] = (SEQUENCE_CLASSIFICATION,)
+    has_features: ClassVar[bool] = False  # and `with_pooler`, which a probe of whole texts needs
 
     # The weights that change with the vocabulary, the length and the depth.
     token_table: ClassVar[str]
@@ -282,6 +291,26 @@ class Architecture(abc.ABC):
     @abc.abstractmethod
     def transform(self, ops: Ops, states: Array) -> Array:
         """The masked-LM head, up to its product with the token table."""
+
+    # A linear model on the pooled states. The stock classifier has a pooler before it, which must
+    # be given weights that pass the states on.
+
+    def features(self, ops: Ops, first: Array, mean: Array, pooling: str) -> Array:
+        """[texts, hidden] The mean state or that of `[CLS]`, as such a pooler passes it on."""
+        raise NotImplementedError
+
+    def with_pooler(self, weights: Weights, pooling: str) -> tuple["Architecture", Weights]:
+        """The stock classifier whose logits are those of the classifier on `features`."""
+        raise NotImplementedError
+
+    def before_pooler(self, pooling: str) -> "Architecture":
+        """Undoes `with_pooler`, for the sizes."""
+        return self
+
+    def without_pooler(self, weights: Weights) -> Weights:
+        """Undoes it for the weights. This is the architecture that `before_pooler` gave."""
+        own = [*self.encoder_shapes(), f"{CLASSIFIER}.weight", f"{CLASSIFIER}.bias"]
+        return {name: weights[name] for name in own}
 
     # transformers' files
 

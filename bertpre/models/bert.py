@@ -13,7 +13,9 @@ import numpy as np
 
 from bertpre.errors import UserError
 from bertpre.models.architecture import (
+    CLASSIFIER,
     ENCODER,
+    NEARLY_LINEAR,
     PRETRAINING,
     SEQUENCE_CLASSIFICATION,
     Architecture,
@@ -25,6 +27,7 @@ from bertpre.models.architecture import (
     Weights,
     dense_shapes,
     norm_shapes,
+    standardized,
 )
 
 TOKEN_TABLE = "bert.embeddings.word_embeddings.weight"
@@ -38,6 +41,8 @@ _OF_A_BARE_ENCODER = ("embeddings.", "embeddings_project.", "encoder.", "transfo
 _ACTIVATION_ALIASES = {"gelu_pytorch_tanh": "gelu_new", "gelu_fast": "gelu_new"}
 _STOCK = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
 _LAYERS = "bert.encoder.layer."
+_OVER_THE_RESIDUAL = 1024.0  # the mean's weight beside `[CLS]`. It must fit float16.
+_ABOVE_ZERO = 8.0  # added to a hidden state, it passes ReLU
 _AS_A_CLASSIFIER = {"bert.pooler.dense": "classifier.dense", "classifier": "classifier.out_proj"}
 
 
@@ -63,7 +68,7 @@ class Bert(Architecture):
     has_nsp_head = True
     classes_with_pooler: ClassVar[tuple[str, ...]] = (PRETRAINING, SEQUENCE_CLASSIFICATION, ENCODER)
     token_table, output_bias, position_table = TOKEN_TABLE, OUTPUT_BIAS, POSITION_TABLE
-    layer_prefix = _LAYERS
+    layer_prefix, has_features = _LAYERS, True
 
     pooler_activation: ClassVar[str] = "tanh"
     mlm_activation: ClassVar[str | None] = None  # None: that of the layers
@@ -149,6 +154,48 @@ class Bert(Architecture):
     def transform(self, ops: Ops, states: Array) -> Array:
         x = ops.activation(self.mlm_activation or self.hidden_act, ops.dense(MLM_DENSE, states))
         return ops.norm(MLM_NORM, x, self.layer_norm_eps)
+
+    @property
+    def _shift(self) -> float:
+        return _ABOVE_ZERO * (self.pooler_activation == "relu")
+
+    def features(self, ops: Ops, first: Array, mean: Array, pooling: str) -> Array:
+        x = first if pooling == "cls" else first + _OVER_THE_RESIDUAL * mean
+        for _ in range(2 * (pooling == "mean")):  # a layer has two norms
+            x = standardized(ops, x, self.layer_norm_eps)
+        passed = ops.activation(self.pooler_activation, (x + self._shift) * NEARLY_LINEAR)
+        return passed / NEARLY_LINEAR - self._shift
+
+    def with_pooler(self, weights: Weights, pooling: str) -> tuple[Architecture, Weights]:
+        """The stock pooler reads `[CLS]`, so the mean takes one more layer, attending evenly."""
+        layers, identity = self.num_hidden_layers, np.eye(self.hidden_size, dtype=np.float32)
+        model = dataclasses.replace(self, num_hidden_layers=layers + (pooling == "mean"))
+        shapes = model.encoder_shapes()
+        added = {k: np.zeros(v.shape, np.float32) for k, v in shapes.items() if k not in weights}
+        if added:
+            layer = layer_names(layers)
+            added[f"{layer.value}.weight"] += identity
+            added[f"{layer.attention_output}.weight"] += _OVER_THE_RESIDUAL * identity
+            added[f"{layer.attention_norm}.weight"] += 1
+            added[f"{layer.output_norm}.weight"] += 1
+        matrix, bias = weights[f"{CLASSIFIER}.weight"], weights[f"{CLASSIFIER}.bias"]
+        added |= {
+            f"{POOLER}.weight": NEARLY_LINEAR * identity,
+            f"{POOLER}.bias": np.full(self.hidden_size, NEARLY_LINEAR * self._shift, np.float32),
+            f"{CLASSIFIER}.weight": matrix / NEARLY_LINEAR,
+            f"{CLASSIFIER}.bias": bias - self._shift * matrix.sum(axis=1),
+        }
+        return model, weights | added
+
+    def before_pooler(self, pooling: str) -> Architecture:
+        layers = self.num_hidden_layers - (pooling == "mean")
+        return dataclasses.replace(self, num_hidden_layers=layers)
+
+    def without_pooler(self, weights: Weights) -> Weights:
+        weights = super().without_pooler(weights)
+        matrix = weights[f"{CLASSIFIER}.weight"] * NEARLY_LINEAR
+        bias = weights[f"{CLASSIFIER}.bias"] + self._shift * matrix.sum(axis=1)
+        return weights | {f"{CLASSIFIER}.weight": matrix, f"{CLASSIFIER}.bias": bias}
 
     @classmethod
     def read_config(cls, stated: Mapping[str, Any]) -> dict[str, Any]:

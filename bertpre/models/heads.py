@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from bertpre.models.architecture import (
+    CLASSIFIER,
     NSP_HEAD,
     SPAN_HEAD,
     Architecture,
@@ -71,13 +72,47 @@ class LinearHead(Head):
     labels: int
 
     def shapes(self, model: Architecture) -> Shapes:
-        own = dense_shapes("classifier", model.hidden_size, self.labels, "heads")
+        own = dense_shapes(CLASSIFIER, model.hidden_size, self.labels, "heads")
         return model.encoder_shapes() | model.pooler_shapes() | own
 
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
         read = PoolingHead("mean") if model.pools_by_mean else _first_states
         pooled = model.pool(ops, read(ops.fold(0), model, tokens))
-        return _logits(ops.fold(1), model, "classifier", pooled)
+        return _logits(ops.fold(1), model, CLASSIFIER, pooled)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeaturesHead(Head):
+    """[batch, poolings * hidden] What a `PooledHead` reads, for each of these poolings."""
+
+    poolings: tuple[str, ...]
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        if self.poolings == ("cls",):
+            first = mean = ops.cast(_first_states(ops, model, tokens), "float32")
+        else:
+            found = PoolingHead("mean").exported(ops, model, tokens, "mean")
+            first, mean = ops.cast(found["last_hidden_state"][:, 0], "float32"), found["mean"]
+        each = [model.features(ops, first, mean, pooling) for pooling in self.poolings]
+        return ops.concatenate(each, axis=1) if each[1:] else each[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class PooledHead(Head):
+    """[batch, labels] A linear model on the pooled states, which begins as a probe.
+
+    It has no dropout: the states of all texts are much alike, and noise would drown the difference.
+    """
+
+    labels: int
+    pooling: str
+
+    def shapes(self, model: Architecture) -> Shapes:
+        own = dense_shapes(CLASSIFIER, model.hidden_size, self.labels, "heads")
+        return model.encoder_shapes() | own
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        return ops.dense(CLASSIFIER, FeaturesHead((self.pooling,))(ops.fold(0), model, tokens))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,10 +146,21 @@ class TokenHead(Head):
     labels: int
 
     def shapes(self, model: Architecture) -> Shapes:
-        return _token_shapes(model, "classifier", self.labels)
+        return _token_shapes(model, CLASSIFIER, self.labels)
 
     def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
-        return _logits(ops.fold(1), model, "classifier", _token_states(ops.fold(0), model, tokens))
+        return _logits(ops.fold(1), model, CLASSIFIER, _token_states(ops.fold(0), model, tokens))
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenFeaturesHead(Head):
+    """[batch, length, hidden] What the last layer of a `TokenHead` reads."""
+
+    def shapes(self, model: Architecture) -> Shapes:
+        return {k: v for k, v in _token_shapes(model, CLASSIFIER, 1).items() if CLASSIFIER not in k}
+
+    def __call__(self, ops: Ops, model: Architecture, tokens: Tokens) -> Array:
+        return ops.cast(_token_states(ops, model, tokens), "float32")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,7 @@ import numpy as np
 from bertpre.errors import UserError
 from bertpre.models.architecture import (
     ENCODER,
+    NEARLY_LINEAR,
     SEQUENCE_CLASSIFICATION,
     SPAN_HEAD,
     Architecture,
@@ -25,6 +26,7 @@ from bertpre.models.architecture import (
     Weights,
     dense_shapes,
     norm_shapes,
+    standardized,
 )
 
 TOKEN_TABLE, OUTPUT_BIAS = "model.embeddings.tok_embeddings.weight", "decoder.bias"
@@ -79,7 +81,7 @@ class ModernBert(Architecture):
 
     model_type, title, class_prefix = "modernbert", "ModernBERT", "ModernBert"
     token_table, output_bias, layer_prefix = TOKEN_TABLE, OUTPUT_BIAS, _LAYERS
-    is_gated = transforms_for_tasks = True
+    is_gated = transforms_for_tasks = has_features = True
 
     @classmethod
     def new(cls, values: Mapping[str, Any]) -> Self:
@@ -184,6 +186,16 @@ class ModernBert(Architecture):
     def transform(self, ops: Ops, states: Array) -> Array:
         x = ops.activation(self.classifier_activation, ops.dense(HEAD_DENSE, states))
         return ops.norm(HEAD_NORM, x, self.layer_norm_eps)
+
+    def features(self, ops: Ops, first: Array, mean: Array, pooling: str) -> Array:
+        x = (first if pooling == "cls" else mean) * NEARLY_LINEAR
+        return standardized(ops, ops.activation(self.classifier_activation, x), self.layer_norm_eps)
+
+    def with_pooler(self, weights: Weights, pooling: str) -> tuple[Architecture, Weights]:
+        head = {name: np.zeros(x.shape, np.float32) for name, x in self.pooler_shapes().items()}
+        np.fill_diagonal(head[f"{HEAD_DENSE}.weight"], NEARLY_LINEAR)
+        head[f"{HEAD_NORM}.weight"] += 1
+        return dataclasses.replace(self, classifier_pooling=pooling), weights | head
 
     @classmethod
     def read_config(cls, stated: Mapping[str, Any]) -> dict[str, Any]:

@@ -34,7 +34,13 @@ _HEADLINES = {
     "diverged": "Diverged",
     "behind": "Behind {}",
     "worse": "Worse than the starting model",
+    "kept": "The {} is kept",
 }
+_STARTS = {"frozen": "probe", "starting_model": "starting model"}  # by their keys in results.json
+_PUBLISHED = (
+    "a published model, such as sentence-transformers/all-MiniLM-L6-v2 for English, or "
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+)
 _LET_IT_RUN = "Let it run. If it has stopped, the same command resumes."
 _LET_IT_DECAY = "Let it finish: a falling learning rate usually brings a further gain."
 _START_LOWER = (
@@ -77,6 +83,7 @@ class _Signs:
         self.earlier = (max if task else min)(earlier, key=run.score)
         self.finished, self.too_short = run.done >= 1, self.last["step"] < _FEWEST_STEPS
         self.is_student = run.results.get("self_training", {}).get("exported") == "student"
+        self.kept = _STARTS.get(run.results.get("exported", ""), "")  # if step 0 is the model
         # Only rows that took no part in choosing the model can show a lead beyond the noise.
         simple = run.results.get("baseline", {})
         low, high = simple.get("verdict", {}).get("interval", (-1, 1))  # of the model's lead
@@ -90,14 +97,15 @@ class _Signs:
             self.diverged = now > too_high and loss > _LARGE_LOSS_RISE * lowest
             self.worse = start.get(run.score_name) is not None and exported < run.score(start)
             self.guesses = task.gain(exported, constant) < _BEYOND_CHANCE or exported <= 0
-            # The curves are the first model's, and say nothing of a student that has learned.
-            by_curves = not self.guesses and not self.is_student
+            # The curves are the first model's, and say nothing of another that has learned.
+            by_curves = not (self.guesses or self.is_student or self.kept)
             self.overfits = by_curves and loss > _SMALL_LOSS_RISE * lowest
             self.overfits &= self.drop > _STILL_RISING
             gains = by_curves and run.score(self.last) >= run.score(self.earlier) + _STILL_RISING
             is_early = self.too_short or run.latest["epoch"] < _FEWEST_EPOCHS
             is_brief = self.finished and not run.stopped_early and run.latest["epoch"] < 1
             self.cut_short = (run.ran_out_of_time and is_early) or (is_brief and self.too_short)
+            self.cut_short &= self.last["step"] > 0
             self.too_short = self.cut_short and (self.guesses or (by_curves and self.too_short))
         elif run.distils:  # its loss has no baseline, so it is held against step 0
             self.worse = self.finished and loss > first
@@ -166,16 +174,28 @@ def _words(run: History, facts: _Signs) -> _Words:
 
     exported = f"it has {shown(run.final)} at its best step, {run.final['step']:,}"
     scores = [f"the student has {shown(run.final)}" if facts.is_student else exported]
-    if facts.is_student:
-        scores.append(f"the first model has {shown(run.results['self_training']['first'])}")
-    if (start := run.results.get("starting_model", {})).get(run.score_name) is not None:
-        scores.append(f"the starting model has {shown(start)}")
+    scores = [f"the {facts.kept} has {shown(run.final)}"] if facts.kept else scores
+    if facts.is_student and (of_first := run.results["self_training"].get("first")):
+        scores.append(f"the first model has {shown(of_first)}")
+    for key, name in _STARTS.items():
+        if (start := run.results.get(key, {})).get(run.score_name) is not None and not facts.kept:
+            scores.append(f"the {name} has {shown(start)}")
     if run.constant_score:
         scores.append(f"the {run.constant_name} has {shown({run.score_name: run.constant_score})}")
     command = "embed" if run.task and not run.task.has_new_head else "predict"
     check = "Check" if facts.finished else "Let it run. If it stays here, check"
+    said = f"Held out, {'; '.join(scores)}."
+    if folds := run.results.get("cross_validation"):
+        if not facts.kept:
+            teacher = run.results.get("self_training", {}).get("teacher", {})
+            of_folds = {"the probe": folds["frozen"], "the teacher": teacher.get("cross_validated")}
+            if simple := folds.get("baseline"):
+                of_folds[simple["name"]] = simple[run.score_name]
+            scores = [f"{k} has {shown({run.score_name: x})}" for k, x in of_folds.items() if x]
+        by_folds = f"Cross-validated on all {folds['rows']:,} rows, {'; '.join(scores)}."
+        said = by_folds if facts.kept else f"{by_folds} {said}"
     return _Words(
-        f"Held out, {'; '.join(scores)}.",
+        said,
         f"It is ready for `bertpre {command}`.",
         "more labelled rows or a better pretrained model",
         f"{check} that the text and label columns are the right ones. Then, in a new "
@@ -210,15 +230,42 @@ def _against_simple_model(run: History, facts: _Signs) -> tuple[str, str]:
             f"{gap}. Those rows also chose the model, so they cannot show whether a gap is real."
         )
         choice = f"For now, {name} may serve {'better' if lead else 'as well'}."
+    code = f" The report has the lines of scikit-learn for {name}." * ("code" in simple)
     if facts.cut_short:
-        return reason, f"{choice} For a fair comparison, {_go_on(run)}."
-    is_from_the_hub = not os.path.isabs(run.config.as_dict()["model"] or "/")
-    other = "another" if is_from_the_hub else "a published"
-    tries = f"pretrain for longer on text of this domain, or start from {other} model"
-    if run.task and run.task.can_self_train and not run.config.as_dict()["unlabeled_file"]:
-        flags = "" if "self_training" in run.results else " and --self_training"
+        return reason, f"{choice} For a fair comparison, {_go_on(run)}.{code}"
+    return reason, f"{choice} {_next_to_try(run)}{code}"
+
+
+def _next_to_try(run: History) -> str:
+    """For a run that more steps would not help."""
+    settings, results = run.config.as_dict(), run.results
+    tries = f"pretrain for longer on text of this domain, or start from {_PUBLISHED}"
+    if not os.path.isabs(settings["model"] or "/"):  # it is from the Hub
+        tries = (
+            "start from a larger model, from one of this language or domain, or from this one "
+            "after `bertpre pretrain` on your own text"
+        )
+    if run.task and run.task.can_self_train and not settings["unlabeled_file"]:
+        flags = "" if "self_training" in results else " and --self_training"
         tries = f"give more text as --unlabeled_file{flags}, {tries}"
-    return reason, f"{choice} In a new run, {tries}."
+    frozen, simple = results.get("frozen"), results.get("baseline")
+    is_limit = frozen and simple and run.score(frozen) < run.score(simple)
+    limit = "The encoder is the limit: its probe is behind. " if is_limit else ""
+    return f"{limit}In a new run, {tries}."
+
+
+def _why_kept(run: History) -> tuple[str, str]:
+    """Why step 0 is the model, and what could make a better one."""
+    if training := run.results.get("training"):
+        before, after = (format_metrics({run.score_name: training[x]}) for x in ("before", "after"))
+        rows = counted(training["rows"], "held-out row")
+        return f"Training brought no clear gain: from {before} to {after}, on {rows}.", ""
+    if run.config.as_dict()["freeze_encoder"]:
+        return "", "To train the encoder too, leave --freeze_encoder out in a new run."
+    return (
+        "--max_minutes left time for too few steps to improve on it.",
+        "To train the encoder too, run the same command with a larger --max_minutes.",
+    )
 
 
 def _overfitting(run: History, facts: _Signs, risen: str) -> tuple[str, str]:
@@ -250,7 +297,7 @@ def judge(run: History) -> Verdict:
     if skipped >= _TOO_MANY_SKIPPED or (run.heldout and run.heldout[-1][name] is None):
         reason = f"By step {run.latest['step']:,}, the loss or its gradient was no longer finite."
         return Verdict("diverged", reason, _RESUME_LOWER)
-    if not run.heldout or not run.heldout[-1]["step"]:
+    if not run.heldout or not (run.heldout[-1]["step"] or run.results):
         reason = "The model has not been evaluated since it began to train."
         return Verdict("early", reason, _LET_IT_RUN)
 
@@ -269,7 +316,7 @@ def judge(run: History) -> Verdict:
     )
     usual = "That is usual while the learning rate is high on a model that was trained before."
     short = f"A run that is only at step {step:,} is too short to judge."
-    guessing = f"By step {step:,}, the model has learned little from its input."
+    guessing = f"By step {step:,}, the model has learned little from its input." * bool(step)
     gained = f"It has improved since step {facts.earlier['step']:,}."
     stalled = "" if facts.is_student else "It has stopped improving."
     overfitting, take_best = _overfitting(run, facts, risen)
@@ -279,6 +326,10 @@ def judge(run: History) -> Verdict:
         longer = f"To see whether it learns, {_go_on(run)}."
         learning = f"{words.use} For a better model, {_go_on(run)}."
         level = f"More steps will bring little. {words.use} A better model needs {words.needs}."
+    why_kept, train_more = _why_kept(run) if facts.kept else ("", "")
+    if facts.kept:
+        further = f"To train for longer, {_go_on(run)}." if facts.cut_short else _next_to_try(run)
+        level = words.use if train_more else f"{words.use} {further}"
     if facts.tied:
         take_best = learning = level = catch_up
 
@@ -290,6 +341,7 @@ def judge(run: History) -> Verdict:
         (facts.rises_for_now, "early", f"{risen} {usual}", _LET_IT_DECAY),
         (facts.too_short, "early", short, longer),
         (facts.guesses, "guessing", guessing, words.check),
+        (bool(facts.kept), "kept", "", level),
         (facts.improves, "learning", gained, learning),
         (True, "level", stalled, level),
     ]
@@ -298,8 +350,10 @@ def judge(run: History) -> Verdict:
         part = counted(run.latest["epoch"], "epoch")
         budget = "--max_minutes" if run.ran_out_of_time else "The budget"
         advice = f"{budget} ended training at step {step:,}, after {part}. {advice}"
-    rival = run.results["baseline"]["name"] if state == "behind" else f"the {run.constant_name}"
-    return Verdict(state, " ".join(filter(None, [words.scores, reason, standing])), advice, rival)
+    rivals = {"behind": run.results.get("baseline", {}).get("name"), "kept": facts.kept}
+    reason = " ".join(filter(None, [words.scores, reason, standing, why_kept]))
+    advice = f"{advice} {train_more}".strip()
+    return Verdict(state, reason, advice, rivals.get(state, f"the {run.constant_name}"))
 
 
 def repeats_warning(epochs: float) -> str:

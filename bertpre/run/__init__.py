@@ -32,6 +32,8 @@ class Outcome:
     weights_sha256: str = ""  # of that step, once the run is finished
     temperature: float = 1.0
     thresholds: list[float] = dataclasses.field(default_factory=list)
+    is_start: bool = False  # the model is step 0, since training did no better
+    head_sha256: str = ""  # of `Run.head`, if that takes the place of the model's last layer
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -63,6 +65,7 @@ class ExportManifest:
     started_from: str = ""
     datasets: list[str] = dataclasses.field(default_factory=list)  # those of the Hub
     temperature: float = 1.0  # that is folded into its head
+    head_sha256: str = ""  # as in `Outcome`
     files: dict[str, str] = dataclasses.field(default_factory=dict)  # the hash of each
 
     @classmethod
@@ -106,7 +109,8 @@ class Run:
         self.report = self.path / "report.html"
         self.results = self.path / "results.json"
         self.outcome_file = self.path / "outcome.json"
-        self.start = self.path / "start"  # the weights that a student begins from
+        self.start = self.path / "start"  # what a student begins from, in a run without step 0
+        self.head = self.path / "head.safetensors"  # the last layer, fitted to all the labels
         self.in_memory = self.path / "in_memory"  # data that was given from Python
         self.teacher = self.path / "teacher"  # the full model, in a run that distils
         self.labels = self.path / "labels"  # a student's texts, with its teacher's logits
@@ -173,7 +177,9 @@ class Run:
         early, and the last step of any other. A student's is its last: soft labels on many texts
         do not overfit, so its best would only be the luckiest on the held-out rows.
         """
-        stage = self.chosen
+        stage, outcome = self.chosen, self.outcome
+        if outcome and outcome.is_start and which in (None, "best"):
+            which = "0"
         return stage.own_checkpoint(which or (None if stage is self else "last"))
 
     def own_checkpoint(self, which: str | None = None) -> Checkpoint:
@@ -248,7 +254,7 @@ class Run:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         ours = [self.config, self.vocab, self.data, self.checkpoints.folder, self.metrics]
-        ours += [self.export, self.results, self.student.path, self.start]
+        ours += [self.export, self.results, self.student.path, self.start, self.head]
         in_the_way = [x.name for x in ours if x.exists()]
         if in_the_way and not self.exists:
             raise UserError(

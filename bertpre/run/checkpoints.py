@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 FORMAT_VERSION = 3
+POOLED_BY = "pooled_by"  # among a task's options, if its head began as a probe of whole texts
 _NAME = re.compile(r"step-(\d+)")
 _MODEL, _OPTIMIZER, _RECORD = "model.safetensors", "optimizer.safetensors", "state.json"
 
@@ -81,6 +82,7 @@ class FinetuningManifest(Manifest):
     task_head: TaskSpec
     target_scale: tuple[float, float] = (0.0, 1.0)  # the mean and deviation taken out of targets
     has_early_split: bool = False  # it began in an earlier release, so `migrate` divides its rows
+    probe_rows: int = 0  # that step 0's head was fitted to, if it is a probe
 
 
 @dataclasses.dataclass
@@ -167,7 +169,7 @@ class Checkpoints:
     def save(
         self, state: State, manifest: Manifest, weights: Weights, optimizer: Weights, keep: int
     ) -> None:
-        """Then deletes all but the last `keep` and the best."""
+        """Then deletes all but the last `keep`, the best, and a fine-tuning run's step 0."""
         try:
             with storage.new_folder(self._path(state.step)) as folder:
                 safetensors.numpy.save_file(weights, folder / _MODEL)
@@ -187,7 +189,7 @@ class Checkpoints:
                 "command to resume."
             ) from None
         for step in self.steps()[:-keep]:
-            if step != state.best_step:
+            if step not in (0, state.best_step):
                 storage.remove_folder(self._path(step))
         for leftover in self.folder.glob(".step-*"):  # of a save that was killed
             shutil.rmtree(leftover)

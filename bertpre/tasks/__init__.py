@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 _HELDOUT_FRACTION, _MOST_HELDOUT_ROWS = 0.1, 5000
+_FOLDS = 5
 _SHINGLE = 3  # words in a row, by which texts are compared
 _MOST_HOLDERS, _TEXTS_AT_ONCE = 16, 4096
 
@@ -202,6 +203,17 @@ def halves(task: Task, data: Labelled) -> tuple[np.ndarray, np.ndarray]:
     return _some_groups(groups, groups >= 0, len(data) // 2), groups
 
 
+def folds_of(task: Task, data: Labelled) -> np.ndarray:
+    """[rows] for cross-validation. Related rows share a fold, and each label is spread evenly."""
+    groups = _groupings(task, data, len(data) / (2 * _FOLDS))[1]
+    order = np.random.default_rng(0).permutation(np.unique(groups))  # each group's first row
+    if data.targets.dtype != object:
+        order = order[np.argsort(data.targets[order, 0], kind="stable")]
+    folds = np.zeros(len(data), int)
+    folds[order] = np.arange(len(order)) % _FOLDS
+    return folds[groups]
+
+
 def split(
     task: Task,
     table: Table,
@@ -238,10 +250,11 @@ def training_file(run: Run, task: Task) -> tuple[Table, Labelled, FinetuneConfig
 
 
 def split_of(run: Run, task: Task) -> tuple[Labelled, Labelled]:
-    """The rows that a run was trained on, and those that it held out."""
+    """The rows that a run was trained on, and those that it held out, perhaps until its end."""
     (table, rows, config), manifest = training_file(run, task), run.manifest
     assert isinstance(manifest, FinetuningManifest)
     asked = config.finetuning
     path = run.table_copy("eval_file") or (Path(asked.eval_file) if asked.eval_file else None)
     with without_notices():
-        return split(task, table, rows, path, asked.label_column, manifest.has_early_split)
+        train, held = split(task, table, rows, path, asked.label_column, manifest.has_early_split)
+    return rows if run.outcome and run.outcome.head_sha256 else train, held

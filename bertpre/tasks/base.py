@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from bertpre.config import TaskConfig
 from bertpre.config.recipes import TaskRecipe
 from bertpre.dataset.sequences import Columns, Encoding, Examples, TaskBatch
 from bertpre.errors import UserError
-from bertpre.models.architecture import Architecture, Array, Tokens
+from bertpre.models.architecture import Architecture, Array, Tokens, Weights
 from bertpre.models.heads import Head
 from bertpre.pretrained import PretrainedModel
 from bertpre.read.columns import Row, choose_text_columns
@@ -50,6 +50,14 @@ class Labelled:
             places=[self.places[i] for i in indexes],
         )
 
+    def followed_by(self, other: "Labelled") -> Self:
+        return dataclasses.replace(
+            self,
+            texts=[[*a, *b] for a, b in zip(self.texts, other.texts, strict=True)],
+            targets=np.concatenate([self.targets, other.targets]),
+            places=[*self.places, *other.places],
+        )
+
     def text_keys(self) -> list[str]:
         """Equal for examples whose texts differ only in case and spaces."""
         return ["\t".join(map(text_key, row)) for row in zip(*self.texts, strict=True)]
@@ -58,6 +66,29 @@ class Labelled:
         """[examples] True for one whose text `other` has too."""
         theirs = set(other.text_keys())
         return np.array([key in theirs for key in self.text_keys()], bool)
+
+
+class Embedded(NamedTuple):
+    """What a probe learns from. A row is an example, or one of its tokens."""
+
+    features: dict[str, np.ndarray]  # [rows, hidden] by pooling
+    targets: np.ndarray  # [rows, labels]
+    owners: np.ndarray  # [rows] each one's example, in order
+    examples: int
+
+    @classmethod
+    def joined(cls, parts: Sequence["Embedded"]) -> "Embedded":
+        *firsts, total = np.cumsum([0, *(x.examples for x in parts)]).tolist()
+        features = {k: np.concatenate([x.features[k] for x in parts]) for k in parts[0].features}
+        owners = np.concatenate([x.owners + first for x, first in zip(parts, firsts, strict=True)])
+        return cls(features, np.concatenate([x.targets for x in parts]), owners, total)
+
+    def first(self, examples: int) -> "Embedded":
+        rows = slice(self.owners.searchsorted(examples))
+        features = {name: x[rows] for name, x in self.features.items()}
+        return Embedded(
+            features, self.targets[rows], self.owners[rows], min(examples, self.examples)
+        )
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
@@ -87,6 +118,7 @@ class Task(abc.ABC):
     couples_examples = False  # an example's loss depends on the others of its batch
     has_new_head = True  # otherwise the starting model does this task already, with its last layer
     can_self_train = False  # as `WholeTextTask` can
+    link: ClassVar[str] = "softmax"  # from logits to what they predict; or sigmoid, or identity
 
     def __init__(self, spec: TaskSpec, loss: str | None = None, weights: str | None = None) -> None:
         """`loss` and `weights` are --loss and --class_weights."""
@@ -159,6 +191,10 @@ class Task(abc.ABC):
     def recipe(self, start: PretrainedModel) -> TaskRecipe:
         return TaskRecipe()
 
+    def initial_weights(self, start: PretrainedModel, examples: Examples, seed: int) -> Weights:
+        """Those that a new run takes in place of the starting model's."""
+        return {}
+
     @abc.abstractmethod
     def examples(self, data: Labelled, encoding: Encoding) -> Examples: ...
 
@@ -184,6 +220,23 @@ class Task(abc.ABC):
         """None if the predictions do not show it."""
         return None
 
+    # The probe
+
+    def probe_head(self, model: Architecture) -> Head | None:
+        """It gives the features. None if the task has no probe on this model."""
+        return None
+
+    def embedded(self, runner: Runner, data: Labelled) -> Embedded:
+        """`runner` has the `probe_head`."""
+        raise NotImplementedError
+
+    def probe_weights(self, targets: np.ndarray) -> list[np.ndarray]:
+        """The ways to weigh these `Embedded.targets`, each [rows, 1] or [rows, labels]."""
+        return [np.ones((len(targets), 1))]
+
+    def use_pooling(self, pooling: str) -> None:  # noqa: B027
+        """From now on, the last layer of `head` reads those `Embedded.features`."""
+
     # Predicting
 
     @abc.abstractmethod
@@ -208,6 +261,15 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def baseline(self, train: Labelled) -> Predictor:
         """Trains a simple model."""
+
+    def baselines(self, train: Labelled) -> Callable[[Labelled], dict[str, np.ndarray]]:
+        """Trains that one and its like. Their predictions come by name."""
+        predict = self.baseline(train)
+        return lambda data: {self.baseline_name: predict(data)}
+
+    def baseline_code(self, name: str, train: Labelled) -> str:
+        """Python that gives one of those, if a few lines do."""
+        return ""
 
     @abc.abstractmethod
     def usage(self, folder: str) -> str:

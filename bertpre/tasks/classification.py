@@ -41,6 +41,7 @@ _MOST_LABELS = 10_000
 _MOST_IN_A_MATRIX = 100  # labels, of a dense confusion matrix
 _LEAST_ERROR = 1e-6  # of a label that the model lacks, so that other mistakes are listed first
 _BINS = 15
+_BALANCING = (0, 0.5, 0.75)  # powers of the balanced weights, which themselves go too far
 _FEWEST_POSITIVES = 10
 _LOOKS_LIKE_SEVERAL = (
     "{}: the label {!r} looks like several. Say what it is, with --task=multi_label or "
@@ -171,19 +172,33 @@ class Classification(WholeTextTask):
     def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
         return (targets == np.arange(len(self.labels))).astype(np.float32)
 
+    def probe_weights(self, targets: np.ndarray) -> list[np.ndarray]:
+        """Those of --class_weights; or else none, and ones that partly balance the classes."""
+        balanced = self._balanced_weights(targets.argmax(axis=1)[:, None])
+        choices = [self.class_weights] if self.asked_weights else [balanced**x for x in _BALANCING]
+        found = [(targets * weights).sum(axis=1, keepdims=True) for weights in choices]
+        return [x / x.mean() for x in found]
+
     def linear_model(self) -> Any:
         from sklearn.svm import LinearSVC
 
         if len(self.labels) > MOST_SVM_LABELS:
             return naive_bayes()
-        return LinearSVC(C=0.2 * len(self.labels) ** 0.5, tol=0.1, dual=True, random_state=0)
+        strength, weights = (
+            0.2 * len(self.labels) ** 0.5,
+            "balanced" if self.asked_weights else None,
+        )
+        return LinearSVC(C=strength, class_weight=weights, tol=0.1, dual=True, random_state=0)
 
-    def teaching_models(self) -> list[Any]:
+    def other_models(self) -> dict[str, Any]:
         if len(self.labels) > MOST_SVM_LABELS:
-            return []
-        svm = self.linear_model()
+            return {}
+        svm = self.linear_model().set_params(class_weight="balanced")
         svm.C *= 2  # a row of TF-IDF has a squared length of 2, and a weighted one of 1
-        return [weighted_by_information(svm), naive_bayes()]
+        return {
+            "TF-IDF with a weighted SVM": weighted_by_information(svm),
+            "TF-IDF with naive Bayes": naive_bayes(),
+        }
 
     def loss(self, logits: Any, targets: Any) -> Any:
         import tensorflow as tf
@@ -387,6 +402,11 @@ class MultiLabel(Classification):
     def as_soft_targets(self, targets: np.ndarray) -> np.ndarray:
         return self.training_targets(targets)
 
+    def probe_weights(self, targets: np.ndarray) -> list[np.ndarray]:
+        balanced = self._balanced_weights(as_targets([np.flatnonzero(x) for x in targets]))
+        choices = [self.class_weights] if self.asked_weights else [balanced**x for x in _BALANCING]
+        return [1 + targets * (weights - 1) for weights in choices]
+
     def linear_model(self) -> Any:
         from sklearn.multiclass import OneVsRestClassifier
         from sklearn.svm import LinearSVC
@@ -394,9 +414,9 @@ class MultiLabel(Classification):
         svm = LinearSVC(C=0.5, class_weight="balanced", tol=0.1, dual=True, random_state=0)
         return OneVsRestClassifier(svm)
 
-    def teaching_models(self) -> list[Any]:
-        """Classification's further models take one label for each text."""
-        return []
+    def other_models(self) -> dict[str, Any]:
+        """Classification's take one label for each text."""
+        return {}
 
     def calibrated(self, predictions: np.ndarray, targets: np.ndarray) -> tuple[Self, np.ndarray]:
         tuned, logits = super().calibrated(predictions, targets)

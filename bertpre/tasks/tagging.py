@@ -26,7 +26,8 @@ from bertpre.dataset.sequences import (
     cut_windows,
 )
 from bertpre.errors import UserError
-from bertpre.models.heads import Head, TokenHead
+from bertpre.models.architecture import Architecture
+from bertpre.models.heads import Head, TokenFeaturesHead, TokenHead
 from bertpre.pretrained import PretrainedModel
 from bertpre.read.columns import NAMES, Row, find_name, nested, text_of
 from bertpre.read.tables import Table, warn_of
@@ -34,6 +35,7 @@ from bertpre.read.text import split_words
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import (
+    Embedded,
     Labelled,
     Metrics,
     Predictor,
@@ -231,6 +233,17 @@ class Tagging(Task):
         import tensorflow as tf
 
         return tf.reduce_sum(tf.cast(targets >= 0, tf.float32), axis=1)
+
+    def probe_head(self, model: Architecture) -> Head | None:
+        return TokenFeaturesHead()
+
+    def embedded(self, runner: Runner, data: Labelled) -> Embedded:
+        located, sequences, windows = self._located(list(data.targets), runner.encoding)
+        tags = windows.of(Encoded.of(self._tags.targets(list(data.targets), located))).ids
+        states = np.concatenate([x[1:-1] for x in runner.by_token(sequences)])
+        owners, known = np.repeat(windows.owners, windows.ends - windows.starts), tags >= 0
+        targets = np.eye(len(self.labels), dtype=np.float32)[tags[known]]
+        return Embedded({"none": states[known]}, targets, owners[known], len(data))
 
     def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
         return self._tagged(runner, [TaggedText(text, [], None, "") for text in texts[0]])

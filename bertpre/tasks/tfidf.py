@@ -1,7 +1,7 @@
 """Linear models on TF-IDF or on word vectors: the baseline, and the members of a teacher."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,8 @@ from bertpre.vocab import Tokenizer
 
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_TARGETS = 100_000, 40_000_000, 4_000_000
 _MOST_COEFFICIENTS = 30_000_000
-_FOLDS = 3
+_FOLDS, _WORD = 3, r"\w+|[^\w\s]"
+_SMOOTHING = 0.1  # of naive Bayes
 _SCORES_AT_ONCE = 1 << 20
 MOST_SVM_LABELS = 100  # it fits one classifier for each
 
@@ -29,18 +30,21 @@ def in_blocks(rows: int, labels: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+def _run_lengths(texts: Sequence[str]) -> tuple[int, int]:
+    """A Korean or Chinese character holds about as much as two letters of an alphabet."""
+    sample = "".join(texts[:: len(texts) // 200 + 1])
+    return (1, 3) if sum(x >= "\u3040" for x in sample) > 0.2 * len(sample) else (2, 5)
+
+
 class _WordsAndCharacters:
     """Words, pairs of words, and runs of characters within words."""
 
     def fit_transform(self, texts: Sequence[str], most: int) -> list[Any]:
         from sklearn.feature_extraction.text import CountVectorizer, TfidfTransformer
 
-        # A Korean or Chinese character holds about as much as two letters of an alphabet.
-        sample = "".join(texts[:: len(texts) // 200 + 1])
-        sizes = (1, 3) if sum(x >= "\u3040" for x in sample) > 0.2 * len(sample) else (2, 5)
         options = {"max_features": most, "dtype": np.float32}
-        self._words = CountVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), **options)
-        self._runs = CountVectorizer(analyzer="char_wb", ngram_range=sizes, **options)
+        self._words = CountVectorizer(token_pattern=_WORD, ngram_range=(1, 2), **options)
+        self._runs = CountVectorizer(analyzer="char_wb", ngram_range=_run_lengths(texts), **options)
         counts = self._counts(texts, "fit_transform")
         self._weights = [TfidfTransformer(sublinear_tf=True).fit(x) for x in counts]
         return self._weighted(counts)
@@ -109,7 +113,7 @@ class Tfidf:
         self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
         self._own: Any = None  # its estimator, once it is fitted
 
-    def fit(self, others: Sequence[Any] = ()) -> Callable[[Columns], list[np.ndarray]]:
+    def fit(self, others: Iterable[Any] = ()) -> Callable[[Columns], list[np.ndarray]]:
         """Its own estimator and others. They share the features, which are the slow part."""
         every_row = np.ones(len(self.rows), bool)
         if self._own is None:
@@ -150,21 +154,33 @@ class Tfidf:
         found = self._features([text for texts in columns for text in texts])
         return _joined(found, len(columns[0]))
 
+    def _by_fold(
+        self, folds: np.ndarray, estimator: Any
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Places among `rows`, with the scores of a model that was not trained on their fold."""
+        for fold in np.unique(folds):
+            model, held = self._fitted(folds != fold, estimator), np.flatnonzero(folds == fold)
+            for some in (held[x] for x in in_blocks(len(held), self._labels)):
+                yield some, self._scores(model, self._matrix[some])
+
+    def cross_validated(self, folds: np.ndarray, others: Iterable[Any] = ()) -> list[np.ndarray]:
+        """Those scores of all `rows`, for its own estimator and others."""
+        found = []
+        for estimator in [self._estimator, *others]:
+            places, scores = map(np.concatenate, zip(*self._by_fold(folds, estimator), strict=True))
+            found.append(scores[np.argsort(places)])
+        return found
+
     def out_of_fold(self, errors: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """For each of `rows`, the `errors(scores, rows)` of a model that was not trained on it."""
         folds = np.random.default_rng(0).permutation(len(self.rows)) % _FOLDS
         found = np.zeros(len(self.rows), np.float32)
-        for fold in np.unique(folds):
-            model, held = (
-                self._fitted(folds != fold, self._estimator),
-                np.flatnonzero(folds == fold),
-            )
-            for some in (held[x] for x in in_blocks(len(held), self._labels)):
-                found[some] = errors(self._scores(model, self._matrix[some]), self.rows[some])
+        for some, scores in self._by_fold(folds, self._estimator):
+            found[some] = errors(scores, self.rows[some])
         return found
 
 
-def naive_bayes(alpha: float = 0.1) -> Any:
+def naive_bayes(alpha: float = _SMOOTHING) -> Any:
     """scikit-learn's ComplementNB, without its dense [texts, labels] and [labels, features]."""
     from scipy import sparse
     from sklearn.base import BaseEstimator
@@ -220,6 +236,61 @@ def weighted_by_information(estimator: Any) -> Any:
             return normalize(features @ sparse.diags_array(self.weights_), copy=False)
 
     return make_pipeline(ByInformation(), estimator)
+
+
+_CODE = """\
+import numpy as np
+from scipy import sparse, special
+from sklearn import linear_model, multiclass, naive_bayes, preprocessing, svm
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.pipeline import make_union
+
+# `texts` and `new_texts` are lists of {texts}. `labels` has {labels} for each of `texts`.
+tfidf = make_union(
+    TfidfVectorizer(token_pattern=r"{word}", ngram_range=(1, 2), sublinear_tf=True),
+    TfidfVectorizer(analyzer="char_wb", ngram_range={runs}, sublinear_tf=True),
+)
+{features}{weights}model = {estimator}.fit(x, labels)
+predictions = model.predict(new_x)"""
+_OF_TEXTS = "x, new_x = tfidf.fit_transform(texts), tfidf.transform(new_texts)\n"
+_OF_PAIRS = """\
+tfidf.fit([text for pair in texts for text in pair])
+def features(pairs):
+    a, b = ([v.transform(x) for _, v in tfidf.transformer_list] for x in zip(*pairs))
+    cosines = [sparse.csr_matrix(3 * u.multiply(v).sum(axis=1)) for u, v in zip(a, b)]
+    return sparse.hstack([*a, *b, *cosines], format="csr")
+x, new_x = features(texts), features(new_texts)
+"""
+_BY_INFORMATION = """\
+counts = (np.unique(labels)[:, None] == np.array(labels)).astype(float) @ (x > 0)
+prior = counts.sum(axis=1, keepdims=True) / counts.sum()
+shares = (counts + prior) / (counts + prior).sum(axis=0)
+weights = sparse.diags(np.sqrt(special.rel_entr(shares, prior).sum(axis=0).clip(min=0)))
+x, new_x = preprocessing.normalize(x @ weights), preprocessing.normalize(new_x @ weights)
+"""
+_IN_SCIKIT_LEARN = {
+    "LinearSVC(": "svm.LinearSVC(",
+    "Ridge(": "linear_model.Ridge(",
+    "OneVsRestClassifier(": "multiclass.OneVsRestClassifier(",
+    "SparseComplement(": f"naive_bayes.ComplementNB(alpha={_SMOOTHING}",
+}
+
+
+def as_code(estimator: Any, columns: Columns, link: str) -> str:
+    """Python that trains it on TF-IDF with scikit-learn alone. It holds none of the texts."""
+    is_weighted, is_pair = hasattr(estimator, "steps"), len(columns) == 2
+    call = " ".join(repr(estimator[-1] if is_weighted else estimator).split())
+    for ours, theirs in _IN_SCIKIT_LEARN.items():
+        call = call.replace(ours, theirs)
+    return _CODE.format(
+        texts="pairs of strings" if is_pair else "strings",
+        labels={"softmax": "a class", "sigmoid": "a row of 0 and 1", "identity": "a number"}[link],
+        word=_WORD,
+        runs=_run_lengths([text for texts in columns for text in texts]),
+        features=_OF_PAIRS if is_pair else _OF_TEXTS,
+        weights=_BY_INFORMATION * is_weighted,
+        estimator=call,
+    )
 
 
 class WordVectors:

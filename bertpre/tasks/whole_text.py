@@ -3,6 +3,7 @@
 import abc
 import collections
 import difflib
+import functools
 import logging
 import math
 import re
@@ -11,12 +12,19 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+from scipy import special
 
 from bertpre.config import TaskConfig
 from bertpre.dataset.sequences import Columns, Encoding, Examples, TargetsAt, TaskBatch
 from bertpre.errors import UserError
-from bertpre.models.architecture import SEQUENCE_CLASSIFICATION, Architecture, Array, Tokens
-from bertpre.models.heads import CnnHead, Head, LinearHead
+from bertpre.models.architecture import (
+    POOLINGS,
+    SEQUENCE_CLASSIFICATION,
+    Architecture,
+    Array,
+    Tokens,
+)
+from bertpre.models.heads import CnnHead, FeaturesHead, Head, LinearHead, PooledHead
 from bertpre.pretrained import PretrainedModel
 from bertpre.read.columns import (
     MISSING,
@@ -29,10 +37,10 @@ from bertpre.read.columns import (
     nested,
 )
 from bertpre.read.tables import Table
-from bertpre.run.checkpoints import TaskSpec
+from bertpre.run.checkpoints import POOLED_BY, TaskSpec
 from bertpre.runner import Runner
-from bertpre.tasks.base import FEW_ROWS, Labelled, Predictor, Task, mistake
-from bertpre.tasks.tfidf import Features, Tfidf, in_blocks
+from bertpre.tasks.base import FEW_ROWS, Embedded, Labelled, Predictor, Task, mistake
+from bertpre.tasks.tfidf import Features, Tfidf, as_code, in_blocks
 
 if TYPE_CHECKING:
     from bertpre.models.tensorflow_ops import TensorFlowOps
@@ -42,6 +50,7 @@ log = logging.getLogger(__name__)
 
 _HEADS: dict[str, Callable[[int], Head]] = {"linear": LinearHead, "cnn": CnnHead}
 _SUSPECTS, _MOST_SEARCHED = 200, 2000
+_MOST_PROBED_LABELS = 1000  # its targets are dense
 
 
 _PIPELINE = """\
@@ -90,10 +99,11 @@ class WholeTextTask(Task):
     pipeline = "text-classification"
     can_self_train = True
     pipeline_options: ClassVar[str] = ""
-    link: ClassVar[str]  # from logits to what they predict: softmax, sigmoid or identity
     onnx_ending: ClassVar[str]  # of the function `predict`
 
-    _tfidf: tuple[Labelled, Tfidf] | None = None
+    @functools.cached_property
+    def _tfidfs(self) -> dict[int, tuple[Labelled, Tfidf]]:
+        return {}
 
     # Files
 
@@ -116,7 +126,7 @@ class WholeTextTask(Task):
 
     @classmethod
     def from_table(
-        cls, table: Table, name: str, asked: TaskConfig, start: PretrainedModel
+        cls, table: Table, name: str, asked: TaskConfig, start: PretrainedModel | None
     ) -> tuple[TaskSpec, Labelled]:
         label_columns = choose_label_columns(table, asked.label_column or "")
         text_columns = choose_text_columns(table, label_columns)
@@ -205,6 +215,8 @@ class WholeTextTask(Task):
 
     @property
     def head(self) -> Head:
+        if pooling := self.spec.options.get(POOLED_BY):
+            return PooledHead(len(self.labels), pooling)
         return _HEADS[self.spec.head](len(self.labels))
 
     def outputs(
@@ -229,6 +241,23 @@ class WholeTextTask(Task):
         ]
         return float(np.concatenate(losses).mean())
 
+    # The probe
+
+    def probe_head(self, model: Architecture) -> Head | None:
+        fits = self.is_stock and model.has_features and len(self.labels) <= _MOST_PROBED_LABELS
+        return FeaturesHead(POOLINGS) if fits else None
+
+    def embedded(self, runner: Runner, data: Labelled) -> Embedded:
+        """The mean of a text's windows gives a linear model the mean of their logits."""
+        each = np.split(self.predict(runner, data.texts), len(POOLINGS), axis=1)
+        features = dict(zip(POOLINGS, each, strict=True))
+        return Embedded(
+            features, self.as_soft_targets(data.targets), np.arange(len(data)), len(data)
+        )
+
+    def use_pooling(self, pooling: str) -> None:
+        self.spec.options[POOLED_BY] = pooling
+
     # Predicting and scoring
 
     def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
@@ -243,20 +272,18 @@ class WholeTextTask(Task):
     def linear_model(self) -> Any:
         """The estimator of scikit-learn that TF-IDF feeds."""
 
-    def teaching_models(self) -> list[Any]:
-        """Other estimators on the same features, which join it in a self-training teacher."""
-        return []
+    def other_models(self) -> dict[str, Any]:
+        """On the same features, by name. They join it in a self-training teacher."""
+        return {}
 
     def tfidf(self, train: Labelled, features: Features | None = None) -> Tfidf:
         """With `features` in place of words and characters."""
-        if self._tfidf and self._tfidf[0] is train and not features:
-            return self._tfidf[1]
+        if id(train) in self._tfidfs and not features:
+            return self._tfidfs[id(train)][1]
         model = self.linear_model()
-        if self.asked_weights and "class_weight" in model.get_params():  # as macro-F1 then decides
-            model.set_params(class_weight="balanced")
         tfidf = Tfidf(train.texts, self._targets_at(train), len(self.labels), model, features)
         if not features:
-            self._tfidf = train, tfidf
+            self._tfidfs[id(train)] = train, tfidf
             if len(tfidf.rows) < len(train):
                 log.info("TF-IDF is trained on a sample of %s rows.", f"{len(tfidf.rows):,}")
         return tfidf
@@ -264,6 +291,21 @@ class WholeTextTask(Task):
     def baseline(self, train: Labelled) -> Predictor:
         scores = self.tfidf(train).fit()
         return lambda data: scores(data.texts)[0]
+
+    def baselines(self, train: Labelled) -> Callable[[Labelled], dict[str, np.ndarray]]:
+        scores = self.tfidf(train).fit((others := self.other_models()).values())
+        return lambda data: dict(
+            zip([self.baseline_name, *others], scores(data.texts), strict=True)
+        )
+
+    def cross_validated(self, data: Labelled, folds: np.ndarray) -> dict[str, np.ndarray]:
+        """The scores of `baselines` that were not trained on each row's fold."""
+        found = self.tfidf(data).cross_validated(folds, (others := self.other_models()).values())
+        return dict(zip([self.baseline_name, *others], found, strict=True))
+
+    def baseline_code(self, name: str, train: Labelled) -> str:
+        models = {self.baseline_name: self.linear_model()} | self.other_models()
+        return as_code(models[name], train.texts, self.link) if name in models else ""
 
     def suspect_rows(self, train: Labelled, asks_baseline: bool) -> np.ndarray | None:
         """Those that a TF-IDF gets wrong which has not seen them."""
@@ -303,12 +345,22 @@ class WholeTextTask(Task):
         return f"{logits}\n\n\ndef predict(texts):\n{ending}"
 
 
+def normalizer_and_means(logits: np.ndarray, link: str) -> tuple[np.ndarray, np.ndarray]:
+    """A loss is that normalizer less the targets times the logits. The means are its gradient."""
+    if link == "softmax":
+        odds = np.exp(logits - (highest := logits.max(axis=1, keepdims=True)))
+        return highest + np.log(total := odds.sum(axis=1, keepdims=True)), odds / total
+    if link == "sigmoid":
+        return np.logaddexp(0, logits), special.expit(logits)
+    return logits**2 / 2, logits
+
+
 def best_weights(members: Sequence[np.ndarray], targets: np.ndarray, link: str) -> np.ndarray:
     """[members] none negative, whose weighted sum of logits has the least loss.
 
     `targets` are [examples, labels]. `link` is "softmax", "sigmoid" or "identity".
     """
-    from scipy import optimize, special
+    from scipy import optimize
 
     # As Platt (1999) does, so that no mistakes do not mean certainty.
     smoothing = 0 if link == "identity" else 2 / (len(targets) + 2)
@@ -318,13 +370,7 @@ def best_weights(members: Sequence[np.ndarray], targets: np.ndarray, link: str) 
         """[1 + members] the loss, and its gradient."""
         stacked = np.stack([x[rows] for x in members], -1, dtype=float)  # [rows, labels, members]
         logits, true = stacked @ weights, targets[rows] + (uniform - targets[rows]) * smoothing
-        if link == "softmax":
-            normalizer = special.logsumexp(logits, axis=1, keepdims=True)
-            means = np.exp(logits - normalizer)
-        elif link == "sigmoid":
-            normalizer, means = np.logaddexp(0, logits), special.expit(logits)
-        else:
-            normalizer, means = logits**2 / 2, logits
+        normalizer, means = normalizer_and_means(logits, link)
         return np.r_[normalizer.sum() - (true * logits).sum(), np.tensordot(means - true, stacked)]
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:

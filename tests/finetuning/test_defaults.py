@@ -104,7 +104,10 @@ def tuned(trained, tmp_path_factory):
         if task == "multi_label":  # some labels are lost, so that the thresholds matter
             rows[50::10] = [row | {"labels": []} for row in rows[50::10]]
         train, run = write_rows(folder / "train.jsonl", rows[50:]), folder / "run"
-        done = succeeds("finetune", model=trained, train_file=train, output_dir=run)
+        with pytest.MonkeyPatch.context() as patch:
+            if task == "multi_label":  # it stands for a large table
+                patch.setattr("bertpre.finetuning.data.MOST_CROSS_VALIDATED", 0)
+            done = succeeds("finetune", model=trained, train_file=train, output_dir=run)
         results = json.loads((run / "results.json").read_text())
         return Tuned(run, done.out, results, rows[:50], write_rows(folder / "new.jsonl", rows[:50]))
 
@@ -144,6 +147,7 @@ def test_the_task_is_recognised_and_learned(tuned, task):
     scores, (name, least) = evaluated(run, new_file), LEAST_SCORES[task]
     assert "overlap" not in scores
     assert scores[name] > least
+    assert scores["baseline"]["name"] == results["baseline"]["name"]
     assert results["baseline"]["name"] in (run / "report.html").read_text("utf-8")
     assert ("self_training" in results) == (task == "multi_label")
 
@@ -159,6 +163,10 @@ def held_out(run):
 def test_evaluate_gives_the_runs_scores_on_its_held_out_rows(tuned, task, tmp_path):
     run, _, results, _, _ = tuned(task)
     scores = evaluated(run, write_rows(tmp_path / "held.jsonl", held_out(run)))
+    if task in ("classification", "regression"):  # it ended by learning from those rows too
+        assert scores["on_training_data"]
+        assert results["train_rows"] == results["cross_validation"]["rows"]
+        return
     assert scores["eval_rows"] == results["eval_rows"]
     for name in results["intervals"]:
         # Rows with one label nearly tie, so rounding may change their ranks.

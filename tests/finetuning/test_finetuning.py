@@ -14,6 +14,7 @@ from bertpre.config import TASKS, TaskConfig
 from bertpre.config.schema import settings_of
 from bertpre.dataset import sequences
 from bertpre.pretrained import open_model
+from bertpre.run import Run
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.tasks import task_class
 from bertpre.tasks.regression import Regression
@@ -51,17 +52,18 @@ def tuned(trained, tmp_path_factory):
     return folder / "run"
 
 
-def test_it_learns_on_a_held_out_tenth_and_says_when_it_is_finished(tuned):
+def test_it_learns_and_says_when_it_is_finished(tuned):
     results = json.loads((tuned / "results.json").read_text())
     assert results["accuracy"] == results["macro_f1"] == 1
-    assert np.sum(results["confusion_matrix"]) == results["eval_rows"] == np.ceil(len(ROWS) / 10)
+    assert np.sum(results["confusion_matrix"]) == results["eval_rows"] == len(ROWS)
+    assert results["training"] == {"rows": len(ROWS) / 10, "before": 1, "after": 1}
     assert results["per_class"].keys() == SENTENCES.keys()
     assert "<b>" not in (tuned / "export" / "README.md").read_text()
     report = (tuned / "report.html").read_text("utf-8")
     assert report.count("&lt;b&gt;english&lt;/b&gt;") == 3  # its bar, its row and its column
     notices = succeeds("finetune", output_dir=tuned).err
     assert "is finished" in notices
-    assert f"With {results['eval_rows']} rows held out" in notices
+    assert f"With {results['training']['rows']} rows held out" in notices
     assert "another kind of run" in refusal("train", output_dir=tuned)
 
 
@@ -80,10 +82,13 @@ def test_a_resumed_run_ends_in_the_same_weights_and_unused_embeddings_stay(
     assert moved < used and len(moved) > 0.8 * len(used)  # a tenth of the rows is held out
 
 
-def test_a_run_with_no_export_yet_is_used_at_its_best_step(tuned, tmp_path):
+def test_a_run_with_no_export_yet_is_used_at_the_step_that_it_chose(tuned, tmp_path):
     run = shutil.copytree(tuned, tmp_path / "run", ignore=shutil.ignore_patterns("export"))
     best = max(records(run, "eval")[1:], key=lambda x: (x["accuracy"], -x["loss"]))
-    assert json.loads((run / "results.json").read_text())["step"] == best["step"]
+    assert (Run(run).checkpoint().state.step, Run(run).own_checkpoint().state.step) == (
+        0,
+        best["step"],
+    )
     assert_same_weights(open_model(run).weights, open_model(tuned / "export").weights)
 
 
@@ -295,6 +300,7 @@ def test_too_few_minutes_are_said_first_and_all_rows_are_scored_though_a_sample_
     rows = [("Sentence", "topic"), *((f"{text} {n}", y) for n in range(2) for text, y in ROWS[::2])]
     flags = {"model": trained, "train_file": tuned.with_name("train.csv"), "max_minutes": 1e-6}
     flags |= {"eval_file": write_csv(tmp_path / "test.csv", rows), "output_dir": tmp_path / "run"}
+    flags["num_train_steps"] = 2
     notices = succeeds("finetune", **flags).err
     assert notices.index("is too short") < notices.index("Training on")
     assert "no time for self-training" in notices

@@ -10,7 +10,7 @@ from bertpre.config import FinetuneConfig
 from bertpre.finetuning.data import give_roles
 from bertpre.finetuning.results import Judge
 from bertpre.run.checkpoints import TaskSpec
-from bertpre.tasks import hold_out, make_task
+from bertpre.tasks import folds_of, hold_out, make_task
 from bertpre.tasks.base import Labelled, overlap
 
 TASK = make_task(TaskSpec("classification", ["a", "b"]))
@@ -94,12 +94,59 @@ def test_the_choosing_rows_pick_the_rival_and_the_temperature_and_the_others_jud
     judge = Judge(SimpleNamespace(model=None, config=FinetuneConfig()), data)
     ours = judge.calibrated(logits(heldout, roles.judging[:20]))
     assert ours.task.temperature == judge.calibrated(logits(heldout, [])).task.temperature != 1
-    judge.baseline = logits(heldout, roles.choosing[:10])
+    judge.rivals = {"TF-IDF": logits(heldout, roles.choosing[:10])}
     found = judge.against_rival(ours, {"an SVM": logits(heldout, roles.judging[:50])})
     assert (found["name"], found["accuracy"]) == ("an SVM", pytest.approx(345 / 395))
     verdict = found["verdict"]
     assert (verdict["rows"], verdict["model"], verdict["baseline"]) == (200, 0.9, 0.75)
     assert verdict["interval"][0] < verdict["difference"] == pytest.approx(0.15)
+
+
+def with_steps(heldout, roles, *wrong):
+    """A judge, and checkpoints of step 0 and on that get these rows wrong."""
+    data = SimpleNamespace(task=TASK, heldout=heldout, roles=roles)
+    judge = Judge(SimpleNamespace(model=None, config=FinetuneConfig(calibrate=False)), data)
+    steps = [
+        SimpleNamespace(state=SimpleNamespace(step=step), weights_sha256=step)
+        for step in range(len(wrong))
+    ]
+    for checkpoint, rows in zip(steps, wrong, strict=True):
+        judge.remember(checkpoint, logits(heldout, rows))
+    return judge, *steps
+
+
+def few(count):
+    heldout = labelled([" ".join(x) for x in sentences(count)])
+    return heldout, give_roles(TASK, labelled(["other"]), heldout)
+
+
+def test_training_replaces_the_probe_by_any_lead_on_many_rows_and_a_clear_one_on_few(halved):
+    _, heldout, roles = halved
+    for wrong, step in [(roles.choosing[10:19], 1), (roles.choosing[10:20], 0)]:
+        judge, probe, first = with_steps(
+            heldout, roles, [*roles.choosing[:10]], [*wrong, *roles.judging]
+        )
+        assert judge.first_or_start(first, probe).state.step == step
+    for wrong, step in [(range(8, 17), 0), (range(3), 1)]:
+        judge, probe, first = with_steps(*few(30), range(10), wrong)
+        assert judge.first_or_start(first, probe).state.step == step
+
+
+@pytest.mark.parametrize(
+    ("rows", "wrong", "teachers_lead", "is_preferred"),
+    [(150, 13, 0.01, False), (150, 9, 0, True), (30, 11, 0.08, True), (30, 16, 0.08, False)],
+)
+def test_a_student_must_do_better_unless_the_rows_are_few_and_its_teacher_is_well_ahead(
+    rows, wrong, teachers_lead, is_preferred
+):
+    judge, other, student = with_steps(*few(rows), range(10), range(wrong))
+    assert judge.prefers_student(student, other, teachers_lead) == is_preferred
+
+
+def test_related_rows_share_a_fold(halved):
+    folds = folds_of(TASK, halved[1]).reshape(80, 5)
+    assert (folds == folds[:, :1]).all()
+    assert np.bincount(folds[:, 0]).tolist() == [16] * 5
 
 
 def test_trained_rows_are_named_and_left_out_of_the_score(halved):

@@ -12,7 +12,7 @@ import transformers
 
 import bertpre as api
 from bertpre.dataset.sequences import Buckets
-from bertpre.finetuning import TaskObjective
+from bertpre.finetuning.objective import TaskObjective
 from tests.helpers import (
     ENGLISH,
     ROOT,

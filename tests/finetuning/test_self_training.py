@@ -52,7 +52,7 @@ def few_steps():
 
 @pytest.fixture(scope="module")
 def taught(trained, tmp_path_factory, few_steps):
-    """One epoch leaves the first model behind TF-IDF. The last training row is mislabelled."""
+    """The probe is behind TF-IDF. The last training row is mislabelled."""
     folder = tmp_path_factory.mktemp("taught")
     heldout = list(texts(100, 2))
     train = write(folder / "t.tsv", [*texts(200, 1), heldout[1], (" ".join(WORDS[:12:2]), "b")])
@@ -78,15 +78,19 @@ def results(run):
 def test_a_model_behind_tfidf_gets_a_student_which_is_exported_and_compared(taught):
     found, printed = results(taught), taught.with_name("printed").read_text()
     stages = found["self_training"]
-    assert (stages["exported"], len(stages["teacher"]["weights"])) == ("student", 5)
-    assert found["accuracy"] == stages["student"]["accuracy"] > stages["first"]["accuracy"]
+    assert (stages["exported"], stages["teacher"]["members"][-1][-12:]) == (
+        "student",
+        "word vectors",
+    )
+    assert found["accuracy"] == stages["student"]["accuracy"] > found["frozen"]["accuracy"]
+    assert "first" not in stages  # the probe is behind TF-IDF, so the student has all the time
     assert (found["baseline"]["name"], found["baseline"]["accuracy"]) == ("TF-IDF", 1)
     assert found["baseline"]["difference"] == pytest.approx(found["accuracy"] - 1)
     assert "TF-IDF has accuracy 100.0%" in printed
     assert re.search("match a held-out row: [1-9]", printed)
     assert (found["overlap"]["rows"], found["eval_rows"], found["train_rows"]) == (1, 99, 202)
     assert re.search("20 of 202 texts are longer than .* in windows", printed)
-    assert len(self_training.read_lesson(Run(taught).student.labels).rivals) == 3
+    assert len(self_training.read_lesson(Run(taught).student.labels).rivals) == 1
     assert any(x["where"].endswith("line 203") for x in found["suspect_labels"])
     report = (taught / "report.html").read_text("utf-8")
     assert all(
@@ -117,7 +121,9 @@ def test_the_card_pools_windows_in_transformers_as_predict_does(taught):
         expected = names["logits_of"](text).softmax(0)[0].item()
     assert api.load(taught).predict([text])[0]["probability_a"] == pytest.approx(expected, abs=1e-5)
     head = Run(taught).checkpoint().weights()["classifier.weight"] / results(taught)["temperature"]
-    np.testing.assert_allclose(names["model"].model.classifier.weight.detach(), head, rtol=1e-5)
+    np.testing.assert_allclose(
+        api.load(taught)._pretrained.weights["classifier.weight"], head, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("lost", ["student", "the student's last step"])

@@ -122,7 +122,9 @@ def test_fine_tuning_keeps_the_first_layers(published, tuned):
     full, cut = (transformers.AutoModel.from_pretrained(x) for x in (published, tuned[0]))
     ids = torch.tensor([[5, 300, 400, 6]])
     expected = full(ids, output_hidden_states=True).hidden_states[2]
-    torch.testing.assert_close(cut(ids).last_hidden_state, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        cut(ids, output_hidden_states=True).hidden_states[2], expected, atol=1e-4, rtol=0
+    )
 
 
 def test_a_start_that_suits_neither_the_budget_nor_the_text_is_named(tuned):

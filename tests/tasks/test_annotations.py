@@ -13,7 +13,7 @@ from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
-from bertpre.runner import Runner
+from bertpre.runner import Forward, Runner
 from bertpre.tasks import guess_task, make_task
 from bertpre.tasks.answering import QuestionAnswering, read_questions
 from bertpre.tasks.tagged_files import read_tagged
@@ -156,7 +156,7 @@ def pointing_at(first, last, encoding):
     def forward(tokens):
         return 9.0 * (tokens[0][..., None] == [5 + first, 5 + last])
 
-    return Runner(lambda *_: forward, encoding)
+    return Runner(lambda *_: Forward(forward), encoding)
 
 
 def test_every_answer_is_a_target_of_the_windows_that_hold_it(numbers):

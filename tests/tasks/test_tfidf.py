@@ -71,7 +71,7 @@ def test_each_linear_teacher_learns_and_scores_a_label_that_it_never_saw_lowest(
     marks = np.arange(60) % 2 * 2
     texts = [f"{['cat', '', 'dog'][mark]} number {number}" for number, mark in enumerate(marks)]
     own, data = task("classification"), Labelled([texts] * columns, marks[:, None], texts)
-    members = own.tfidf(data.take(np.arange(40))).fit(own.teaching_models())
+    members = own.tfidf(data.take(np.arange(40))).fit(own.other_models().values())
     found = np.stack(members([texts[40:]] * columns))  # [members, texts, labels]
     assert found.argmax(axis=2).tolist() == [marks[40:].tolist()] * 3
     assert (found.argmin(axis=2) == 1).all()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from bertpre.dataset.sequences import Encoding
 from bertpre.read.text import clean, split_words
 from bertpre.run.checkpoints import TaskSpec
-from bertpre.runner import Runner
+from bertpre.runner import Forward, Runner
 from bertpre.tasks import make_task
 from bertpre.vocab.offsets import Located, learn_trims, locate, locate_words, span_of, word_starts
 from tests.helpers import ENGLISH, KOREAN
@@ -155,7 +155,7 @@ def test_the_onnx_example_equals_predict(any_tokenizer, labels, options, tmp_pat
     exec(task.onnx_usage(), names)
 
     columns = [TEXTS] if labels else [["Who?", ENGLISH[:200]] * 3 + ["Why?"], TEXTS]
-    runner = Runner(lambda *_: lambda batch: logits(batch[0]), Encoding(tuned, length))
+    runner = Runner(lambda *_: Forward(lambda batch: logits(batch[0])), Encoding(tuned, length))
     expected = task.decode(task.predict(runner, columns))
     served = names["predict"](TEXTS if labels else list(zip(*columns, strict=True)))
     for ours, theirs in zip(served, expected, strict=True):
