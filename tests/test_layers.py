@@ -34,3 +34,10 @@ def test_no_two_classes_have_one_name():
     classes = (x for tree in TREES.values() for x in tree.body if isinstance(x, ast.ClassDef))
     counts = collections.Counter(x.name.lstrip("_") for x in classes)
     assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_one_module_alone_uses_tensorflows_private_api():
+    private = ("tensorflow.python", "tensorflow.compiler", "tensorflow.core")
+    users = {x.name for x in TREES if any(name.startswith(private) for name in imported(x))}
+    users |= {x.name for x in TREES if "__internal__" in x.read_text("utf-8")}
+    assert users == {"tensorflow_private.py"}

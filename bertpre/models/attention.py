@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from bertpre.models.architecture import QUERY_BLOCK, rotary_frequencies
 from bertpre.models.fused_attention import fused_attention
-from bertpre.models.kernels import is_compiled, product, transposed_product
+from bertpre.models.kernels import product, transposed_product
+from bertpre.models.tensorflow_private import is_compiled, xla
 
 _shape = keras.ops.shape  # with the sizes that are known as integers
 

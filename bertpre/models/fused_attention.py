@@ -7,9 +7,9 @@ import json
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from bertpre.models.architecture import Architecture
+from bertpre.models.tensorflow_private import xla
 
 _TARGET = "__cudnn$fmhaScaleBiasSoftmax"
 _HIDDEN = -3e4  # the bias of a key that a query does not see; float16 ends at 65,504

@@ -10,16 +10,11 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.compiler.xla import xla_data_pb2
+
+from bertpre.models.tensorflow_private import DotDimensionNumbers, is_compiled, xla
 
 _FREQUENCY_POWER = 0.75
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-
-
-def is_compiled() -> bool:
-    """XLA's own operations run nowhere else, and an export must not hold them."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def is_on_cpu() -> bool:
@@ -34,7 +29,7 @@ def _is_written_out(x: tf.Tensor) -> bool:
 def _dot(a: tf.Tensor, b: tf.Tensor, axis_of_a: int, axis_of_b: int, dtype: Any) -> tf.Tensor:
     """Sums over one of the last two axes of each. Any axis before those is the batch."""
     batch = list(range(len(a.shape) - 2))
-    axes = xla_data_pb2.DotDimensionNumbers(
+    axes = DotDimensionNumbers(
         lhs_contracting_dimensions=[len(batch) + axis_of_a],
         rhs_contracting_dimensions=[len(batch) + axis_of_b],
         lhs_batch_dimensions=batch,

@@ -19,13 +19,11 @@ from typing import Any, Self
 import loky
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.client import device_lib
-from tensorflow.python.eager import context as eager
-from tensorflow.python.framework import ops as graph_ops
 
 from bertpre.config import DeviceConfig
 from bertpre.config.hardware import Hardware
 from bertpre.errors import TrainingError, UserError
+from bertpre.models import tensorflow_private
 from bertpre.train.discovery import cluster_resolver, count_workers, why_no_gpu
 
 log = logging.getLogger(__name__)
@@ -84,7 +82,9 @@ class Devices:
     def hardware(self) -> Hardware:
         """As the chief finds it, so that every worker plans the same run."""
         speed = _GPU_FLOPS if self.gpus else _CORE_FLOPS * _cores() / self.local_replicas
-        speed, memory = map(self.from_chief, (speed, _gpu_bytes() if self.gpus else 0))
+        speed, memory = map(
+            self.from_chief, (speed, tensorflow_private.gpu_bytes() if self.gpus else 0)
+        )
         activation_bytes = 4 if self.precision == "float32" else 2
         takes_all = self._config.device == "gpu"
         return Hardware(speed, self.replicas, self.workers, memory, activation_bytes, takes_all)
@@ -235,12 +235,6 @@ def _cores() -> int:
     return int(loky.cpu_count())
 
 
-def _gpu_bytes() -> int:
-    """What TensorFlow may allocate on the smallest GPU. It has no public call for that."""
-    found = device_lib.list_local_devices(eager.context().config)
-    return int(min(device.memory_limit for device in found if device.device_type == "GPU"))
-
-
 def _details(gpu: Any) -> dict[str, Any]:
     return dict(tf.config.experimental.get_device_details(gpu))
 
@@ -276,9 +270,7 @@ def _choose_gpus(device: str) -> list[Any]:
 @functools.cache
 def mirrored(names: tuple[str, ...] | None = None) -> Any:
     """Over all the GPUs, unless devices are named."""
-    # Each strategy would number its all-reduces from the same start, and TensorFlow refuses a
-    # number whose shape or devices have changed, as from pretraining to fine-tuning.
-    tf.distribute.MirroredStrategy._collective_key_base += 1000
+    tensorflow_private.renumber_all_reduces()
     return tf.distribute.MirroredStrategy(names)
 
 
@@ -320,7 +312,7 @@ def graphs_freed() -> Iterator[None]:
     It registers each `tf.custom_gradient` for good, though only tracing needs that. What XLA
     compiled stays even so, since its cache has no eviction.
     """
-    gradients = graph_ops._gradient_registry._registry
+    gradients = tensorflow_private.registered_gradients()
     before = set(gradients)
     try:
         yield
@@ -329,4 +321,4 @@ def graphs_freed() -> Iterator[None]:
             if name.startswith("CustomGradient-"):
                 del gradients[name]
         gc.collect()  # graphs are cycles
-        eager.context().clear_kernel_cache()
+        tensorflow_private.clear_kernel_cache()

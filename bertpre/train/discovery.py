@@ -10,9 +10,9 @@ import sys
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute.cluster_resolver import slurm_cluster_resolver as slurm
 
 from bertpre.errors import UserError
+from bertpre.models.tensorflow_private import expand_tasks_per_node
 
 _DRIVER_FILES = ["/proc/driver/nvidia/version", "/usr/lib/wsl/lib/nvidia-smi"]
 _INSTALL_CUDA = f"pip install 'tensorflow[and-cuda]=={tf.__version__}'"
@@ -93,7 +93,7 @@ def _from_slurm(gpus: int) -> Any:
     """TensorFlow's own resolver sorts hosts as text, so it puts node10's rank on node9."""
     try:
         hosts = _expand_hosts(os.environ["SLURM_STEP_NODELIST"])
-        tasks = slurm.expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+        tasks = expand_tasks_per_node(os.environ["SLURM_STEP_TASKS_PER_NODE"])
         places = [(host, i) for host, n in zip(hosts, tasks, strict=True) for i in range(n)]
         rank = int(os.environ["SLURM_PROCID"])
         _, local_rank = places[rank]

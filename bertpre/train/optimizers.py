@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
 from bertpre.config import OptimizerConfig
 from bertpre.errors import UserError
 from bertpre.models.tensorflow_ops import Parameter
+from bertpre.models.tensorflow_private import xla
 from bertpre.train.plugins import find_plugin, make_plugin
 
 _DEFAULT_ARGUMENTS: dict[str, dict[str, Any]] = {
