@@ -16,12 +16,15 @@ _SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
 _LOGIN = r"(?:[^/:?#\[]*:(?!\d+(?:[/?#,]|$))[^@]*)?[^/?#]*@"
 _PARTS = re.compile(rf"({_SCHEME})({_LOGIN})?(.*)", re.DOTALL)
 _HIDDEN = re.compile(r"\?hidden=[0-9a-f]{10}$")
-# What a new signature for the same file changes, on S3, Google Cloud, CloudFront and Azure.
-_OF_A_SIGNATURE = re.compile(
-    r"(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid"
-    r"|sig|sk?[te]|password)=",
-    re.IGNORECASE,
-)
+# The parameters that a new signature for the same file changes, by one that marks their scheme.
+# Elsewhere, a name such as `st` may say which file is meant.
+_SIGNATURES = {
+    "x-amz-signature": r"x-amz-.*",
+    "x-goog-signature": r"x-goog-.*",
+    "signature": r"signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid",
+    "sv": r"sig|sk?[te]",  # Azure's
+    "password": r"password",
+}
 _LIKE_A_PATH = re.compile(r"[^=&%]*(/[^=&%]*|\.[A-Za-z]\w*)")
 
 _credentials: dict[str, tuple[str, str]] = {}  # the login and the query, by the URL without them
@@ -59,7 +62,9 @@ def hide_credentials(url: str) -> str:
     path, query = [*re.split(query_starts, rest, maxsplit=1), ""][:2]
     if not login and (not query or _HIDDEN.match(query)):
         return scheme + rest
-    naming = [x for x in query[1:].split("&") if not _OF_A_SIGNATURE.match(x)]
+    parameters = [(x.partition("=")[0].lower(), x) for x in query[1:].split("&")]
+    signing = [_SIGNATURES[name] for name, _ in parameters if name in _SIGNATURES]
+    naming = [x for name, x in parameters if not any(re.fullmatch(y, name) for y in signing)]
     digest = hashlib.sha256(ascii([login.partition(":")[0], naming]).encode()).hexdigest()
     hidden = f"{scheme}{path}?hidden={digest[:10]}"
     _credentials[hidden] = login, query.partition("#")[0]
