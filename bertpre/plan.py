@@ -142,7 +142,7 @@ def _estimated_size(corpus: Corpus, sample_bytes: float, is_char: bool) -> tuple
 
 
 def size_of(store: Store, shares: Sequence[float] = ()) -> DataSize:
-    offsets, sizes = store.train.documents, []
+    offsets, sizes = store.train.documents, list[tuple[int, int]]()
     for start, end in store.spans("train") if shares else [(0, len(store.train.tokens))]:
         if start == end:
             raise UserError(

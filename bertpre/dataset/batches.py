@@ -125,7 +125,8 @@ class Batches:
     ) -> None:
         """Of all the text, or of one span of it, or of several in the shares of `phases`."""
         whole_sentences |= not config.pack or config.objective == "mlm_sop"
-        own = [Epochs(text, config, seed, whole_sentences, span) for span in spans or [None]]
+        parts = spans or [(0, len(text.tokens))]
+        own = [Epochs(text, config, seed, whole_sentences, span) for span in parts]
         self.epochs: Rows = Mixture(own, phases) if spans and phases else own[0]
         self.text, self._special, self._seed = text, tokenizer.special, seed
         self._mask = Masker(tokenizer, config, self.epochs.most_text)

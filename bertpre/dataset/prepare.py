@@ -175,7 +175,7 @@ def prepare_store(
     buckets = np.array([_choose_buckets(own) & splits for own in sizes])
     # With no document to spare, the end of the text is held out.
     by_end, totals = splits & ~buckets.any(axis=1), sizes.sum(axis=1)
-    train_limits = totals - by_end * [_heldout_target(own) for own in sizes]
+    train_limits = totals - by_end * np.array([_heldout_target(own) for own in sizes])
     if config.keep_duplicates:  # so two sources may hold one document
         buckets[:] = buckets.any(axis=0)
 

@@ -145,10 +145,11 @@ def train_on_mixture(
     wanted = "the alphabet" if is_char else f"{size:,} tokens"
     log.info("Learning %s from %s characters", wanted, f"{sum(map(len, lines)):,}")
     model = io.BytesIO()
+    counted: dict[str, Any] = {"input_format": "tsv"} if is_mixed else {}  # each line has a count
     sentencepiece.set_random_generator_seed(seed)
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=_without(lines, _rare_characters(lines, size, is_char), is_mixed),
-        **({"input_format": "tsv"} if is_mixed else {}),  # each line with its count
+        **counted,
         model_writer=model,
         model_type=config.vocab_type,
         vocab_size=size,
