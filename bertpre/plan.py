@@ -48,13 +48,14 @@ from bertpre.run import Run
 from bertpre.run.metrics import counted
 from bertpre.run.timer import Timer, now
 from bertpre.run.trackers import tracker_names
+from bertpre.tasks.probe import ProbeFile
 from bertpre.vocab.files import read_vocabulary_record
 from bertpre.vocab.spiece import check_size
 
 log = logging.getLogger(__name__)
 
 
-_PATHS = ["vocab_file", "bert_config_file", "add_tokens", "train_file", "eval_file"]
+_PATHS = ["vocab_file", "bert_config_file", "add_tokens", "train_file", "eval_file", "probe_file"]
 _MODELS = ["init_checkpoint", "model"]
 _SHORT_TEXTS_IN_DISTILLATION = 0.5  # so that queries and single sentences come out right too
 _BYTES_PER_TOKEN = 4.1  # of UTF-8; English gives 3.9 and Korean 4.3, with 8,192 ids
@@ -75,7 +76,7 @@ class Plan(Generic[C]):
     def __post_init__(self) -> None:
         self.trained = self.run.manifest  # as the command found it
         self.resumes = self.trained is not None  # so most of its settings are fixed
-        _ = self.config  # which refuses settings that contradict each other
+        _ = self.config, self.probe_file  # which refuse what cannot work
         self.timer = Timer(
             self.asked.training.budget.minutes, self.started, self.run.seconds_waited
         )
@@ -109,6 +110,11 @@ class Plan(Generic[C]):
             return None
         store, weights = open_store(self.run.data, check=()), self.asked.corpus.input_weights
         return store if len(weights) in (0, len(store.spans("train"))) else None
+
+    @functools.cached_property
+    def probe_file(self) -> ProbeFile | None:
+        name = self.asked.as_dict().get("probe_file")
+        return ProbeFile.read(name) if name else None
 
     @property
     def is_unsized(self) -> bool:

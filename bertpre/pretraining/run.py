@@ -17,6 +17,7 @@ from bertpre.pretraining import data as stages
 from bertpre.pretraining.distillation import DistillationObjective, Teacher, teacher_of
 from bertpre.pretraining.initial import gradient_transform, new_weights
 from bertpre.pretraining.objective import CorpusObjective, PretrainingObjective
+from bertpre.pretraining.probing import watch
 from bertpre.pretraining.sources import Sources
 from bertpre.run import Result
 from bertpre.run.checkpoints import PretrainingManifest, State
@@ -102,9 +103,12 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
         del teacher  # its weights are on the device now
     else:
         frequencies, is_new = log_frequencies(as_seen.counts), not (checkpoint or plan.start)
+        is_new &= not plan.probe_file  # its time would be scaled up with that of a mere glance
         objective = PretrainingObjective(resolved, devices, batches, heldout, frequencies, is_new)
     objective.has_heldout = heldout.text is store.heldout
     objective.follow(sources)
+    if plan.probe_file and devices.is_chief:
+        watch(objective, plan, resolved)
     has_new_tokens = bool(config.model.init_checkpoint and stages.is_learned(plan))
     objective.transform = gradient_transform(resolved, has_new_tokens)
 
