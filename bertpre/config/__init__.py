@@ -462,6 +462,11 @@ class TaskConfig(Section):
         False,
         "Fit only a linear model on the encoder's hidden states, and leave its weights alone.",
     )
+    lexical_start: bool | None = setting(
+        None,
+        "For embedding, start from weights that give TF-IDF's vectors. By default, for a "
+        "model that bertpre pretrained from scratch on under 100M tokens.",
+    )
     baseline: bool = setting(True, "Also train a simple model, such as TF-IDF, to compare with.")
     calibrate: bool = setting(
         True, "Fit a temperature, and each label's threshold, on the held-out rows."

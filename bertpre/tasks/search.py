@@ -1,6 +1,7 @@
 """Search and similarity: vectors that are close for texts that belong together."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from bertpre.config import TaskConfig
 from bertpre.config.recipes import TaskRecipe
 from bertpre.dataset.sequences import Columns, Encoding, Examples, PackedExamples, TaskBatch
-from bertpre.models.architecture import ENCODER, Architecture, Array, Tokens
+from bertpre.models.architecture import ENCODER, Architecture, Array, Tokens, Weights
 from bertpre.models.heads import PoolingHead
 from bertpre.pretrained import PretrainedModel, prompt_of
 from bertpre.read.columns import Row, single_labels
@@ -37,8 +38,12 @@ from bertpre.tasks.search_files import (
     read_related,
     read_search_set,
 )
+from bertpre.tasks.search_start import lexical_weights, starts_lexically
+
+log = logging.getLogger(__name__)
 
 _SCALE = 20.0  # from cosines to logits
+_LEXICAL_SCALE = 5.0  # for ranking cosines that spread from 0 to 1, as TF-IDF's do
 _USAGE = """\
 from sentence_transformers import SentenceTransformer
 
@@ -64,7 +69,6 @@ class Embedding(Task):
     """
 
     losses = ("contrastive",)
-    baseline_name = "BM25"
     class_kind = ENCODER
     pipeline = "sentence-similarity"
     output_name = "sentence_embedding"
@@ -81,6 +85,8 @@ class Embedding(Task):
         options = start.options_to_tune()
         found, columns = read_related(table, asked.label_column or "")
         named = [asked.label_column] if asked.label_column else []
+        if starts_lexically(start, asked.lexical_start):
+            options["lexical_start"] = True
         spec = TaskSpec(name, [], asked.head, [], named, options | {"columns": columns})
         return spec, _labelled(found, table)
 
@@ -110,16 +116,28 @@ class Embedding(Task):
     def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
         super().fit(train, heldout, encoding)
         self.spec.options["score"] = "spearman" if _are_scored(heldout.targets) else "ndcg_at_10"
-        if _are_scored(heldout.targets):
-            self.baseline_name = "TF-IDF's cosine"
 
     def recipe(self, start: PretrainedModel) -> TaskRecipe:
+        wanted = 500 if self._is_lexical else 200  # steps
         return TaskRecipe(
-            epochs=lambda steps: min(10, max(1, round(200 / steps))),
+            epochs=lambda steps: min(10, max(1, round(wanted / steps))),
             smallest_batch_size=32,  # the batch is its negatives
             # A model that embeds well already is easily spoiled.
             learning_rate_factor=1 / 6 if start.sentence_options else 1 / 2,
         )
+
+    def initial_weights(self, start: PretrainedModel, examples: Examples, seed: int) -> Weights:
+        if not self._is_lexical:
+            return {}
+        log.info(
+            "The vectors start as TF-IDF's, from the tokens' spelling and rarity. To start from "
+            "all of the model's weights instead, give --nolexical_start."
+        )
+        return lexical_weights(start, examples.sequences.ids, seed)
+
+    @property
+    def _is_lexical(self) -> bool:
+        return "lexical_start" in self.spec.options
 
     def examples(self, data: Labelled, encoding: Encoding) -> Examples:
         """Targets are [examples, 1 + texts]: the score, then a number that equal texts share.
@@ -156,7 +174,7 @@ class Embedding(Task):
         scores, is_scored = targets[:, 0], ~tf.reduce_any(tf.math.is_nan(targets[:, 0]))
         return tf.where(
             is_scored,
-            _ranking_loss(logits, scores, real),
+            _ranking_loss(logits, scores, real, _LEXICAL_SCALE if self._is_lexical else _SCALE),
             _search_loss(logits, targets[:, 1:], real),
         )
 
@@ -190,6 +208,10 @@ class Embedding(Task):
     def decode(self, predictions: np.ndarray) -> list[Row]:
         name = "similarity" if predictions.ndim == 1 else "embedding"
         return [{name: x} for x in predictions.astype(float).round(6).tolist()]
+
+    @property
+    def baseline_name(self) -> str:  # type: ignore[override]
+        return "TF-IDF's cosine" if self.score_name == "spearman" else "BM25"
 
     def baseline(self, train: Labelled) -> Predictor:
         def predict(data: Labelled) -> np.ndarray:
@@ -248,11 +270,11 @@ def _search_loss(vectors: Any, numbers: Any, real: Any) -> Any:
     return normalizer - tf.linalg.diag_part(logits)
 
 
-def _ranking_loss(vectors: Any, scores: Any, real: Any) -> Any:
+def _ranking_loss(vectors: Any, scores: Any, real: Any, scale: float) -> Any:
     """A pair's cosine must exceed those of the pairs with lower scores (CoSENT)."""
     import tensorflow as tf
 
-    logits = _SCALE * tf.reduce_sum(vectors[:, 0] * vectors[:, 1], axis=1)  # [batch]
+    logits = scale * tf.reduce_sum(vectors[:, 0] * vectors[:, 1], axis=1)  # [batch]
     is_lower = (scores[:, None] > scores) & real
     gaps = tf.where(is_lower, logits - logits[:, None], -1e4)  # [batch, batch]
     return tf.math.softplus(tf.reduce_logsumexp(gaps, axis=1))
