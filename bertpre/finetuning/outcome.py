@@ -78,6 +78,8 @@ def write_results(
             "texts": lesson.record["texts"],
         }
 
+    if simple := more.get("cross_validation", {}).get("baseline"):  # the folds have chosen it
+        judge.rivals, rivals = {simple["name"]: judge.rivals[simple["name"]]}, {}
     if exported == start_name:
         rows = probe_rows
         if trained:

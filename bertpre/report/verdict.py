@@ -326,6 +326,9 @@ def judge(run: History) -> Verdict:
         longer = f"To see whether it learns, {_go_on(run)}."
         learning = f"{words.use} For a better model, {_go_on(run)}."
         level = f"More steps will bring little. {words.use} A better model needs {words.needs}."
+    if facts.is_student and run.student and run.student.ran_out_of_time:
+        stalled = f"--max_minutes ended the student at step {run.student.latest['step']:,}."
+        level = f"{words.use} For a better model, run the same command with a larger --max_minutes."
     why_kept, train_more = _why_kept(run) if facts.kept else ("", "")
     if facts.kept:
         further = f"To train for longer, {_go_on(run)}." if facts.cut_short else _next_to_try(run)

@@ -263,6 +263,13 @@ def test_only_rows_that_made_no_choice_can_show_a_gap_beyond_the_noise():
     assert verdict.state != "behind"
 
 
+def test_the_probe_is_shown_beside_the_model_and_an_encoder_that_is_the_limit_is_named():
+    results = tfidf(0.95, -0.1) | {"exported": "first", "frozen": {"accuracy": 0.8}}
+    verdict = judge(finished([0.8, 0.85], results))
+    assert re.search("85.0%.*the probe has accuracy 80.0%.*TF-IDF has accuracy 95", verdict.reason)
+    assert re.search("The encoder is the limit.* such as sentence-transformers/", verdict.advice)
+
+
 def test_a_headline_names_its_baseline():
     assert judge(pretraining([9, 7], [8])).headline == "No better than the unigram baseline"
     assert judge(finished([0.3, 0.7], {})).headline.endswith("than the majority-class baseline")
