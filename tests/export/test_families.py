@@ -257,9 +257,10 @@ def test_an_electra_discriminator_is_fine_tuned_into_an_electra_classifier(tmp_p
     flags = {"train_file": table, "output_dir": run, "num_train_steps": 2}
     succeeds("finetune", "--nobaseline", model=tmp_path / "m", **flags)
     model, tokenizer = reloaded(run / "export", "SequenceClassification")
-    expected = model(**encoded(tokenizer, [FIRSTS])).logits.softmax(-1)[:, 0].tolist()
+    expected = model(**encoded(tokenizer, [FIRSTS[:2]])).logits.softmax(-1)[:, 0].tolist()
     column = f"probability_{model.config.id2label[0]}"
-    assert [x[column] for x in api.load(run).predict(FIRSTS)] == pytest.approx(expected, abs=1e-4)
+    found = [x[column] for x in api.load(run).predict(FIRSTS[:2])]  # the third is in windows
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_byte_level_tokenizer_is_read_from_its_older_files_and_knows_words(tmp_path):

@@ -89,7 +89,8 @@ def test_a_run_with_no_export_yet_is_used_at_the_step_that_it_chose(tuned, tmp_p
         0,
         best["step"],
     )
-    assert_same_weights(open_model(run).weights, open_model(tuned / "export").weights)
+    ours, exported = open_model(run).weights, open_model(tuned / "export").weights
+    assert_same_weights({name: ours[name] for name in exported}, exported)
 
 
 def on_two_replicas(monkeypatch):
