@@ -137,10 +137,11 @@ class _Job:
         """That of the starting model, if it fits the task."""
         task, model, theirs = self._data.task, self.resolved.model, task_of(self._start)
         own = task.head.shapes(model).keys() - (model.encoder_shapes() | model.pooler_shapes())
-        head = fitting_head(self._start, theirs and theirs.spec, task.spec, own, task.target_scale)
-        if head and theirs:
+        spec = theirs.spec if theirs else None
+        head = fitting_head(self._start, spec, task.spec, own, task.target_scale)
+        if head and spec:
             task.spec.options["kept_head"] = True
-            if pooling := theirs.spec.options.get(POOLED_BY):
+            if pooling := spec.options.get(POOLED_BY):
                 task.use_pooling(pooling)
         return head
 
