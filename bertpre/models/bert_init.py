@@ -118,8 +118,11 @@ def _position_waves(model: Architecture) -> int:
 
 
 def depth_factor(model: Architecture) -> float:
-    """Up to four layers, each adds a neighbour at full gain. Deeper stacks share that sum."""
-    return min(1.0, 4 / model.num_hidden_layers) ** 0.25
+    """On values and on outputs, so that all the layers add as much of a neighbour as two would.
+
+    With more, a deep stack washes out each token's own embedding, and never learns.
+    """
+    return math.sqrt(min(1.0, 2 / model.num_hidden_layers))
 
 
 def _matrices(weights: Weights, *layers: str) -> list[np.ndarray]:

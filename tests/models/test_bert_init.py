@@ -72,8 +72,9 @@ def test_tokens_with_the_same_neighbours_get_close_vectors_and_an_unseen_one_non
     assert not vectors[MASK].any()
 
 
-def test_before_any_training_the_model_predicts_a_token_from_its_neighbours():
-    model = bert("tiny", MASK + 1, 32)
+@pytest.mark.parametrize("layers", [2, 12])
+def test_before_any_training_the_model_predicts_a_token_from_its_neighbours(layers):
+    model = bert("tiny", MASK + 1, 32, num_hidden_layers=layers)
     text = cycling_text(50_000)
     counts = np.bincount(text, minlength=MASK + 1)
     ids = np.stack([text[start : start + 32] for start in range(30)])
