@@ -13,7 +13,7 @@ Defaults = dict[str, Any]  # by the settings' names
 
 BOW_LOSS_WEIGHT = 1.0  # more costs MLM loss
 _EPOCHS_WITHOUT_DROPOUT = 8
-_USUAL_LENGTH = 128
+_USUAL_LENGTH, _TUNED_STEP_TOKENS = 128, 2048
 # Width pays before depth does, since the embeddings start from counts.
 _LADDER = [
     PRESETS["tiny"],
@@ -61,11 +61,17 @@ def classic(model: Architecture, steps: float) -> Defaults:
 
 
 def fast(
-    model: Architecture, steps: float, epochs: float, optimizer: str, from_counts: bool
+    model: Architecture,
+    steps: float,
+    step_tokens: int,
+    epochs: float,
+    optimizer: str,
+    from_counts: bool,
 ) -> Defaults:
     """Tuned on tiny and mini. To be cautious, a larger or longer run gets a lower learning rate."""
     by_size, by_depth = min(1.0, 128 / model.hidden_size), min(1.0, 2 / model.num_hidden_layers)
     peak = 6e-3 * by_size**0.75 if optimizer == "muon" else 3e-3 * by_size
+    peak *= min(1.0, step_tokens / _TUNED_STEP_TOKENS) ** 0.5  # a smaller batch is noisier
     # Adam moves a rare token far on one sighting, which a short run has no time to make up for.
     for_counts = min(0.2, max(0.1, 0.1 * math.sqrt(steps / 500)))
     return {

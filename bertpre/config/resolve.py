@@ -331,7 +331,8 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
     _fill(values, {"train_batch_size": max(batch_size, facts.hardware.replicas(step))})
 
     steps = planned_steps(values["train_batch_size"])
-    tokens, shares = steps * values["train_batch_size"] * length, values["input_weights"]
+    step_tokens = values["train_batch_size"] * length
+    tokens, shares = steps * step_tokens, values["input_weights"]
     epochs = tokens / data.tokens
     if data.sources:  # those of the source that the average token is from
         epochs = tokens * sum(
@@ -340,12 +341,12 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
     if distils:
         _fill(values, recipes.distillation(model, steps))
     elif values["init_checkpoint"]:
-        _fill(values, recipes.continued(model, steps, values["train_batch_size"] * length))
+        _fill(values, recipes.continued(model, steps, step_tokens))
     if is_classic:
         _fill(values, recipes.classic(model, steps))
     else:
-        optimizer = (values["optimizer"] or "muon").lower()
-        _fill(values, recipes.fast(model, steps, epochs, optimizer, values["cooccurrence_init"]))
+        optimizer, counts = (values["optimizer"] or "muon").lower(), values["cooccurrence_init"]
+        _fill(values, recipes.fast(model, steps, step_tokens, epochs, optimizer, counts))
     if values["optimizer"].lower() in ("adamw", "adam", "lamb", "adamp"):
         values["optimizer_args"] = recipes.adam_arguments(is_classic) | values["optimizer_args"]
 
