@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 _SUSPECTS_SHOWN = 20
-_WORTH_OF_A_TEACHER = 50  # in held-out rows
+_WORTH_OF_A_TEACHER, _MOST_OF_A_TEACHER = 50, 0.05  # in held-out rows; and of its lead
 
 
 class Scored(NamedTuple):
@@ -108,9 +108,12 @@ class Judge:
         return first if lead > error * (not len(self._data.roles.judging)) else start
 
     def prefers_student(self, student: Checkpoint, other: Checkpoint, teachers_lead: float) -> bool:
-        """A few rows decide little, so the teacher's lead on the probe, out of fold, counts."""
-        lead, _ = self.lead_in_choosing(self.scored(student), self.scored(other))
-        gain = len(self._data.roles.choosing) * lead + _WORTH_OF_A_TEACHER * teachers_lead
+        """A few rows decide little. So the teacher's lead on the probe, out of fold, counts too,
+        if the student shows by its loss that it has learned from that teacher."""
+        both, rows = (self.scored(student), self.scored(other)), self._data.roles.choosing
+        ours, theirs = (x.task.heldout_loss(x.predictions[rows], self._targets(rows)) for x in both)
+        credit = min(teachers_lead, _MOST_OF_A_TEACHER) * ((ours or 0) < (theirs or 0))
+        gain = len(rows) * self.lead_in_choosing(*both)[0] + _WORTH_OF_A_TEACHER * credit
         return gain > 0 or (gain == 0 and other.state.step > 0)
 
     # Simple models

@@ -85,7 +85,7 @@ def test_whole_groups_choose_or_judge_and_trained_rows_do_neither(halved):
 
 def logits(heldout, wrong_rows):
     is_second = heldout.targets[:, 0] ^ np.isin(np.arange(len(heldout)), wrong_rows)
-    return np.eye(2)[is_second]
+    return np.eye(2, dtype=np.float32)[is_second]
 
 
 def test_the_choosing_rows_pick_the_rival_and_the_temperature_and_the_others_judge(halved):
@@ -133,13 +133,20 @@ def test_training_replaces_the_probe_by_any_lead_on_many_rows_and_a_clear_one_on
 
 
 @pytest.mark.parametrize(
-    ("rows", "wrong", "teachers_lead", "is_preferred"),
-    [(150, 13, 0.01, False), (150, 9, 0, True), (30, 11, 0.08, True), (30, 16, 0.08, False)],
+    ("rows", "wrong", "has_lower_loss", "teachers_lead", "is_preferred"),
+    [
+        (150, 13, True, 0.01, False),
+        (150, 9, True, 0, True),
+        (30, 11, True, 0.08, True),
+        (30, 11, False, 0.5, False),
+        (30, 14, True, 0.5, False),
+    ],
 )
-def test_a_student_must_do_better_unless_the_rows_are_few_and_its_teacher_is_well_ahead(
-    rows, wrong, teachers_lead, is_preferred
+def test_a_student_must_do_better_unless_the_rows_are_few_and_it_learned_from_a_good_teacher(
+    rows, wrong, has_lower_loss, teachers_lead, is_preferred
 ):
     judge, other, student = with_steps(*few(rows), range(10), range(wrong))
+    judge.heldout(student)[:wrong] *= 0.01 if has_lower_loss else 1  # its mistakes are near misses
     assert judge.prefers_student(student, other, teachers_lead) == is_preferred
 
 
