@@ -132,7 +132,8 @@ def test_the_onnx_example_reads_windows_as_we_do_and_int8_moves_the_odds_little(
     assert all(a == b for a, (b, odds) in zip(labels, ours, strict=True) if odds > 0.51)
     moved = np.abs(logit(sure) - logit([x for _, x in ours]))
     assert 1e-4 < moved.mean() < 0.02
-    assert "Held-out accuracy" in (run / "export_onnx" / "README.md").read_text("utf-8")
+    # So small a table is all trained on in the end.
+    assert "Training accuracy" in (run / "export_onnx" / "README.md").read_text("utf-8")
     graph = onnx.load(run / "export_onnx" / "onnx" / "model_quantized.onnx").graph
     assert {x.type.tensor_type.elem_type for x in graph.input} == {onnx.TensorProto.INT64}
     largest = max(graph.initializer, key=lambda x: np.prod(x.dims))
