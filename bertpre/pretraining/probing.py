@@ -32,7 +32,7 @@ _ROWS, _BASELINE = "probe_rows", "probe_baseline"
 def watch(objective: Objective, plan: Plan[Config], resolved: Resolved[Config]) -> None:
     """From now on, the objective's evaluations have the probe's score too."""
     watcher, evaluate = _Watcher(objective, plan, resolved), objective.evaluate
-    objective.evaluate = lambda: evaluate() | watcher.scores()  # type: ignore[method-assign]
+    objective.evaluate = lambda: evaluate() | watcher.scores(objective.is_finished)  # type: ignore[method-assign]
 
 
 class _Watcher:
@@ -65,11 +65,11 @@ class _Watcher:
         self._credit, self._spent = 2 * self._each, 0.0
         self._baseline: float | None = None
 
-    def scores(self) -> dict[str, Any]:
-        """For an evaluation's record. The score is left out while the probe is past its share."""
+    def scores(self, is_last: bool) -> dict[str, Any]:
+        """For an evaluation's record. Past the probe's share, only the last has a score."""
         self._credit += self._each
         allowed = max(self._credit, _SHARE * self._timer.since_start, _LEAST_SECONDS)
-        started, found = now(), self._score() if self._spent <= allowed else {}
+        started, found = now(), self._score() if is_last or self._spent <= allowed else {}
         self._spent += now() - started
         return found | {_BASELINE: self._baseline, _ROWS: self._count}
 

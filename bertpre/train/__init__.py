@@ -141,6 +141,7 @@ class Trainer:
 
             with clock.paused():
                 if evaluates:
+                    self._objective.is_finished = finished
                     self._evaluate()
                     finished |= state.stopped_early
                 is_last = finished or bool(clock.signal_number)

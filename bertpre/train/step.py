@@ -34,6 +34,7 @@ class Objective(abc.ABC):
     higher_is_better = False
     has_heldout = True  # otherwise `evaluate` reads training data
     next_evaluation_share = 1.0  # of the usual evaluation's work
+    is_finished = False  # the next evaluation is the run's last
     couples_examples = False  # its loss compares examples, so a micro-batch cannot have it alone
     transform: GradientTransform | None = None
     teacher: tuple[Network, Architecture] | None = None  # a second model that `sums` runs

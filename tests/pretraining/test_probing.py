@@ -28,8 +28,8 @@ def test_evaluations_gain_the_probes_score_and_no_weight_changes(trained, tmp_pa
 
     monkeypatch.setattr("bertpre.pretraining.probing._LEAST_SECONDS", 0)
     monkeypatch.setattr("bertpre.pretraining.probing._SHARE", 0)
-    succeeds("train", output_dir=run, num_train_steps=42, eval_steps=1)
-    assert ["probe_score" in x for x in records(run, "eval")[3:]] == [True, False]
+    succeeds("train", output_dir=run, num_train_steps=43, eval_steps=1)
+    assert ["probe_score" in x for x in records(run, "eval")[3:]] == [True, False, True]
 
 
 @pytest.mark.parametrize("name", ["new.csv", "entities.conll", "gone.csv"])
