@@ -70,7 +70,7 @@ def finetune(plan: Plan[FinetuneConfig]) -> Result:
             return Result(run.path, None, best.step, best.evaluation)
         if job.has_trained or not (results := run.current_results()):
             results = job.write_results(self_trains, warnings)
-            report_results(run, job.resolved.config.as_dict(), results)
+            report_results(run, job.resolved.config.as_dict(), results, plan.timer)
         elif job.resolved.config.finetuning.freeze_encoder:
             log.info("This run is finished. To train the encoder too, use a new --output_dir.")
         else:

@@ -18,12 +18,13 @@ from bertpre.config.urls import without_urls
 from bertpre.errors import UserError, suggest
 from bertpre.run import Run
 from bertpre.run.metrics import read_records
+from bertpre.run.timer import Timer
 
 log = logging.getLogger(__name__)
 
 _PROJECT = "bertpre"
 _RECORD_VERSION = 1
-_MOST_SECONDS_TO_WAIT = 30.0
+_LEAST_SECONDS_TO_WAIT, _MOST_SECONDS_TO_WAIT = 3.0, 30.0
 Numbers = dict[str, float]
 # The trackers that a command has given up on, so that its later stages do not warn again.
 _failed = weakref.WeakKeyDictionary[Run, set[str]]()
@@ -148,7 +149,8 @@ class _Mlflow(_Service):
         self._id, before = str(tracked.info.run_id), tracked.data.params
         client.update_run(self._id, "RUNNING")
         texts = {
-            k: ",".join(v) if type(v) in (tuple, list) else str(v) for k, v in settings.items()
+            k: ",".join(map(str, v)) if type(v) in (tuple, list) else str(v)
+            for k, v in settings.items()
         }
         client.log_batch(self._id, params=[Param(*x) for x in texts.items() if x[0] not in before])
         for name in texts.keys() & before.keys():  # a parameter cannot change, but a tag can
@@ -201,10 +203,10 @@ class Trackers:
     """Each works in a thread of its own, so that no step waits for a slow server."""
 
     def __init__(
-        self, names: Iterable[str], run: Run, settings: Mapping[str, Any], step: int
+        self, names: Iterable[str], run: Run, settings: Mapping[str, Any], step: int, timer: Timer
     ) -> None:
         """`step` is where the run resumes, or 0."""
-        self._run, self._failed = run, _failed.setdefault(run.root, set())
+        self._run, self._timer, self._failed = run, timer, _failed.setdefault(run.root, set())
         self._queues = {x: queue.SimpleQueue[Any]() for x in names if x not in self._failed}
         self._threads = {
             name: threading.Thread(target=self._work, args=(name, settings, step), daemon=True)
@@ -249,17 +251,21 @@ class Trackers:
 
     def __exit__(self, kind: object, *exception: object) -> None:
         self._send(kind is None)
-        deadline = time.monotonic() + _MOST_SECONDS_TO_WAIT
+        left = self._timer.budget - self._timer.elapsed - self._timer.costs.finishing
+        deadline = time.monotonic() + min(_MOST_SECONDS_TO_WAIT, max(_LEAST_SECONDS_TO_WAIT, left))
         for name, thread in self._threads.items():
             thread.join(max(0.0, deadline - time.monotonic()))
             if thread.is_alive():
                 self._give_up(name, "does not answer")
 
 
-def report_results(run: Run, settings: Mapping[str, Any], results: Mapping[str, Any]) -> None:
+def report_results(
+    run: Run, settings: Mapping[str, Any], results: Mapping[str, Any], timer: Timer
+) -> None:
     """A fine-tuning run's final scores, and its rivals'. TensorBoard has curves alone."""
     names = [x for x in tracker_names(settings["report_to"]) if x != "tensorboard"]
-    with Trackers(names, run, settings, run.checkpoints.steps()[-1]) as trackers:
+    step = run.checkpoints.steps()[-1]
+    with Trackers(names, run, settings, step, timer) as trackers:
         for split in ("results", "baseline", "frozen"):
             if scores := results if split == "results" else results.get(split):
                 trackers.log({**scores, "split": split, "step": results["step"]})

@@ -98,7 +98,8 @@ class Trainer:
                 metrics = MetricsLog(run.metrics, state.metrics_bytes)
                 self._metrics = stack.enter_context(contextlib.closing(metrics))
                 names, settings = tracker_names(self._config.report_to), self._manifest.settings
-                self._trackers = stack.enter_context(Trackers(names, run, settings, state.step))
+                trackers = Trackers(names, run, settings, state.step, self._timer)
+                self._trackers = stack.enter_context(trackers)
             clock = stack.enter_context(self._clock)
             self._notify("on_train_begin")
             if state.step == 0:

@@ -1,12 +1,14 @@
 """The real clients: wandb offline, and MLflow on a local store."""
 
 import json
+import math
 import sys
 import threading
 
 import pytest
 
-from bertpre.run import trackers
+from bertpre.run import Run, trackers
+from bertpre.run.timer import Timer
 from tests.helpers import ROOT, records, refusal, succeeds
 from tests.train.test_trainer import fit, folder  # noqa: F401
 
@@ -96,6 +98,25 @@ def test_fine_tuning_sends_both_stages_and_its_results_but_no_text_or_credential
     everything = b"".join([repr(tracked).encode(), *(x.read_bytes() for x in files)])
     private = ["passw0rd", *(line[5:25] for line in table.read_text().splitlines()[1:])]
     assert [x for x in private if x.encode() in everything] == []
+
+
+def test_mlflow_is_sent_a_mixtures_weights_and_losses(tmp_path):
+    settings, sources = {"input_weights": (0.7, 0.3)}, [{"mlm_loss": 4.0}, {"mlm_loss": 5.0}]
+    with trackers.Trackers(["mlflow"], Run(tmp_path), settings, 0, Timer(math.inf)) as sent:
+        sent.log({"split": "eval", "step": 3, "by_source": sources})
+    tracked, history = in_mlflow(tmp_path)
+    assert tracked.data.params == {"input_weights": "0.7,0.3"}
+    assert history("eval/by_source/1/mlm_loss") == [(3, 5.0)]
+
+
+def test_a_silent_tracker_is_waited_for_only_within_the_minutes(tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(threading.Thread, "join", lambda _, seconds: waits.append(seconds))
+    monkeypatch.setattr(trackers.Trackers, "_work", lambda *_: None)
+    for minutes in (math.inf, 0.25, 0.01):
+        with trackers.Trackers(["tensorboard"], Run(tmp_path), {}, 0, Timer(minutes)):
+            pass
+    assert 30 >= waits[0] > 15 >= waits[1] > 3 >= waits[2]
 
 
 @pytest.mark.parametrize("fault", ["open", "log", "hangs"])
