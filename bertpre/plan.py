@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Generic, cast
 
@@ -30,11 +30,11 @@ from bertpre.config.resolve import (
 )
 from bertpre.config.schema import Settings
 from bertpre.config.urls import check_is_path, is_url
-from bertpre.dataset.bags import typical_document
+from bertpre.dataset.sizes import BYTES_PER_TOKEN, estimated_size, size_of
 from bertpre.dataset.store import Store, open_store, read_store_record, store_made_from
 from bertpre.errors import UserError
 from bertpre.pretrained import PretrainedModel, open_model
-from bertpre.read.content import DNA, LOGS, PROSE, PROTEINS
+from bertpre.read.content import PROSE, with_defaults_for
 from bertpre.read.corpus import Corpus
 from bertpre.read.files import (
     TAKE_URLS,
@@ -58,9 +58,6 @@ log = logging.getLogger(__name__)
 _PATHS = ["vocab_file", "bert_config_file", "add_tokens", "train_file", "eval_file", "probe_file"]
 _MODELS = ["init_checkpoint", "model"]
 _SHORT_TEXTS_IN_DISTILLATION = 0.5  # so that queries and single sentences come out right too
-_BYTES_PER_TOKEN = 4.1  # of UTF-8; English gives 3.9 and Korean 4.3, with 8,192 ids
-_SAMPLE_BYTES = 1 << 23
-_LARGEST_ALPHABET = 512  # room for ASCII, beside the bytes
 _LETTERS_LIKE_A_TOKEN = 16  # in what they teach: context gains 0.1 nats on DNA, and 2 or 3 on prose
 # On one core, roughly. A vocabulary is learned from 600 characters of text for each of its tokens.
 _TOKENS_A_SECOND, _VOCABULARY_TOKENS_A_SECOND = 1e6, 600
@@ -72,11 +69,12 @@ class Plan(Generic[C]):
     asked: C  # now or earlier
     start: PretrainedModel | None = None
     started: float = dataclasses.field(default_factory=now)  # when the command did
+    probe_file: ProbeFile | None = None
 
     def __post_init__(self) -> None:
         self.trained = self.run.manifest  # as the command found it
         self.resumes = self.trained is not None  # so most of its settings are fixed
-        _ = self.config, self.probe_file  # which refuse what cannot work
+        _ = self.config  # which refuses what cannot work
         self.timer = Timer(
             self.asked.training.budget.minutes, self.started, self.run.seconds_waited
         )
@@ -99,9 +97,7 @@ class Plan(Generic[C]):
         corpus, vocab = self.asked.corpus, with_sizes(self.asked, self.facts(Hardware())).vocab
         if store := self.store():
             return size_of(store, corpus.shares)
-        sources, is_char = Corpus(corpus).sources(), vocab.vocab_type == "char"
-        sizes = [_estimated_size(x, _SAMPLE_BYTES / len(sources), is_char) for x in sources]
-        return _joint_size(vocab.vocab_size, sizes, corpus.shares)
+        return estimated_size(corpus, vocab)
 
     def store(self) -> Store | None:
         """Unchecked. None if the run has none yet, or one that the weights will replace."""
@@ -111,10 +107,15 @@ class Plan(Generic[C]):
         store, weights = open_store(self.run.data, check=()), self.asked.corpus.input_weights
         return store if len(weights) in (0, len(store.spans("train"))) else None
 
-    @functools.cached_property
-    def probe_file(self) -> ProbeFile | None:
-        name = self.asked.as_dict().get("probe_file")
-        return ProbeFile.read(name) if name else None
+    @property
+    def learns_vocabulary(self) -> bool:
+        """Of a pretraining run: whether its vocabulary comes from its own text."""
+        config = cast(Config, self.config)
+        if self.start:
+            return replaces_vocabulary(config.vocab.vocab_size, self.start)
+        if config.model.init_checkpoint:  # the run resumes, and does not open that model
+            return "vocab_size" in read_vocabulary_record(self.run.vocab)["made_from"]["settings"]
+        return not config.vocab.vocab_file
 
     @property
     def is_unsized(self) -> bool:
@@ -132,40 +133,6 @@ class Plan(Generic[C]):
 
     def save(self) -> None:
         storage.write_file(self.run.config, self.config.to_toml())
-
-
-def _estimated_size(corpus: Corpus, sample_bytes: float, is_char: bool) -> tuple[int, int]:
-    """Its tokens, and those of its typical document."""
-    ends, read = [0], 1.0  # in bytes; as a fraction
-    for passage in corpus.passages():
-        ends += ends[-1:] * passage.opens_document
-        ends[-1] += sum(len(x if is_char else x.encode()) for x in passage.paragraphs)
-        if ends[-1] > sample_bytes and corpus.share_read:
-            read = corpus.share_read
-            break
-    documents = np.array(ends) / (1 if is_char else _BYTES_PER_TOKEN)
-    return max(1, round(documents[-1] / read)), typical_document(documents)
-
-
-def size_of(store: Store, shares: Sequence[float] = ()) -> DataSize:
-    offsets, sizes = store.train.documents, list[tuple[int, int]]()
-    for start, end in store.spans("train") if shares else [(0, len(store.train.tokens))]:
-        if start == end:
-            raise UserError(
-                f"Entry {len(sizes) + 1} of --input_file has no text of its own to train on: it "
-                "is empty, or repeats other files. Leave it out, with its weight."
-            )
-        own = offsets[offsets.searchsorted(start) : offsets.searchsorted(end, "right")]
-        sizes.append((end - start, typical_document(own - start)))
-    return _joint_size(len(store.counts), sizes, shares)
-
-
-def _joint_size(vocab_size: int, sizes: list[tuple[int, int]], shares: Sequence[float]) -> DataSize:
-    tokens, typicals = zip(*sizes, strict=True)
-    typical = int(np.quantile(typicals, 0.5, weights=shares or None, method="inverted_cdf"))
-    return DataSize(
-        vocab_size, sum(tokens), typical_document=typical, sources=tokens if shares else ()
-    )
 
 
 def _check_weights(corpus: CorpusConfig, run: Run, keeps_store: bool) -> None:
@@ -205,14 +172,16 @@ def plan_pretraining(
             check_output_dir(run.path, named, flag)
     unread = {} if reads_text else {"input_file": (), "eval_file": ()}
     reads_text &= _check_urls(run, asked.as_dict() | unread)
+    # Before the text is first read, which may mean a long download.
+    probe = ProbeFile.read(name) if (name := asked.as_dict()["probe_file"]) else None
     if resumes:
-        return Plan(run, asked, None, started)
+        return Plan(run, asked, None, started, probe)
     asked = _for_content(asked, run, reads_text)
     if asked.model.init_checkpoint:
         start = open_model(asked.model.init_checkpoint)
         asked = _for_start(asked, start)
         asked = asked.replace(init_checkpoint=start.pinned_name or asked.model.init_checkpoint)
-        return Plan(run, asked, start.read_now() if trains else start, started)
+        return Plan(run, asked, start.read_now() if trains else start, started, probe)
     if asked.examples.objective == "distillation":
         raise UserError("--objective=distillation needs a model: name one with --init_checkpoint.")
     if asked.vocab.add_tokens:
@@ -229,7 +198,7 @@ def plan_pretraining(
         learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
         size = asked.vocab.vocab_size or learned.get("vocab_size")
         asked = asked.with_derived({"vocab_size": size})
-    plan = Plan(run, asked, None, started)
+    plan = Plan(run, asked, None, started, probe)
     if not plan.config.vocab.vocab_file:
         check_size(plan.config.vocab.vocab_size)
     return plan
@@ -237,35 +206,15 @@ def plan_pretraining(
 
 def _for_content(asked: Config, run: Run, reads_text: bool) -> Config:
     """With the defaults that suit a text that is not prose."""
-    given, content = asked.given(), PROSE
+    content = PROSE
     if reads_text and asked.corpus.input_file:
         content = Corpus(asked.corpus).content()
     elif (run.data / storage.RECORD).exists():
         content = read_store_record(run.data)["corpus"].get("content", PROSE)
     if not content:
         return asked
-    derived: dict[str, Any] = {"objective": "mlm"}
-    if content != LOGS and not (asked.model.init_checkpoint or asked.vocab.vocab_file):
-        # Learned tokens would cut a motif otherwise wherever it stands, and blur its position.
-        derived["vocab_type"] = asked.vocab.vocab_type if "vocab_size" in given else "char"
-        derived["do_lower_case"] = content in (DNA, PROTEINS)  # lower case only marks repeats
-        if run.vocab.exists():  # it stays, though the flags that made it are not given again
-            learned = read_vocabulary_record(run.vocab)["made_from"]["settings"]
-            derived |= {name: learned[name] for name in derived.keys() & learned.keys()}
-        if (derived | given)["vocab_type"] == "char":
-            # A few letters have no topics, and their counts would fill only a few dimensions.
-            derived |= {"bow_loss_weight": 0.0, "cooccurrence_init": False}
-            derived["vocab_size"] = _LARGEST_ALPHABET
-    asked = asked.with_derived({k: v for k, v in derived.items() if k not in given})
-    flags = [f"--objective={asked.examples.objective}"]
-    if "vocab_type" in derived:
-        flags.append(f"--vocab_type={asked.vocab.vocab_type}")
-        flags += ["--do_lower_case"] * asked.vocab.do_lower_case
-    log.info(
-        "The text is %s, so it is not split into sentences, and the run has %s. If it is prose, "
-        "give --line_layout=paragraph.", content, " ".join(flags),
-    )  # fmt: skip
-    return asked
+    record = read_vocabulary_record(run.vocab) if run.vocab.exists() else None
+    return with_defaults_for(content, asked, record["made_from"]["settings"] if record else {})
 
 
 def _check_urls(run: Run, settings: Mapping[str, Any]) -> bool:
@@ -528,11 +477,8 @@ def preparing_seconds(plan: Plan[Any]) -> float:
     cores = min(config.corpus.num_workers or loky.cpu_count(), 8)  # one process reads for all
     seconds = tokens / (cores * _TOKENS_A_SECOND)
     size = config.vocab.vocab_size
-    is_learned = (
-        replaces_vocabulary(size, plan.start) if plan.start else not config.vocab.vocab_file
-    )
-    if is_learned and not plan.run.vocab.exists():
-        seconds += min(size, tokens * _BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
+    if not plan.run.vocab.exists() and plan.learns_vocabulary:
+        seconds += min(size, tokens * BYTES_PER_TOKEN / 600) / _VOCABULARY_TOKENS_A_SECOND
     return seconds
 
 

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from bertpre.errors import UserError
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+]+://"
-# A password may have been pasted with a bare / or ? in it. A colon before digits is a port's.
-_LOGIN = r"(?:[^/:?#\[]*:(?!\d+(?:[/?#,]|$))[^@]*)?[^/?#]*@"
+# A password may have been pasted with a bare / or ? in it. A colon before digits is a port's,
+# and one before // is that of the next URL in a list.
+_LOGIN = r"(?:[^/:?#\[]*:(?!//|\d+(?:[/?#,]|$))[^@]*)?[^/?#]*@"
 _PARTS = re.compile(rf"({_SCHEME})({_LOGIN})?(.*)", re.DOTALL)
 _HIDDEN = re.compile(r"\?hidden=[0-9a-f]{10}$")
 # The parameters that a new signature for the same file changes, by one that marks their scheme.

@@ -6,9 +6,9 @@ import numpy as np
 
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.packing import RANDOM
+from bertpre.models.counts import rarity
 
 _BAG_TOKENS = 512  # of a longer document, those around the text
-_COMMON = 1e-3  # a token of this frequency counts half
 
 
 class BagBatch(NamedTuple):
@@ -29,23 +29,14 @@ class BagBatch(NamedTuple):
     bag_weights: np.ndarray  # [rows, _BAG_TOKENS] 1 in all, in a row that has a member
 
 
-def rarity(log_frequencies: np.ndarray) -> np.ndarray:
-    """[vocabulary] from 0 to 1, as in Arora et al. (2017)."""
-    return _COMMON / (_COMMON + np.exp(log_frequencies))
-
-
-def typical_document(documents: np.ndarray) -> int:
-    """The length of the document that the median token is in. `documents` are offsets, from 0."""
-    lengths = np.sort(np.diff(documents, prepend=0))
-    return int(lengths[lengths.cumsum().searchsorted(documents[-1] / 2)])
-
-
 class Bags:
     def __init__(self, batches: Batches, log_frequencies: np.ndarray) -> None:
-        self._batches, self._text, self._rarity = batches, batches.text, rarity(log_frequencies)
+        self._batches, self._text = batches, batches.text
+        self._rarity = rarity(np.exp(log_frequencies))
 
     def rows(self, first: int, count: int) -> BagBatch:
-        batch, block = self._batches.rows(first, count), self._batches.epochs.rows(first, count)
+        block = self._batches.epochs.rows(first, count)
+        batch = self._batches.build(block, first)
         spans = np.stack([block.first, block.second], axis=2)  # [rows, slots, segments, 2]
         sizes, rows = np.diff(spans)[..., 0], np.arange(count)
         slot = sizes.sum(axis=2).argmax(axis=1)

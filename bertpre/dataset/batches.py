@@ -133,7 +133,7 @@ class Batches:
 
     def rows(self, first: int, count: int) -> PretrainingBatch:
         """Step `s` of a run with batches of `n` trains on `rows(s * n, n)`."""
-        return self._build(self.epochs.rows(first, count), first)
+        return self.build(self.epochs.rows(first, count), first)
 
     def one_pass(self, batch_size: int, most_rows: int | None = None) -> Iterator[PretrainingBatch]:
         """Each row of the first epoch once. Empty rows fill the last batch."""
@@ -143,14 +143,14 @@ class Batches:
             end = min(len(block.labels), most_rows - done) if most_rows else len(block.labels)
             for start in range(0, end, batch_size):
                 stop = min(start + batch_size, end)
-                batch = self._build(Block(*(field[start:stop] for field in block)), done + start)
+                batch = self.build(Block(*(field[start:stop] for field in block)), done + start)
                 missing = batch_size - (stop - start)
                 yield PretrainingBatch(*(np.pad(field, [(0, missing), (0, 0)]) for field in batch))
             done += end
             if done == most_rows:
                 return
 
-    def _build(self, block: Block, first_row: int) -> PretrainingBatch:
+    def build(self, block: Block, first_row: int) -> PretrainingBatch:
         rows, slots = block.labels.shape
         length = self.epochs.layout.length
         first_size, second_size = np.diff(block.first)[..., 0], np.diff(block.second)[..., 0]

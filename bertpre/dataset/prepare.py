@@ -177,7 +177,7 @@ def prepare_store(
     by_end, totals = splits & ~buckets.any(axis=1), sizes.sum(axis=1)
     train_limits = totals - by_end * np.array([_heldout_target(own) for own in sizes])
     if config.keep_duplicates:  # so two sources may hold one document
-        buckets[:] = buckets.any(axis=0)
+        buckets[~by_end] = buckets.any(axis=0)
 
     with new_folder(folder) as building:
         with (

@@ -16,7 +16,8 @@ from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
 from bertpre.plan import Plan
 from bertpre.pretrained import PretrainedModel
-from bertpre.read.remote import local_path
+from bertpre.read.files import shards_of
+from bertpre.read.remote import SHARDS, local_path
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import FinetuningManifest
 from bertpre.run.metrics import counted
@@ -154,7 +155,7 @@ def _paths(plan: Plan[FinetuneConfig]) -> dict[str, Path]:
         if is_url(name := str(named[flag])):
             is_same = plan.trained and plan.trained.settings[flag] == name
             paths[flag] = copy if copy and is_same else local_path(name)
-        elif copy and plan.resumes and not path.exists():
+        elif copy and plan.resumes and not (path.exists() or shards_of(path, flag)):
             log.info("%s is gone, so the run's own copy is read: %s", path, copy)
             paths[flag] = copy
         elif plan.run.path.resolve().is_relative_to(path.resolve()):
@@ -165,11 +166,15 @@ def _paths(plan: Plan[FinetuneConfig]) -> dict[str, Path]:
 def _hash(path: Path) -> str:
     if path.is_file():
         return storage.sha256_of(path)
-    return hashlib.sha256(json.dumps(storage.hash_files(path)).encode()).hexdigest()
+    shards = {name: storage.sha256_of(x) for name, x in shards_of(path).items()}
+    return hashlib.sha256(json.dumps(shards or storage.hash_files(path)).encode()).hexdigest()
 
 
 def _keep_copies(tables: Path, paths: dict[str, Path], hashes: dict[str, str]) -> None:
     for flag, path in paths.items():
         if not any(_hash(x) == hashes[flag] for x in (tables / flag).glob("*")):
             with storage.new_folder(tables / flag) as folder:
-                (shutil.copyfile if path.is_file() else shutil.copytree)(path, folder / path.name)
+                shards = {f"table{SHARDS}/{name}": x for name, x in shards_of(path).items()}
+                for name, own in (shards or {path.name: path}).items():
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (shutil.copyfile if own.is_file() else shutil.copytree)(own, folder / name)

@@ -18,10 +18,11 @@ from bertpre.adapt import add_terms, warn_if_split_badly
 from bertpre.config import Config, CorpusConfig, ReadingConfig
 from bertpre.config.costs import Costs
 from bertpre.config.hardware import Hardware
-from bertpre.config.resolve import Resolved, replaces_vocabulary, resolve_pretraining
+from bertpre.config.resolve import Resolved, resolve_pretraining
 from bertpre.config.urls import is_url
 from bertpre.dataset.batches import PretrainingBatch
 from bertpre.dataset.prepare import prepare_store
+from bertpre.dataset.sizes import size_of
 from bertpre.dataset.store import (
     Store,
     describe_store,
@@ -30,7 +31,7 @@ from bertpre.dataset.store import (
     store_warnings,
 )
 from bertpre.errors import UserError
-from bertpre.plan import Plan, preparing_seconds, size_of
+from bertpre.plan import Plan, preparing_seconds
 from bertpre.pretraining.sources import Sources
 from bertpre.progress import Progress
 from bertpre.read.corpus import Corpus, corpus_warnings, in_shards, split_shard
@@ -91,12 +92,12 @@ def _vocabulary_settings(plan: Plan[Config], known: Fingerprint) -> Fingerprint:
             if not Path(name).is_file():
                 raise UserError(f"--{flag}: {name} is not a file.")
             found[flag] = fingerprint_files([Path(name)], known.get(flag, ()))
-    if not config.model.init_checkpoint or is_learned(plan):
+    if not config.model.init_checkpoint or plan.learns_vocabulary:
         found["do_lower_case"] = vocab.do_lower_case
         # A stored vocabulary that records no language does not depend on one, and is kept.
         if vocab.do_lower_case and (not known.get("do_lower_case") or "language" in known):
             found["language"] = config.corpus.language
-    if is_learned(plan):
+    if plan.learns_vocabulary:
         found |= {k: v for k, v in vars(vocab).items() if k.startswith("vocab_") and v}
     return found
 
@@ -107,15 +108,6 @@ def _fingerprint(config: CorpusConfig, known: Fingerprint, is_fixed: bool = Fals
     return fingerprint_corpus(config, known) | ({"input_weights": "given"} if is_mixed else {})
 
 
-def is_learned(plan: Plan[Config]) -> bool:
-    """From the run's own text."""
-    if plan.start:
-        return replaces_vocabulary(plan.config.vocab.vocab_size, plan.start)
-    if plan.config.model.init_checkpoint:  # the run resumes, and does not open that model
-        return "vocab_size" in read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
-    return not plan.config.vocab.vocab_file
-
-
 def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenizer:
     """With `follows_text`, a learned vocabulary is learned again when the text has changed."""
     run, config = plan.run, plan.config
@@ -123,7 +115,7 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
     before = record["made_from"] if record else {}
     now = {"settings": _vocabulary_settings(plan, before.get("settings", {})), "text": {}}
     change = difference(before["settings"], now["settings"]) if record else None
-    if is_learned(plan) and not plan.resumes and (follows_text or change or not record):
+    if plan.learns_vocabulary and not plan.resumes and (follows_text or change or not record):
         stored = store_made_from(run.data)
         now["text"] = _fingerprint(config.corpus, stored or before.get("text", {}))
         is_prepared = stored and not difference(
@@ -164,7 +156,7 @@ def _paragraphs(corpus: Corpus) -> Iterator[str]:
 
 def _make_tokenizer(plan: Plan[Config]) -> Tokenizer:
     config, vocab = plan.config, plan.config.vocab
-    if plan.start and not is_learned(plan):
+    if plan.start and not plan.learns_vocabulary:
         tokenizer = plan.start.tokenizer
         if config.corpus.input_file:
             warn_if_split_badly(plan.start, _first_texts(config.corpus))

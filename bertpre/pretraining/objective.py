@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from bertpre.config import Config, TrainingConfig
 from bertpre.config.resolve import Resolved
-from bertpre.dataset.bags import BagBatch, Bags, rarity
+from bertpre.dataset.bags import BagBatch, Bags
 from bertpre.dataset.batches import Batches, PretrainingBatch
 from bertpre.models.architecture import BOW_HEAD, Shapes, dense_shapes
+from bertpre.models.counts import rarity
 from bertpre.models.heads import pretraining_counts, pretraining_sums, read_states
 from bertpre.models.kernels import Sampler, product
 from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
@@ -112,7 +113,7 @@ class PretrainingObjective(CorpusObjective):
         if examples.bow_loss_weight:
             self.metrics = [*self.metrics, "bow_loss"]
             self.loss_weights = {**self.loss_weights, "bow_loss": examples.bow_loss_weight}
-            self._bag_prior = tf.constant(log_frequencies + np.log(rarity(log_frequencies)))
+            self._bag_prior = tf.constant(log_frequencies + np.log(rarity(np.exp(log_frequencies))))
         self._log_frequencies = log_frequencies
         self._measure = self.network.function(
             measure_pretraining(self._model), compiled=True, waits=False

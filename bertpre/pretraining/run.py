@@ -10,9 +10,10 @@ from bertpre.config import Config
 from bertpre.config.resolve import Resolved, resolve_pretraining
 from bertpre.dataset.batches import log_frequencies
 from bertpre.dataset.mixture import weighted
+from bertpre.dataset.sizes import size_of
 from bertpre.dataset.store import Store
 from bertpre.errors import UserError
-from bertpre.plan import Plan, size_of
+from bertpre.plan import Plan
 from bertpre.pretraining import data as stages
 from bertpre.pretraining.distillation import DistillationObjective, Teacher, teacher_of
 from bertpre.pretraining.initial import gradient_transform, new_weights
@@ -109,7 +110,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     objective.follow(sources)
     if plan.probe_file and devices.is_chief:
         watch(objective, plan, resolved)
-    has_new_tokens = bool(config.model.init_checkpoint and stages.is_learned(plan))
+    has_new_tokens = bool(config.model.init_checkpoint and plan.learns_vocabulary)
     objective.transform = gradient_transform(resolved, has_new_tokens)
 
     shapes, seed = objective.network.shapes, config.training.random_seed
@@ -117,7 +118,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     if plan.start:
         start = cut(plan.start, model.num_hidden_layers, spreads=True)
         initial = functools.partial(continued_weights, start, model, shapes, tokenizer, seed)
-        if start is not plan.start or stages.is_learned(plan):
+        if start is not plan.start or plan.learns_vocabulary:
             sentences = store.train.spread_sentences(SAMPLED_TEXTS)
             texts = [tokenizer.decode(ids.tolist()) for ids in sentences]
             announce_change(plan.start, model, tokenizer, texts)

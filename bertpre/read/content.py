@@ -1,13 +1,21 @@
-"""Tells from a few lines whether a text is prose, or DNA, proteins, molecules or logs."""
+"""Whether a text is prose, or DNA, proteins, molecules or logs, and the defaults that suit it."""
 
+import itertools
+import logging
 import re
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bertpre.config import Config
+
+log = logging.getLogger(__name__)
 
 PROSE, LOGS = "", "logs"
 DNA, PROTEINS, SMILES, SEQUENCES = "DNA or RNA", "proteins", "SMILES", "sequences"
 _LINES, _CHARACTERS = 300, 2000  # that are looked at, and of each
 _SHORTEST, _SHORTEST_UNKNOWN = 6, 30  # mean lengths. A list of words or of labels has less.
+_LARGEST_ALPHABET = 512  # room for ASCII, beside the bytes
 # Only ASCII counts, so Chinese, Japanese and Thai are prose, though they have no spaces either.
 _UNSPACED = re.compile(r"[!-~]+")
 _BASE = re.compile(r"[ACGTUN-]", re.IGNORECASE)
@@ -25,17 +33,55 @@ def content_of(texts: Iterable[str]) -> str:
         return PROSE
     unspaced = [line for line in lines if _UNSPACED.fullmatch(line)]
     if len(unspaced) < 0.9 * len(lines):
-        has_times = sum(bool(_LOG_LINE.match(line)) for line in lines) > max(4, 0.6 * len(lines))
-        return LOGS if has_times else PROSE
+        return LOGS if _is_log(lines) else PROSE
     text, length = "".join(unspaced), statistics.fmean(map(len, unspaced))
     if length < _SHORTEST:
         return PROSE
     if len(_BASE.findall(text)) > 0.95 * len(text):
         return DNA
-    is_numbered = sum(map(str.isdigit, text)) > len(text) / 3  # as ids such as CB-1234 are
-    molecules = sum(bool(_MOLECULE.fullmatch(line)) for line in unspaced)
-    if molecules > 0.9 * len(unspaced) and not is_numbered:
+    if sum(map(_is_molecule, unspaced)) > 0.9 * len(unspaced):
         return SMILES
     if len(_AMINO_ACID.findall(text)) > 0.98 * len(text) and len(text) > 10 * _SHORTEST:
         return PROTEINS
     return SEQUENCES if length >= _SHORTEST_UNKNOWN else PROSE
+
+
+def _is_molecule(line: str) -> bool:
+    """A digit opens a ring that the same digit closes, which it does not in an id like CB-1234."""
+    rings = re.sub(r"\[.*?\]|\D", "", line)
+    return bool(_MOLECULE.fullmatch(line)) and not any(rings.count(x) % 2 for x in set(rings))
+
+
+def _is_log(lines: list[str]) -> bool:
+    """Chats, tweets and transcripts have times too, but only a log keeps repeating its words."""
+    if sum(bool(_LOG_LINE.match(line)) for line in lines) <= max(4, 0.6 * len(lines)):
+        return False
+    words = ([x for x in line.split() if not re.search(r"\d", x)] for line in lines)
+    pairs = [pair for own in words for pair in itertools.pairwise(["", *own])]
+    return len(set(pairs)) <= 0.5 * len(pairs)
+
+
+def with_defaults_for(content: str, asked: Config, learned: Mapping[str, Any]) -> Config:
+    """For a text that is not prose. `learned` are the settings of any vocabulary the run has."""
+    given, derived = asked.given(), dict[str, Any](objective="mlm")
+    if content != LOGS and not (asked.model.init_checkpoint or asked.vocab.vocab_file):
+        # The run's vocabulary stays, though the flags that made it are not given again.
+        # Learned tokens would cut a motif otherwise wherever it stands, and blur its position.
+        kind = learned.get("vocab_type", "char")
+        derived["vocab_type"] = asked.vocab.vocab_type if "vocab_size" in given else kind
+        # In these two, lower case only marks repeats.
+        derived["do_lower_case"] = learned.get("do_lower_case", content in (DNA, PROTEINS))
+        if (derived | given)["vocab_type"] == "char":
+            # A few letters have no topics, and their counts would fill only a few dimensions.
+            derived |= {"bow_loss_weight": 0.0, "cooccurrence_init": False}
+            derived["vocab_size"] = _LARGEST_ALPHABET
+    asked = asked.with_derived({k: v for k, v in derived.items() if k not in given})
+    flags = [f"--objective={asked.examples.objective}"]
+    if "vocab_type" in derived:
+        flags.append(f"--vocab_type={asked.vocab.vocab_type}")
+        flags += ["--do_lower_case"] * asked.vocab.do_lower_case
+    log.info(
+        "The text is %s, so it is not split into sentences, and the run has %s. If it is prose, "
+        "give --line_layout=paragraph.", content, " ".join(flags),
+    )  # fmt: skip
+    return asked

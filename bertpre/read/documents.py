@@ -146,20 +146,26 @@ def _read_table(source: Source, table: Table, config: CorpusConfig) -> Paragraph
     columns = choose_corpus_columns(table)
     source.guesses["text_column"] = ",".join(columns)
 
-    def text_in(row: Row) -> str:
-        return "\n".join(text_of(cell(row, column)) for column in columns)
+    def cells_in(row: Row) -> list[str]:
+        return [text_of(cell(row, column)) for column in columns]
 
-    _guess_layout(source, map(text_in, first), config.line_layout)
+    def text_in(row: Row) -> str:
+        return "\n".join(cells_in(row))
+
+    layout = _guess_layout(source, (x for row in first for x in cells_in(row)), config.line_layout)
     if config.document_separator == "auto" and _is_wikitext([text_in(row) for row in first]):
         source.guesses["document_separator"] = _WIKITEXT  # the Hub's copy has a row for each line
         yield from _split_at_titles(text_in(row).removesuffix("\n") + "\n" for _, row in rows)
         return
     for number, row in rows:
-        text = text_in(row)
-        if text.strip():
+        # Two sequences of a row would otherwise run together.
+        texts = [
+            x for x in (cells_in(row) if layout == "sequence" else [text_in(row)]) if x.strip()
+        ]
+        for text in texts:
             yield from text.splitlines(keepends=True)
             yield None
-        else:
+        if not texts:
             source.drop("rows with no text", number)
 
 

@@ -172,6 +172,16 @@ def saved_dataset(folder: Path) -> list[Path]:
     return sorted(x for x in folder.glob("*.arrow") if not x.name.startswith("cache-"))
 
 
+def shards_of(path: Path, flag: str = "") -> dict[str, Path]:
+    """By short names, the files of a glob or of a copy of its matches. Other paths have none."""
+    is_glob = not path.exists() and glob.glob(str(path), recursive=True)
+    if not (is_glob or (path.suffix == remote.SHARDS and path.is_dir())):
+        return {}
+    files = sorted(find_files([str(path)], flag).paths)
+    folder = os.path.commonpath([x.parent for x in files])
+    return {x.relative_to(folder).as_posix(): x for x in files}
+
+
 def is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name.endswith("~") or name.lower() in _SYSTEM_NAMES
 

@@ -26,6 +26,7 @@ _LONGEST_NUMBER = 4300  # in digits, as in Python's int()
 _LONG_NUMBER = re.compile(rf"(?<!\d)\d{{{_LONGEST_NUMBER + 1}}}")
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 _FASTA_LINE = re.compile(r"[A-Z*.-]+|[ACGTUNacgtun]+|[A-Za-z*.-]{20,}")
+_FASTA_SUFFIXES = (".fasta", ".fa", ".fna", ".faa", ".fas")
 _ROWS_AT_ONCE, _FASTA_PART = 4096, 1 << 17
 _KINDS = (
     "a list of texts or of dicts, a pandas or Polars DataFrame, an Arrow table or a Hugging Face "
@@ -168,12 +169,13 @@ def read_fasttext(source: Source) -> NumberedRows:
             yield number, {"label": labels if len(labels) > 1 else "".join(labels), "text": text}
 
 
-def is_fasta(lines: list[str]) -> bool:
+def is_fasta(lines: list[str], suffix: str) -> bool:
     """From a file's first filled lines. A quoted e-mail also opens with `>`, but has words."""
     own = [line for line in lines if not line.startswith(";")]
     body = [line.strip() for line in own if not line.startswith(">")]
-    letters = sum(bool(_FASTA_LINE.fullmatch(line)) for line in body)
-    return bool(own) and own[0].startswith(">") and letters > 0.9 * len(body)
+    letters = sum(len(line) for line in body if _FASTA_LINE.fullmatch(line))
+    has_records = letters > 0.9 * sum(map(len, body)) and len(body) >= len(own) / 4
+    return bool(own) and own[0].startswith(">") and (has_records or suffix in _FASTA_SUFFIXES)
 
 
 def fasta_parts(source: Source) -> Iterator[tuple[int, str, str]]:

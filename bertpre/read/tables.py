@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bertpre.config import ReadingConfig
-from bertpre.config.urls import is_url
+from bertpre.config.urls import hide_credentials, is_url
 from bertpre.errors import UserError
 from bertpre.read.columns import (
     MISSING,
@@ -25,7 +25,7 @@ from bertpre.read.columns import (
     text_of,
 )
 from bertpre.read.delimited import find_dialect, read_delimited, read_workbook, sniff
-from bertpre.read.files import find_files, is_hidden, saved_dataset
+from bertpre.read.files import is_hidden, saved_dataset, shards_of
 from bertpre.read.records import (
     is_fasta,
     read_columnar,
@@ -35,7 +35,7 @@ from bertpre.read.records import (
     read_json_lines,
     rows_of,
 )
-from bertpre.read.remote import SHARDS, local_path
+from bertpre.read.remote import local_path
 from bertpre.read.sources import Source
 
 log = logging.getLogger(__name__)
@@ -73,6 +73,7 @@ _MARKUP_OPENS = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _FASTTEXT_LINE = re.compile(r"^__label__[^\s,;|]+ |[^\s,;|] __label__\S+\s*$")
+_FASTQ_OPENS = re.compile(r"@.*\n[A-Za-z.]+\n\+.*\n[!-~]+(\n@|\s*$)")
 _PLACES_NAMED = 3
 
 
@@ -95,22 +96,23 @@ class Table:
     def open(
         cls, name: str | Path, config: ReadingConfig, flag: str, keeps_empty_rows: bool = False
     ) -> "Table":
-        """`name` is a file, a folder or a URL, whose glob may match the shards of one table."""
+        """`name` is a path or a URL: a file, a folder, or a glob of one table's shards."""
         path = local_path(name)
-        shown = str(name if is_url(name) else path)
+        shown = hide_credentials(str(name)) if is_url(name) else str(path)
+        if len(shards := shards_of(path, flag)) == 1:
+            return cls.open(next(iter(shards.values())), config, flag, keeps_empty_rows)
         if path.is_file():
             return cls.of_source(Source(path, config, keeps_empty_rows, shown), flag)
-        if not path.is_dir():
+        if not (shards or path.is_dir()):
             raise UserError(f"--{flag}: {name} is not a file. Name a table, such as a CSV file.")
-        if shards := saved_dataset(path):
-            rows = (row for x in shards for _, row in read_columnar(Source(x, config)))
+        if saved := saved_dataset(path):
+            rows = (row for x in saved for _, row in read_columnar(Source(x, config)))
             folder = cls(shown, config, enumerate(rows, 1), flag)
             folder.format = "arrow"
-        elif path.suffix == SHARDS:
-            files = find_files([str(path)], flag).paths
-            parts = (cls.open(x, config, flag, keeps_empty_rows) for x in files)
+        elif shards:
+            parts = (cls.open(x, config, flag, keeps_empty_rows) for x in shards.values())
             first = next(parts)
-            folder = cls(shown, config, _joined(itertools.chain([first], parts), path), flag)
+            folder = cls(shown, config, _joined(shards, itertools.chain([first], parts)), flag)
             folder.format, folder.unit = first.format, first.unit
         else:
             folder = cls(shown, config, _class_folders(path, config, flag), flag)
@@ -272,11 +274,10 @@ def _take(rows: NumberedRows, most: int) -> list[tuple[int, Row]]:
     return taken
 
 
-def _joined(shards: Iterable[Table], folder: Path) -> Iterator[tuple[Any, Row]]:
+def _joined(names: Iterable[str], shards: Iterable[Table]) -> Iterator[tuple[Any, Row]]:
     """A row's number comes with its shard's name."""
     columns = None
-    for shard in shards:
-        name = Path(shard.name).relative_to(folder)
+    for name, shard in zip(names, shards, strict=True):
         if shard.peek and not shard.format.startswith("json"):  # whose rows may leave keys out
             columns = columns or shard.names
             if set(shard.names) != set(columns):
@@ -333,8 +334,10 @@ def _detect_format(source: Source) -> str:
         return "text"
     if DOC_OPENS.match(lines[0]):
         return "wikiextractor"
-    if is_fasta(lines):
+    if is_fasta(lines, suffix):
         return "fasta"
+    if _FASTQ_OPENS.match(start):  # as text, its names and qualities would pass for sequences
+        raise UserError(f"{source.name} is FASTQ. Convert it to FASTA, as `seqtk seq -a` does.")
     if _JSON_OPENS.match(start) and start.lstrip().startswith("["):
         return "json"
     objects = sum(map(_is_json_object, lines[:20]))

@@ -3,8 +3,9 @@ import collections
 import numpy as np
 import pytest
 
-from bertpre.dataset.bags import Bags, typical_document
+from bertpre.dataset.bags import Bags
 from bertpre.dataset.batches import Batches, log_frequencies
+from bertpre.dataset.sizes import typical_document
 from bertpre.dataset.store import Text
 from tests.helpers import examples
 

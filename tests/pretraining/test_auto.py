@@ -80,7 +80,7 @@ def test_only_a_new_wide_model_gets_bfloat16_on_a_cpu(run, tmp_path, monkeypatch
     monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_bfloat16)
 
     def is_bfloat16(**flags):
-        return "cores), bfloat16" in succeeds("pretrain", "--dry_run", **flags).out
+        return "), bfloat16" in succeeds("pretrain", "--dry_run", **flags).out
 
     new = {"input_file": SAMPLE, "output_dir": tmp_path / "new"}
     assert ([is_bfloat16(**new, preset=x) for x in ("mini", "tiny")]) == [has_bfloat16, False]

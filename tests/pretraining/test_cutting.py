@@ -52,10 +52,13 @@ def as_embedding_model(folder, **options):
 def test_distillation_restores_the_vectors_and_resumes_without_its_teacher(published, tmp_path):
     start, run = shutil.copytree(published, tmp_path / "start"), tmp_path / "run"
     flags = LOOP | {"init_checkpoint": start, "num_hidden_layers": 2, "num_train_steps": 40}
+    flags |= {"input_file": f"{SAMPLE}/english.txt,{SAMPLE}/kor*", "input_weights": "4,1"}
     done = succeeds("pretrain", **flags, output_dir=run, save_checkpoints_steps=36, eval_steps=36)
     assert "Keeping layers 0, 2 of the 3" in done.err
     first, *_, last = records(run, "eval")
     assert last["distillation_loss"] < 0.6 * first["distillation_loss"]
+    losses = [source["distillation_loss"] for source in last["by_source"]]
+    assert last["distillation_loss"] == pytest.approx(np.dot(losses, [0.8, 0.2]))
     full, cut = (SentenceTransformer(str(x)).encode(TEXTS) for x in (start, run / "export"))
     cosines = (full * cut).sum(axis=1) / np.linalg.norm(full, axis=1) / np.linalg.norm(cut, axis=1)
     assert cut.shape[1] == 24 and cosines.mean() > max(0.9, first["teacher_cosine"])

@@ -49,12 +49,15 @@ LOG = [
         (LOG, "logs"),
         (ENGLISH.splitlines(), ""),
         (KOREAN.splitlines(), ""),
+        ([f"[10:{n % 60:02}:07] Ann: {x}" for n, x in enumerate(ENGLISH.split(". ")[:40])], ""),
         (["今天早上港口起了大雾所以第一班渡轮推迟了两个小时才出发乘客们都在候船室里等着"] * 9, ""),
         (["けさは港に霧が出たので最初のフェリーは二時間おくれて出発しました"] * 9, ""),
         (["เช้านี้มีหมอกที่ท่าเรือเรือเที่ยวแรกจึงออกช้าไปสองชั่วโมง"] * 9, ""),
         (["HARBOUR", "FERRYBOAT", "MORNING", "PASSENGER"] * 9, ""),
         (["cat", "tag", "act"] * 9, ""),
         ([f"CB-{n}" for n in range(1000, 1040)], ""),
+        ([f"CC-OS-{n}" for n in range(40)], ""),
+        ([f"10:11:12 {x}" for x in letters("今天早上港口起了大雾", 40, 12)], ""),
     ],
 )
 def test_the_content_is_recognised(lines, content):
@@ -74,9 +77,26 @@ def test_a_fasta_record_is_a_document_without_its_header_and_a_row_of_a_table(tm
 def test_a_quoted_message_is_not_fasta(tmp_path):
     (path := tmp_path / "a.txt").write_text("> Is the ferry late?\nAbsolutely.\n")
     assert read(path)[0] == [["> Is the ferry late?", "Absolutely."]]
+    path.write_text("".join(f"> Boat {n} is late.\n" for n in range(9)) + "OK\n")
+    assert len(read(path)[0][0]) == 10
     path.write_text("ACGT\n>r0\nACGT\n")
     with pytest.raises(UserError, match="line 1: a FASTA record must open with"):
         read(path, input_format="fasta")
+
+
+def test_short_lines_of_lower_case_proteins_are_fasta_and_fastq_is_refused(tmp_path):
+    proteins = letters("acdefghiklmnpqrstvwy", 9, 64)
+    (path := tmp_path / "a").write_text(fasta(proteins))
+    assert read(path)[0] == [[x] for x in proteins]
+    path.write_text("".join(f"@r{n}\n{x}\n+\n{'I' * len(x)}\n" for n, x in enumerate(READS)))
+    with pytest.raises(UserError, match="is FASTQ"):
+        read(path)
+
+
+def test_two_sequences_of_a_row_are_two_documents(tmp_path):
+    (path := tmp_path / "a.csv").write_text("a,b\n{},{}\n{},{}\n".format(*READS))
+    documents, facts = read(path, text_column="a,b")
+    assert (documents, facts["content"]) == ([[x] for x in READS[:4]], "DNA or RNA")
 
 
 @pytest.mark.parametrize(
@@ -137,6 +157,8 @@ def test_dna_is_trained_by_letters_and_has_the_same_ids_in_transformers(tmp_path
     config = tomllib.loads(succeeds("train", "--dry_run", output_dir=run).out)
     assert (config["examples"]["objective"], config["vocab"]["vocab_type"]) == ("mlm", "char")
     assert (config["model"]["hidden_size"], config["model"]["num_attention_heads"]) == (128, 4)
+    larger = plan_pretraining(Run(run), {"vocab_size": 400}, reads_text=False).config.vocab
+    assert (larger.vocab_type, larger.do_lower_case) == ("unigram", True)
 
     tokenizer = read_tokenizer(run / "vocab")
     batch = Batches(open_store(run / "data").train, tokenizer, examples(objective="mlm"), 1)

@@ -126,6 +126,7 @@ def test_a_comma_ends_a_url_only_before_another_entry():
     found = split(SAMPLE, "https://u:p,w@h/a,b?c=1,2", "s3://b/?.txt", "hf://d/e@f/g", SAMPLE)
     assert found == [str(SAMPLE), "https://h/a,b", "s3://b/?.txt", "hf://d/e@f/g", str(SAMPLE)]
     assert split("https://h:80/a@b?c=1", "mistyped.txt") == ["https://h:80/a@b", "mistyped.txt"]
+    assert split("s3://b", "hf://d/e@f/g") == ["s3://b", "hf://d/e@f/g"]
 
 
 def test_queries_tell_files_apart_but_signatures_do_not():
@@ -170,6 +171,9 @@ def test_what_cannot_be_read_is_refused_before_any_download(web, tmp_path, monke
         said = refusal("pretrain", input_file=f"{web.url}/a.txt,{url}", output_dir=tmp_path / "run")
         assert message in said
         assert_no_secret([], said)
+    (table := tmp_path / "probe.csv").write_text("text\nThe ferry is late.\n")
+    flags = {"input_file": f"{web.url}/a.txt", "probe_file": table}
+    assert "--probe_file" in refusal("pretrain", output_dir=tmp_path / "run", **flags)
     assert "/a.txt" not in web.fetched() and not (tmp_path / "run").exists()
     for flag in ("vocab_file", "output_dir"):
         assert "takes no URL" in refusal("vocab", **{"output_dir": tmp_path, flag: web.url})
@@ -256,6 +260,11 @@ def test_fine_tuning_reads_shards_and_resumes_with_no_server(web, trained, cache
     new_process()
     assert "This run is finished" in succeeds("finetune", output_dir=run).err
     assert web.requests == []
+    # A local glob of the same shards is the same table, and so is the run's copy of them.
+    flags = {"train_file": web.folder / "t/*.csv", "output_dir": run}
+    assert "own copy is read" not in succeeds("finetune", **flags).err
+    shutil.rmtree(web.folder / "t")
+    assert "own copy is read" in succeeds("finetune", **flags).err
 
 
 def test_a_shard_is_named_in_a_message_and_must_have_the_same_columns(web):

@@ -191,6 +191,15 @@ def test_texts_to_label_line_up_with_their_input(opened, name, content, texts):
     assert texts_of(opened(content, name, to_predict=True)) == [texts or content.splitlines()]
 
 
+def test_the_matches_of_a_glob_are_the_shards_of_one_table(tmp_path):
+    for name in ("train-1", "test-0", "train-0"):
+        (tmp_path / f"{name}.csv").write_text(f"text,label\nIn {name}.,a\n")
+    table = Table.open(tmp_path / "train-*.csv", ReadingConfig(), "train_file")
+    assert [row["text"] for row in table.rows] == ["In train-0.", "In train-1."]
+    assert table.where(1).endswith("train-*.csv, line 2 of train-1.csv")
+    assert Table.open(tmp_path / "te*", ReadingConfig(), "eval_file").path.name == "test-0.csv"
+
+
 def test_a_cell_stays_as_the_user_wrote_it(opened):
     text = "a\x1b[0m  cafe\u0301\xa0[SEP] "
     assert texts_of(opened(f"id,text\n1,{text}\n")) == [[text]]
