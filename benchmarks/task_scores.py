@@ -122,8 +122,8 @@ def baselines(
     task_name = task_name or guess_task(table)
     spec, data = task_class(task_name).from_table(table, task_name, asked, start)
     task = make_task(spec)
-    heldout, metric = task.read(open_table(test)), task.headline
-    found = task.baselines(data)(heldout)
+    task.choose_score(heldout := task.read(open_table(test)))
+    metric, found = task.headline, task.baselines(data)(heldout)
     return metric, {name: task.metrics(x, heldout.targets)[metric] for name, x in found.items()}
 
 

@@ -444,12 +444,10 @@ def _against_its_run(model: str, task: Task, predictions: np.ndarray, data: Labe
         )  # fmt: skip
     fresh = np.flatnonzero(~data.are_in(train))
     if len(fresh) and (name := run.current_results().get("baseline", {}).get("name")):
-        rows = data.take(fresh)
-        name, simple, theirs = _baseline(run, task, name, train, heldout, rows)
-        ours = task, predictions[fresh]
-        found["baseline"] = {"name": name} | compare(
-            ours, (simple, theirs), rows.targets, simple.headline
-        )
+        # On all the rows, so that it searches the same documents as the model.
+        name, simple, theirs = _baseline(run, task, name, train, heldout, data)
+        both = (task, predictions[fresh]), (simple, theirs[fresh])
+        found["baseline"] = {"name": name} | compare(*both, data.targets[fresh], simple.headline)
     return found
 
 
@@ -462,9 +460,10 @@ def _baseline(
     options = {k: v for k, v in task.spec.options.items() if k != "thresholds"}
     simple.spec = dataclasses.replace(task.spec, options=options)
     simple.asked_weights = settings["class_weights"]
-    log.info("Training the baseline, %s", task.baseline_name)
+    simple.choose_score(data)
+    log.info("Training the baseline, %s", simple.baseline_name)
     found = (predict := simple.baselines(train))(data)
-    name = name if name in found else task.baseline_name  # the run's may have needed its corpus
+    name = name if name in found else simple.baseline_name  # the run's may have needed its corpus
     heldout = heldout.take(np.flatnonzero(~heldout.are_in(train)))
     if task.spec.options.get("thresholds") and len(heldout):
         simple, _ = simple.calibrated(predict(heldout)[name], heldout.targets)

@@ -33,7 +33,7 @@ _HEADLINES = {
     "overfitting": "Overfitting",
     "diverged": "Diverged",
     "behind": "Behind {}",
-    "worse": "Worse than the starting model",
+    "worse": "Worse than the {}",
     "kept": "The {} is kept",
 }
 _STARTS = {"frozen": "probe", "starting_model": "starting model"}  # by their keys in results.json
@@ -84,6 +84,8 @@ class _Signs:
         self.finished, self.too_short = run.done >= 1, self.last["step"] < _FEWEST_STEPS
         self.is_student = run.results.get("self_training", {}).get("exported") == "student"
         self.kept = _STARTS.get(run.results.get("exported", ""), "")  # if step 0 is the model
+        self.is_lexical = bool(task and "lexical_start" in task.spec.options)
+        self.starts = _STARTS | ({"starting_model": "lexical start"} if self.is_lexical else {})
         # Only rows that took no part in choosing the model can show a lead beyond the noise.
         simple = run.results.get("baseline", {})
         low, high = simple.get("verdict", {}).get("interval", (-1, 1))  # of the model's lead
@@ -177,7 +179,7 @@ def _words(run: History, facts: _Signs) -> _Words:
     scores = [f"the {facts.kept} has {shown(run.final)}"] if facts.kept else scores
     if facts.is_student and (of_first := run.results["self_training"].get("first")):
         scores.append(f"the first model has {shown(of_first)}")
-    for key, name in _STARTS.items():
+    for key, name in facts.starts.items():
         if (start := run.results.get(key, {})).get(run.score_name) is not None and not facts.kept:
             scores.append(f"the {name} has {shown(start)}")
     if run.constant_score:
@@ -335,10 +337,11 @@ def judge(run: History) -> Verdict:
         level = words.use if train_more else f"{words.use} {further}"
     if facts.tied:
         take_best = learning = level = catch_up
+    go_back = "" if facts.is_lexical else "The starting model is the better choice. "
 
     rules = [  # whether it holds, the state, the reason, the advice
         (facts.diverged, "diverged", risen, _START_LOWER),
-        (facts.worse, "worse", "", f"The starting model is the better choice. {_START_LOWER}"),
+        (facts.worse, "worse", "", go_back + _START_LOWER),
         (facts.behind and not facts.guesses, "behind", "", catch_up),
         (facts.overfits, "overfitting", overfitting, take_best),
         (facts.rises_for_now, "early", f"{risen} {usual}", _LET_IT_DECAY),
@@ -354,6 +357,7 @@ def judge(run: History) -> Verdict:
         budget = "--max_minutes" if run.ran_out_of_time else "The budget"
         advice = f"{budget} ended training at step {step:,}, after {part}. {advice}"
     rivals = {"behind": run.results.get("baseline", {}).get("name"), "kept": facts.kept}
+    rivals["worse"] = facts.starts["starting_model"]
     reason = " ".join(filter(None, [words.scores, reason, standing, why_kept]))
     advice = f"{advice} {train_more}".strip()
     return Verdict(state, reason, advice, rivals.get(state, f"the {run.constant_name}"))

@@ -281,6 +281,9 @@ class Task(abc.ABC):
 
     # Scoring
 
+    def choose_score(self, data: Labelled) -> None:  # noqa: B027
+        """For a task whose `score_name` and baseline depend on the kind of file."""
+
     @abc.abstractmethod
     def statistics(self, predictions: np.ndarray, targets: np.ndarray) -> Any:
         """[examples, numbers], dense or sparse, whose sums are all that `summarize` needs."""

@@ -115,7 +115,10 @@ class Embedding(Task):
 
     def fit(self, train: Labelled, heldout: Labelled, encoding: Encoding) -> None:
         super().fit(train, heldout, encoding)
-        self.spec.options["score"] = "spearman" if _are_scored(heldout.targets) else "ndcg_at_10"
+        self.choose_score(heldout)
+
+    def choose_score(self, data: Labelled) -> None:
+        self.spec.options["score"] = "spearman" if _are_scored(data.targets) else "ndcg_at_10"
 
     def recipe(self, start: PretrainedModel) -> TaskRecipe:
         wanted = 500 if self._is_lexical else 200  # steps
@@ -130,9 +133,10 @@ class Embedding(Task):
         if not self._is_lexical:
             return {}
         log.info(
-            "The vectors start as TF-IDF's, from the tokens' spelling and rarity. To start from "
-            "all of the model's weights instead, give --nolexical_start."
-        )
+            "Most of the pretrained weights of %s are replaced, so that its vectors start as "
+            "TF-IDF's: after brief pretraining, those match texts better. To keep the weights, "
+            "give --nolexical_start in a new --output_dir.", start.name,
+        )  # fmt: skip
         return lexical_weights(start, examples.sequences.ids, seed)
 
     @property

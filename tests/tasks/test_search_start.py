@@ -83,7 +83,8 @@ def test_scored_pairs_are_ranked_well_from_step_0_and_by_the_export(trained, tmp
     rows = [",".join(map(str, x)) for x in zip(*overlapping_pairs(300), strict=True)]
     (pairs := tmp_path / "pairs.csv").write_text("\n".join(["sentence1,sentence2,score", *rows]))
     flags = {"task": "embedding", "train_file": pairs, "output_dir": (run := tmp_path / "run")}
-    succeeds("finetune", model=trained, **flags, num_train_steps=4)
+    done = succeeds("finetune", model=trained, **flags, num_train_steps=4)
+    assert "are replaced" in done.err and "the lexical start has" in done.out
     assert records(run, "eval")[0]["spearman"] > 0.7
     tuned, texts = open_model(run), ["The ferry is late.", ""]
     assert make_task(tuned.task).baseline_name == "TF-IDF's cosine"
@@ -91,3 +92,10 @@ def test_scored_pairs_are_ranked_well_from_step_0_and_by_the_export(trained, tmp
     assert not starts_lexically(tuned, None)
     found = SentenceTransformer(str(run / "export")).encode(texts)
     np.testing.assert_allclose(found, api.load(run).embed(texts), atol=1e-4)
+
+    # A file to search has another score and baseline. Its first row was trained on.
+    firsts, seconds, _ = overlapping_pairs(300)
+    asked = [(firsts[0], seconds[0]), *((f"{x} now", f"{x} then") for x in seconds[1:40])]
+    simple = api.load(run).evaluate([{"query": a, "document": b} for a, b in asked])["baseline"]
+    assert (simple["name"], simple["metric"]) == ("BM25", "ndcg_at_10")
+    assert simple["ndcg_at_10"] > 0.9
