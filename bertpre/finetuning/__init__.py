@@ -38,6 +38,7 @@ from bertpre.run.metrics import counted
 from bertpre.run.trackers import report_results
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Metrics
+from bertpre.tasks.probe import to_train_from
 from bertpre.train.devices import Devices
 from bertpre.vocab.files import save_vocabulary, vocabulary_hash
 
@@ -178,12 +179,12 @@ class _Job:
         config, earlier = self.resolved.config, Outcome.read(self._run.outcome_file)
         may = self._data.may_self_train and (not earlier or earlier.self_trains)
         is_asked_for = config.finetuning.self_training or config.finetuning.unlabeled_file
-        if (
-            may
-            and self.trains
-            and not (is_asked_for or self._resumes or self._timing.has_time_for_two)
-        ):
-            log.info("--max_minutes leaves no time for self-training.")
+        is_open = may and self.trains and not (is_asked_for or self._resumes)
+        why_not = self_training.why_no_crops(self._data.train) if is_open else ""
+        if is_open and not self._timing.has_time_for_two:
+            why_not = "--max_minutes leaves no time for self-training."
+        if why_not:
+            log.info("%s", why_not)
             one_stage = config.with_derived({"self_training": False})
             may, self.resolved = False, dataclasses.replace(self.resolved, config=one_stage)
         if config.finetuning.unlabeled_file and not (may and self.trains):
@@ -338,6 +339,8 @@ class _Job:
         lesson = self_training.read_lesson(run.student.labels)
         examples = self_training.student_examples(lesson, data)
         resolved = self_training.resolve_student(self.resolved, lesson, examples)
+        if not self.resolved.config.given().keys() & self_training.LENGTHS:
+            self._timer.least_training = 0.0  # there is a model already, so it need not end late
         self._train(run.student, resolved, examples, self._students_weights, "Student")
 
     def _students_weights(self) -> Weights:
@@ -386,8 +389,13 @@ class _Job:
             if self._has_start and 0 in self._run.checkpoints.steps():
                 self._judge.heldout(self._run.own_checkpoint("0"))
                 self._prober.folds(self._run)
+
+        def first_weights() -> Weights:
+            weights, rate = initial_weights(), config.optimization.learning_rate
+            return to_train_from(weights, rate) if self._probe_rows else weights
+
         objective = TaskObjective(resolved, devices, data, examples, rows)
-        manifest, start = self._manifest(resolved), checkpoint or initial_weights
+        manifest, start = self._manifest(resolved), checkpoint or first_weights
         stage.train(objective, resolved, devices, run, manifest, start, self._timer, label)
         self.has_trained = True
 

@@ -23,6 +23,7 @@ from bertpre.finetuning.data import TaskData
 from bertpre.finetuning.results import FoldJudge, Judge
 from bertpre.pretrained import open_model
 from bertpre.progress import Progress
+from bertpre.read.content import DNA, PROTEINS, SMILES, content_of
 from bertpre.read.corpus import Corpus
 from bertpre.read.files import find_files
 from bertpre.read.tables import Table
@@ -84,6 +85,13 @@ def needs_first_model(judge: Judge, data: TaskData, probe: Checkpoint) -> bool:
     if len(data.roles.choosing) < _FEWEST_TO_PREFER:
         return False
     return _probes_lead(judge, probe) > 0
+
+
+def why_no_crops(train: Labelled) -> str:
+    """A crop of prose is much like a row. One of a sequence moves its motifs, or is no molecule."""
+    if (content := content_of(train.texts[0])) not in (DNA, PROTEINS, SMILES):
+        return ""
+    return f"There is no self-training, since crops of {content} are unlike the labelled rows."
 
 
 def is_worthwhile(judge: Judge, data: TaskData, run: Run, best: Checkpoint) -> bool:

@@ -33,6 +33,7 @@ class Timer:
         self.budget, self.costs = 60 * minutes, Costs()
         self._started, self._earlier = now() if started is None else started, earlier
         self.may_warn = not earlier  # only at a run's start
+        self.least_training = LEAST_TRAINING
 
     @property
     def is_limited(self) -> bool:
@@ -62,7 +63,7 @@ class Timer:
 
         Another `needed` seconds are kept back.
         """
-        in_all = max(self.spare - needed + trained, LEAST_TRAINING * self.budget)
+        in_all = max(self.spare - needed + trained, self.least_training * self.budget)
         return share * in_all - trained
 
     @contextlib.contextmanager

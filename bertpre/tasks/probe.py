@@ -25,6 +25,7 @@ _HANDICAP = {"mean": 1.02}  # of its loss, since it takes a whole last layer to 
 # With fewer rows for each class, least squares does better than logistic regression. This factor
 # gives its outputs the size of logits, and its penalty a like effect.
 _FEW_FOR_A_CLASS, _AS_LOGITS = 50, 10
+_MOST_SWAY = 0.07  # of a layer to train from: its rows' norm * their width * the learning rate
 _MOST_ITERATIONS, _TOLERANCE = 60, 1e-4
 
 
@@ -175,6 +176,16 @@ def fit(task: Task, embedded: Embedded, choice: Choice, trained: Weights | None 
     )
     head = solver.as_head(solution if trained else choice.scale * solution)
     return {name: x + trained[name] for name, x in head.items()} if trained else head
+
+
+def to_train_from(weights: Weights, learning_rate: float) -> Weights:
+    """With the probe's logits scaled down, if a step of the encoder would throw them far off.
+
+    Where the states differ little between texts, the probe has large weights.
+    """
+    matrix = weights[_NAMES[0]]
+    sway = float(np.linalg.norm(matrix, axis=1).mean()) * matrix.shape[1] * learning_rate
+    return weights | {name: weights[name] / max(1.0, sway / _MOST_SWAY) for name in _NAMES}
 
 
 class ProbeFile(NamedTuple):

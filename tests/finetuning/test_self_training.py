@@ -187,6 +187,15 @@ def test_the_student_has_the_batch_of_its_own_rows_unless_one_is_given(taught, t
     assert planned(max_minutes=1e-4) == (8, 5000, 8)
 
 
+def test_sequences_get_no_student_unless_it_is_asked_for(trained, tmp_path):
+    rng = random.Random(0)
+    rows = [("".join(rng.choices("ACGT", k=20)), "ab"[i % 2]) for i in range(400)]
+    flags = {"model": trained, "train_file": write(tmp_path / "t.tsv", rows), "dry_run": True}
+    flags["output_dir"] = tmp_path / "run"
+    assert "crops of DNA" in succeeds("finetune", **flags).err
+    assert "crops of DNA" not in succeeds("finetune", **flags, self_training=True).err
+
+
 def test_no_crop_is_a_held_out_text():
     def labelled(*rows):
         return Labelled([rows], np.zeros(len(rows)), rows)

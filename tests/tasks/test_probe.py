@@ -110,3 +110,12 @@ def test_the_code_for_a_baseline_predicts_what_that_baseline_does(name, columns)
             name, scores.argmax(1)
         )
         np.testing.assert_allclose(names["predictions"], expected, atol=0.01)
+
+
+def test_only_a_layer_too_large_for_the_learning_rate_is_scaled_down_to_train_from():
+    task, data = task_and_data("classification", SIGNAL.argmax(axis=1)[:, None])
+    head = probe.fit(task, embedded(task, data, cls=X), probe.Choice("cls", 0, 0.01))
+    kept, small = (logits(probe.to_train_from(head, rate)) for rate in (1e-5, 1.0))
+    np.testing.assert_array_equal(kept, logits(head))
+    np.testing.assert_allclose(small / small.std(), kept / kept.std(), atol=1e-3)
+    assert small.std() < kept.std() / 10
