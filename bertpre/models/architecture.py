@@ -371,6 +371,7 @@ class Architecture(abc.ABC):
 
         Each stays local or global in its new place, so the nearest that does so is taken.
         """
+        # Before any repair, 0, 2, 5 kept more of a search score than 0, 1, 2 or 0, 1, 5 did.
         total, kept = self.num_hidden_layers, list[int]()
 
         def alike(place: int, numbers: range) -> list[int]:
