@@ -240,8 +240,8 @@ def announce_change(
     old = start.architecture
     log.info(
         "From %s to this model: %d to %d layers, %s to %s tokens in the vocabulary, %s to %s "
-        "parameters in the encoder, and %.2f to %.2f tokens a word. By its arithmetic, it reads "
-        "this text %.1f times as fast.",
+        "parameters in the encoder, and %.2f to %.2f tokens a word. It should read this text "
+        "about %.1f times as fast.",
         start.name, old.num_hidden_layers, model.num_hidden_layers, f"{len(start.tokenizer):,}",
         f"{len(tokenizer):,}", f"{old.encoder_parameters:,}", f"{model.encoder_parameters:,}",
         before, after, speedup,

@@ -33,7 +33,7 @@ class _Options(Section):
     output_dir: str | None = setting(None, "The run's folder.")
     config: str | None = setting(None, "A TOML file of settings. Flags override it.")
     dry_run: bool = setting(
-        False, "Print the resolved config, the plan and its time, and do nothing."
+        False, "Print the resolved config, the plan and its time. URLs are downloaded."
     )
     json: bool = setting(False, "Print the result as JSON.")
     dump: bool = setting(False, "Print the text as read: a sentence a line.")
@@ -193,7 +193,7 @@ COMMANDS = {
         "Show how text will be read or, given a run, what it trains on.",
         "--input_file=news/ --dump",
         {"Output": _options("output_dir json dump")}
-        | _whole(CorpusConfig, without="num_workers input_weights"),
+        | _whole(CorpusConfig, without="num_workers input_weights probe_file"),
     ),
     "evaluate": Command(
         "Score a fine-tuned model on a labelled file, or a pretrained one on a text.",
@@ -207,7 +207,7 @@ COMMANDS = {
                 *_options("json"),
             ]
         }
-        | _whole(CorpusConfig, without="eval_file input_weights"),
+        | _whole(CorpusConfig, without="eval_file input_weights probe_file"),
         ("model", "input_file"),
     ),
     "fill_mask": Command(

@@ -94,7 +94,8 @@ def describe_flag(flag: Setting) -> str:
     if flag.choices:
         sentences.append(f"One of: {', '.join(flag.choices)}.")
     if flag.default not in (None, (), {}) and flag.kind is not bool:
-        sentences.append(f"Default: {flag.default}.")
+        default = ",".join(flag.default) if isinstance(flag.default, tuple) else flag.default
+        sentences.append(f"Default: {default}.")
     return " ".join(sentences)
 
 

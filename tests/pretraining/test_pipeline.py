@@ -195,7 +195,7 @@ def test_what_a_saved_config_derived_is_worked_out_again_under_other_flags(train
     done = succeeds("pretrain", "--dry_run", max_seq_length=202, optimizer="AdamW", **flags)
     config = tomllib.loads(done.out)
     assert config["examples"]["max_predictions_per_seq"] == 60
-    assert config["optimization"]["learning_rate"] == 3e-3
+    assert config["optimization"]["learning_rate"] == 2.7e-3  # 3e-3 times the root of 1,616 / 2,048
     assert config["optimization"]["optimizer_args"]["beta_2"] == 0.98
     assert config["model"]["hidden_size"] == 32
 
