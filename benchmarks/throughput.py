@@ -144,6 +144,7 @@ def compare(preset: str, run: Path, options: argparse.Namespace, product_rate: f
         kind, _, precision = name.partition(":")
         if precision != "bfloat16" or has_bfloat16():
             precision = precision or ("auto" if kind == "bertpre" else "float32")
+            name = kind if kind == "bertpre" else name
             started[name] = start_side(kind, run, settings | {"precision": precision}, {})
     sides = {kind: side for kind, side in started.items() if side}
     take_turns(sides, options.rounds, options.seconds)
