@@ -19,7 +19,7 @@ _DEMO_MINUTES = 3
 
 
 def own_files(folder: Path) -> list[Path]:
-    ours = ("sample", "demo")
+    ours = ("sample", "demo", "demo_eras")
     return sorted(x for x in folder.glob("*") if x.name not in ours and not is_hidden(x.name))
 
 

@@ -6,7 +6,7 @@ import shutil
 import nbclient
 import nbformat
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, SAMPLE
 
 # A callback stands in for the button that interrupts the kernel. It is imported once bertpre has
 # started TensorFlow, so it can also turn off compiling, as conftest.py does.
@@ -30,7 +30,12 @@ ONE_STAGE = "num_train_steps=5, self_training=False"
 
 def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monkeypatch):
     folder = shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    (tmp_path / "data_in").symlink_to(ROOT / "data_in")
+    (speeches := tmp_path / "data_in" / "demo").mkdir(parents=True)  # so nothing is downloaded
+    words = (SAMPLE / "english.txt").read_text("utf-8").split()
+    for number, year in enumerate([1800, 1801, 2000, 2001]):
+        starts = range(240 * number, 240 * (number + 1), 30)
+        text = "\n\n".join(" ".join(words[start : start + 30]) for start in starts)
+        (speeches / f"{year}-Name-1.txt").write_text(text, "utf-8")
     (folder / "stop.py").write_text(INTERRUPTING)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
@@ -39,12 +44,12 @@ def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monk
         x for x in enumerate(notebook.cells) if "bertpre.pretrain(" in x[1].source
     )
     pretraining.source = pretraining.source.replace(
-        "max_minutes=MINUTES", f"{SMALL}, callbacks='stop:Interrupt'"
+        "max_minutes=3", f"{SMALL}, callbacks='stop:Interrupt'"
     )
     stopped = nbformat.v4.new_code_cell(pretraining.source, metadata={"tags": ["raises-exception"]})
     notebook.cells.insert(index, stopped)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("max_minutes=MINUTES", ONE_STAGE)
+        cell.source = cell.source.replace("max_minutes=2", ONE_STAGE)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
 
     assert "Run the cell again" in stopped.outputs[-1].traceback[0]
@@ -53,4 +58,4 @@ def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monk
     outputs = [x for cell in notebook.cells for x in cell.get("outputs", [])]
     errors = [line for x in outputs if x.get("name") == "stderr" for line in x.text.splitlines()]
     assert [line for line in errors if not line.startswith("warning: ")] == []
-    assert "probability_economy" in outputs[-1].data["text/plain"]
+    assert "probability_modern" in outputs[-1].data["text/plain"]

@@ -126,6 +126,21 @@ def test_the_demo_takes_only_text_from_a_wheel_with_the_right_hash(tmp_path):
     assert written == ["demo/a.txt", "demo/b.txt", "w.whl"]
 
 
+def test_the_demos_labels_are_split_by_year_and_are_not_pretrained_on(tmp_path):
+    (tmp_path / "demo").mkdir()
+    for name in ["1849-A-1", "1850-B-1", "1850-B-2", "1961-C-1"]:
+        (tmp_path / "demo" / f"{name}.txt").write_text(f"Friends:\n\n{name}" + ', "so"' * 30)
+    for _ in range(2):
+        assert pretrain.arguments("", "", [], tmp_path)[1] == f"--input_file={tmp_path / 'demo'}"
+
+    def rows(name):
+        with (tmp_path / "demo_eras" / name).open(newline="") as file:
+            return [(row["text"][:8], row["label"]) for row in csv.DictReader(file)]
+
+    assert rows("train.csv") == [("1849-A-1", "early republic"), ("1961-C-1", "modern")]
+    assert rows("test.csv") == [("1850-B-1", "industrial age"), ("1850-B-2", "industrial age")]
+
+
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
 def test_cells_pass_through_and_no_text_becomes_a_formula(tmp_path, suffix):
     text, path = ' @pier\r\nsay "hi"', tmp_path / f"in{suffix}"
