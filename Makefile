@@ -34,10 +34,11 @@ lint: $(VENV)/.installed-dev ## Run ruff and mypy
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-wheel: $(VENV)/.installed ## Build dist/*.whl, and pretrain with it in a new environment
+wheel: $(VENV)/.installed ## Build dist/*.whl, and run it in a new environment with the lowest versions
 	rm -rf build dist
 	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist .
-	PYTHON=$(PYTHON) scripts/check_install.sh --constraint constraints.txt dist/*.whl
+	sed -nE '/^dependencies/,/^]/ s/^ *"([^[>]+).*>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/lowest.txt
+	PYTHON=$(PYTHON) scripts/check_install.sh --constraint build/lowest.txt dist/*.whl
 
 docs: $(VENV)/.installed ## Write docs/flags.md from the settings' declarations
 	$(BIN)/python -m scripts.flags_page

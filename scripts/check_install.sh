@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what pip is given into a new environment, and pretrains with it from an empty folder.
+# Installs what pip is given into a new environment, and uses it from an empty folder.
 # Usage: [PYTHON=python3.12] scripts/check_install.sh dist/bertpre-*.whl
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -10,6 +10,11 @@ trap 'rm -rf "$scratch"' EXIT
 "$scratch/venv/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
 mkdir "$scratch/empty"
 cd "$scratch/empty"
-"$scratch/venv/bin/bertpre" pretrain --input_file="$root/data_in/sample" --output_dir=run \
+bertpre="$scratch/venv/bin/bertpre"
+"$bertpre" pretrain --input_file="$root/data_in/sample" --output_dir=run \
     --preset=toy --num_hidden_layers=1 --num_train_steps=10
-ls run/export/model.safetensors run/report.html "$scratch"/venv/lib/*/site-packages/bertpre/py.typed
+"$bertpre" finetune --model=run --train_file="$root/examples/topics.csv" --output_dir=tuned \
+    --num_train_steps=10
+"$bertpre" predict --model=tuned --input_file="$root/examples/new.csv" --output_file=labelled.csv
+grep --quiet probability_economy labelled.csv
+ls {run,tuned}/{export/model.safetensors,report.html} "$scratch"/venv/lib/*/site-packages/bertpre/py.typed

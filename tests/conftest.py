@@ -5,15 +5,13 @@ import shutil
 import pytest
 from hypothesis import settings
 
-from bertpre.cli.process import load_tensorflow
+from bertpre.cli.process import fast_compile_flag, load_tensorflow
 from bertpre.report.charts import Drawn
 from tests.helpers import SAMPLE, SMALL, bertpre
 
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 # The tests' models are so small that compiling them is most of the time.
-os.environ["XLA_FLAGS"] = (
-    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE --xla_backend_optimization_level=0"
-)
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {fast_compile_flag()}"
 os.environ["TF_XLA_FLAGS"] = ""  # no compiled step is kept
 load_tensorflow(verbose=False)
 

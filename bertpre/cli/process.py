@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TextIO
 
+from packaging.version import Version
 from tqdm import tqdm
 
 from bertpre.progress import notebook_shell
@@ -80,6 +81,13 @@ def _add_xla_flag(name: str, folder: Path) -> None:
     flags = os.environ.get("XLA_FLAGS", "").strip()
     if name not in flags and flags[:1] in ("", "-"):  # anything else is the name of a file
         os.environ["XLA_FLAGS"] = f'{flags} --{name}="{folder}"'.strip()
+
+
+def fast_compile_flag() -> str:
+    """Compiles a quarter sooner, and the step is no slower. It would abort an older TensorFlow."""
+    installed = importlib.metadata.distributions(name="tensorflow")
+    is_known = any(Version(x.version).release >= (2, 22) for x in installed)
+    return "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE" if is_known else ""
 
 
 def prefer_pips_cuda() -> None:
@@ -184,8 +192,7 @@ def load_tensorflow(verbose: bool, meanwhile: Callable[[], object] | None = None
     if "tensorflow" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    # Compiles about a quarter sooner, and the step is no slower: its time goes to library products.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE")
+    os.environ.setdefault("XLA_FLAGS", fast_compile_flag())
     keep_freed_memory()
     prefer_pips_cuda()
     keep_compiled_steps()

@@ -18,6 +18,11 @@ _EVALUATION_SEED = 0
 EVALUATION_MASKING = 0.15
 
 
+def padded(x: np.ndarray, length: int, axis: int = 0) -> np.ndarray:
+    """With zeros at the end of an axis, up to that length."""
+    return np.pad(x, [(0, max(0, length - n) if i == axis else 0) for i, n in enumerate(x.shape)])
+
+
 class Masked(NamedTuple):
     token_ids: np.ndarray  # [rows, length] with the targets hidden
     positions: np.ndarray  # [rows, predictions] in order, then zeros
@@ -144,8 +149,7 @@ class Batches:
             for start in range(0, end, batch_size):
                 stop = min(start + batch_size, end)
                 batch = self.build(Block(*(field[start:stop] for field in block)), done + start)
-                missing = batch_size - (stop - start)
-                yield PretrainingBatch(*(np.pad(field, [(0, missing), (0, 0)]) for field in batch))
+                yield PretrainingBatch(*(padded(field, batch_size) for field in batch))
             done += end
             if done == most_rows:
                 return

@@ -232,7 +232,8 @@ def pass_topics_on(
     units, layer = _heads(model)[1][1:], layer_names(1)
     value, output = _matrices(weights, layer.value, layer.attention_output)
     found = topic_directions(weights[TOKEN_TABLE][:, :_FOUND], tokens, counts, len(units))
-    found = np.pad(found, {0: (0, _MARK_DIMENSIONS)}) * math.sqrt(_TOPIC_GAIN) * depth_factor(model)
+    found = np.pad(found, [(0, _MARK_DIMENSIONS), (0, 0)])
+    found = found * math.sqrt(_TOPIC_GAIN) * depth_factor(model)
     value[units], output[:, units] = found.T, found
 
 

@@ -76,7 +76,7 @@ def _components(matrix: sparse.csr_array, size: int, rng: np.random.Generator) -
     left, strengths, _ = randomized_svd(matrix, size + 1, n_iter=3, random_state=seed)
     found = (left * np.sqrt(strengths))[:, 1:]
     found[np.diff(matrix.indptr) == 0] = 0
-    return _unit(np.pad(found, {1: (0, size - found.shape[1])}))
+    return _unit(np.pad(found, [(0, 0), (0, size - found.shape[1])]))
 
 
 def _unit(x: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bertpre.config import Config
-from bertpre.dataset.batches import Batches, PretrainingBatch, evaluation_batches
+from bertpre.dataset.batches import Batches, PretrainingBatch, evaluation_batches, padded
 from bertpre.dataset.mixture import Mixture, Phase, tokens_by_source
 from bertpre.dataset.store import Store, Text
 from bertpre.run.checkpoints import State
@@ -109,8 +109,6 @@ def widen_alike(groups: Sequence[list[Any]]) -> None:
     widths = np.max([[x.shape[1] for x in batch] for group in groups for batch in group], axis=0)
     for group in groups:
         group[:] = [
-            batch._make(
-                np.pad(x, {1: (0, int(n) - x.shape[1])}) for x, n in zip(batch, widths, strict=True)
-            )
+            batch._make(padded(x, n, axis=1) for x, n in zip(batch, widths, strict=True))
             for batch in group
         ]

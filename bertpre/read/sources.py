@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Self
 
+from packaging.version import Version
 from xopen import xopen
 
 from bertpre.config import ReadingConfig
@@ -42,6 +43,7 @@ _NOT_TEXT = {
 }
 # Each ties with its Windows form, which is more common and has more characters.
 _EXCLUDED_ENCODINGS = ["euc_kr", "iso8859-1", "iso8859-15", "shift_jis_2004", "tis-620"]
+_SCORING_CHARDET = Version("7.7")  # Colab has 5.2, which gives high scores to wrong guesses too
 _MIN_CONFIDENCE = 0.1  # what chardet gives when nothing fits
 # How many times the score of any other reading a guess needs. Rare Mac and DOS encodings always
 # score close to these two common ones, which need only avoid a tie.
@@ -257,6 +259,13 @@ def _ask_chardet(path: Path, sample: bytes) -> str:
     """chardet's best guess, if that is well ahead of every guess that gives other text."""
     import chardet  # slow to import, and not needed for UTF-8
 
+    if Version(chardet.__version__) < _SCORING_CHARDET:
+        if (only := chardet.detect(sample))["confidence"] == 1:  # a byte-order mark
+            return str(only["encoding"])
+        raise UserError(
+            f"{path} is not UTF-8. The best guess is {only['encoding'] or 'a binary file'}. Name "
+            f"its encoding with --encoding, or install chardet {_SCORING_CHARDET} to have it found."
+        )
     guesses = chardet.detect_all(
         sample, ignore_threshold=True, compat_names=False, exclude_encodings=_EXCLUDED_ENCODINGS
     )

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from bertpre import __version__
 from bertpre.config.resolve import Resolved
+from bertpre.dataset.batches import padded
 from bertpre.errors import TrainingError, UserError
 from bertpre.models import fused_attention
 from bertpre.models.agreement import WHOLE, disagreement, gradient_errors
@@ -103,8 +104,7 @@ class _Check:
         rows = min(resolved.step.batch_size, max(fewest, min(size, _TOKENS // first[0].size)))
         self._small = objective.batch(0, 0, rows)
         # Empty rows give it a micro-batch's shape, so the kernels are those that will train.
-        padding = {0: (0, max(0, size - rows))}
-        self._padded = self._small._make(np.pad(x, padding) for x in self._small)
+        self._padded = self._small._make(padded(x, size) for x in self._small)
         self._is_thinned = first[0].size > _LONGEST_ROW
         if self._is_thinned:
             tokens = 5 * _LONGEST_ROW // 8  # still so many that attention takes them in blocks

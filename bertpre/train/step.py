@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from bertpre.config.resolve import Resolved
+from bertpre.dataset.batches import padded
 from bertpre.models.architecture import LONGEST_WHOLE, Architecture
 from bertpre.models.tensorflow_ops import Key, Network, Parameter, sequence_keys
 from bertpre.run.checkpoints import State
@@ -117,7 +118,7 @@ class TrainStep:
         batch = self._objective.batch(step, first if count else 0, max(count, 1))
         if count == wanted:
             return batch
-        return batch._make(np.pad(x[:count], {0: (0, wanted - count)}) for x in batch)
+        return batch._make(padded(x[:count], wanted) for x in batch)
 
     def __call__(self, batch: Any, learning_rate: float, step: int) -> None:
         """Its metrics go into `totals`."""

@@ -149,3 +149,10 @@ def test_latin_9_is_not_taken_for_windows_1252(tmp_path):
     text = (FRENCH.replace("’", "'") * 5) + "Un œuf coûte 2 €.\n"
     with pytest.raises(UserError, match="--encoding"):
         written(tmp_path, text.encode("iso8859-15"))
+
+
+def test_an_old_chardet_is_believed_only_about_a_byte_order_mark(tmp_path, monkeypatch):
+    monkeypatch.setattr("chardet.__version__", "5.2.0")
+    assert written(tmp_path, KOREAN.encode("utf-16"))[0] == written(tmp_path, KOREAN.encode())[0]
+    with pytest.raises(UserError, match=r"f\.txt is not UTF-8.*--encoding, or install chardet"):
+        written(tmp_path, KOREAN.encode("cp949"))
