@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import switches
 from bertpre.cli import main, process
 
 
@@ -79,8 +78,6 @@ def run_peer(kind: str, run: Path, settings: dict[str, Any]) -> None:
 
 
 def run_ours(run: Path, settings: dict[str, Any]) -> None:
-    if switch := os.environ.get("SWITCH"):
-        getattr(switches, switch)()
     loop = {"output_dir": run, "num_train_steps": 10**7, "log_steps": 1, "eval_steps": 10**7}
     loop |= {"save_checkpoints_steps": 10**7, "callbacks": "benchmarks.contender:Turns"}
     loop |= {"max_eval_sequences": 1, "num_warmup_steps": 100}

@@ -1,6 +1,5 @@
-"""A labelled table for the peers, read as `bertpre finetune` reads it."""
+"""A labelled table that is read as `bertpre finetune` reads it."""
 
-import argparse
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,10 +23,3 @@ def read_labelled(path: str) -> Labelled:
     label_columns = choose_label_columns(table, "")
     (text_column,) = choose_text_columns(table, label_columns)
     return Labelled(table.texts(text_column), list(map(str, table.column(label_columns[0]))))
-
-
-def task_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--train_file", required=True)
-    parser.add_argument("--eval_file", required=True)
-    return parser
