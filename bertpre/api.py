@@ -11,7 +11,8 @@ from bertpre.config import Config, DeviceConfig, FinetuneConfig
 from bertpre.config.schema import Settings
 from bertpre.config.urls import check_is_path
 from bertpre.errors import UserError
-from bertpre.plan import plan_finetuning, plan_pretraining
+from bertpre.plan.finetuning import plan_finetuning
+from bertpre.plan.pretraining import plan_pretraining
 from bertpre.predict import Model
 from bertpre.pretrained import open_model
 from bertpre.read.records import write_json_lines

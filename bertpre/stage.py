@@ -15,7 +15,7 @@ from bertpre.config.recipes import TaskRecipe
 from bertpre.config.resolve import DataSize, Resolved, resolve_finetuning, resolve_pretraining
 from bertpre.config.schema import Settings
 from bertpre.models.architecture import Weights
-from bertpre.plan import Plan, choose_auto_sizes, preparing_seconds
+from bertpre.plan import Plan
 from bertpre.report.verdict import repeats_warning
 from bertpre.run import Run
 from bertpre.run.checkpoints import Checkpoint, Manifest, State
@@ -40,7 +40,7 @@ def settle(plan: Plan[Any], devices: Devices) -> None:
     make_callbacks(plan.asked.training.callbacks)
     _warn(missing_gpu_warning(plan.asked.devices.device))
     if plan.is_unsized:
-        choose_auto_sizes(plan, with_time_gone(plan, devices, devices.measured()))
+        plan.choose_auto_sizes(with_time_gone(plan, devices, devices.measured()))
     devices.choose_precision(plan.wants_bfloat16)
     rough = _roughly_resolved(plan)
     why_not_fused(rough.config.devices.attention, rough.model, devices)
@@ -50,7 +50,7 @@ def with_time_gone(plan: Plan[Any], devices: Devices, hardware: Hardware) -> Har
     """For planning with what --max_minutes leaves, by the chief's clock."""
     if not plan.timer.is_limited:
         return hardware
-    gone = plan.timer.elapsed + preparing_seconds(plan) if devices.is_chief else 0.0
+    gone = plan.timer.elapsed + plan.preparing_seconds() if devices.is_chief else 0.0
     gone, slower = map(devices.from_chief, (gone, slowdown()))
     return hardware._replace(seconds_gone=gone, slowdown=max(1.0, slower))
 

@@ -12,7 +12,8 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
 import bertpre as api
-from bertpre.plan import plan_finetuning, plan_pretraining
+from bertpre.plan.finetuning import plan_finetuning
+from bertpre.plan.pretraining import plan_pretraining
 from bertpre.pretrained import open_model
 from bertpre.run import Run
 from tests.helpers import assert_same_weights, start

@@ -18,14 +18,10 @@ from bertpre.config import Config, CorpusConfig, DeviceConfig, FinetuneConfig, R
 from bertpre.config.hardware import Hardware
 from bertpre.config.schema import Settings, settings_of
 from bertpre.errors import UserError
-from bertpre.plan import (
-    Plan,
-    choose_auto_sizes,
-    examples_config,
-    over_config_file,
-    plan_finetuning,
-    plan_pretraining,
-)
+from bertpre.plan import Plan
+from bertpre.plan.finetuning import plan_finetuning
+from bertpre.plan.pretraining import plan_pretraining
+from bertpre.plan.settings import examples_config, over_config_file
 from bertpre.predict import Model
 from bertpre.pretrained import open_model
 from bertpre.read.columns import NAMES
@@ -60,7 +56,7 @@ def _plan(arguments: Arguments, reads_text: bool = True, trains: bool = True) ->
 def _data_plan(arguments: Arguments) -> Plan[Config]:
     plan = _plan(arguments, trains=False)
     if plan.is_unsized:
-        choose_auto_sizes(plan, Hardware())
+        plan.choose_auto_sizes(Hardware())
     return plan
 
 

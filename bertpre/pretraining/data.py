@@ -31,7 +31,7 @@ from bertpre.dataset.store import (
     store_warnings,
 )
 from bertpre.errors import UserError
-from bertpre.plan import Plan, preparing_seconds
+from bertpre.plan import Plan
 from bertpre.pretraining.sources import Sources
 from bertpre.progress import Progress
 from bertpre.read.corpus import Corpus, corpus_warnings, in_shards, split_shard
@@ -53,6 +53,7 @@ from bertpre.vocab.files import (
     read_vocabulary_record,
     save_vocabulary,
     vocabulary_hash,
+    vocabulary_settings,
 )
 from bertpre.vocab.spiece import (
     SentencePieceTokenizer,
@@ -137,7 +138,7 @@ def ensure_vocabulary(plan: Plan[Config], follows_text: bool = True) -> Tokenize
 
 def check_vocabulary_settings(plan: Plan[Config]) -> None:
     """For `train`, whose --init_checkpoint may imply another vocabulary."""
-    before = read_vocabulary_record(plan.run.vocab)["made_from"]["settings"]
+    before = vocabulary_settings(plan.run.vocab)
     start = plan.config.model.init_checkpoint
     if before["init_checkpoint"] not in (start, start and start.partition("@")[0]):
         raise UserError(
@@ -198,11 +199,7 @@ def make_vocabulary(plan: Plan[Config]) -> Tokenizer:
 def ensure_store(plan: Plan[Config], tokenizer: Tokenizer) -> Store:
     run, config = plan.run, plan.config
     stored = store_made_from(run.data)
-    ours = (
-        {storage.RECORD, *read_store_record(run.data)["files"]}
-        if (run.data / storage.RECORD).exists()
-        else set()
-    )
+    ours = [storage.RECORD, *read_store_record(run.data)["files"]] if run.has_store else []
     strangers = [x for x in run.data.glob("*") if x.name not in ours and not is_hidden(x.name)]
     if strangers or run.data.is_file():
         raise UserError(
@@ -294,7 +291,7 @@ def early_preparation(plan: Plan[Config]) -> Callable[[], None] | None:
     is_unchecked = plan.asked.given().keys() & _CHECKED_WITH_TENSORFLOW
     if plan.resumes or plan.is_unsized or may_be_worker or is_unchecked:
         return None
-    return make if 1 < preparing_seconds(plan) < _LONGEST_EARLY_PREPARATION else None
+    return make if 1 < plan.preparing_seconds() < _LONGEST_EARLY_PREPARATION else None
 
 
 def costs_of(resolved: Resolved[Config]) -> Costs:
@@ -310,7 +307,7 @@ def forecast(plan: Plan[Config], hardware: Hardware) -> Forecast:
     resolved = resolve_pretraining(plan.asked, data, plan.facts(hardware))
     return Forecast(
         resolved, resolved.step, data.tokens, not store, costs_of(resolved), plan.timer,
-        preparing_seconds(plan), plan.run.checkpoints.newest_record(), source_sizes=data.sources,
+        plan.preparing_seconds(), plan.run.checkpoints.newest_record(), source_sizes=data.sources,
     )  # fmt: skip
 
 

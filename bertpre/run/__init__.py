@@ -125,6 +125,10 @@ class Run:
             return True
         return any(self.checkpoints.folder.glob("step-*/state.json"))
 
+    @property
+    def has_store(self) -> bool:
+        return (self.data / storage.RECORD).exists()
+
     def table_copy(self, flag: str) -> Path | None:
         """The run's own copy of the file that this flag named."""
         return next((self.tables / flag).glob("*"), None)

@@ -211,6 +211,11 @@ def read_vocabulary_record(folder: Path) -> dict[str, Any]:
     return record
 
 
+def vocabulary_settings(folder: Path) -> dict[str, Any]:
+    """Those that a pretraining run's vocabulary was made with."""
+    return read_vocabulary_record(folder)["made_from"]["settings"]
+
+
 def vocabulary_hash(folder: Path) -> str:
     """What later stages record, to tell this vocabulary from any other."""
     return str(read_vocabulary_record(folder)["files"][TOKENIZER_JSON])

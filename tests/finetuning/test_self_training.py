@@ -16,7 +16,7 @@ from bertpre.config.recipes import TaskRecipe
 from bertpre.config.resolve import DataSize, resolve_finetuning
 from bertpre.finetuning import self_training
 from bertpre.finetuning.self_training import Unlabelled, more_text
-from bertpre.plan import plan_finetuning
+from bertpre.plan.finetuning import plan_finetuning
 from bertpre.run import Run
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Placement

@@ -6,7 +6,7 @@ from bertpre.config import Config
 from bertpre.config.hardware import Hardware
 from bertpre.config.recipes import choose_sizes
 from bertpre.config.resolve import DataSize
-from bertpre.plan import plan_pretraining
+from bertpre.plan.pretraining import plan_pretraining
 from bertpre.run import Run
 from bertpre.train import devices
 from tests.helpers import ROOT, SAMPLE, succeeds

@@ -11,7 +11,7 @@ from bertpre.config import ReadingConfig
 from bertpre.dataset.batches import Batches
 from bertpre.dataset.store import open_store
 from bertpre.errors import UserError
-from bertpre.plan import plan_pretraining
+from bertpre.plan.pretraining import plan_pretraining
 from bertpre.read.content import content_of
 from bertpre.read.tables import Table
 from bertpre.run import Run
