@@ -16,6 +16,7 @@ from bertpre.models.counts import rarity
 from bertpre.models.heads import pretraining_counts, pretraining_sums, read_states
 from bertpre.models.kernels import Sampler, product
 from bertpre.models.tensorflow_ops import Key, Network, TensorFlowOps
+from bertpre.pretraining.probing import Watcher
 from bertpre.pretraining.sources import Sources, widen_alike
 from bertpre.run.checkpoints import State
 from bertpre.run.metrics import Record
@@ -39,6 +40,7 @@ class CorpusObjective(Objective):
         self._config, self._is_new = config, is_new
         self.steps_in_epoch = train.epochs.rows_in_epoch / config.train_batch_size
         self.heldout = list(heldout.one_pass(config.eval_batch_size, config.max_eval_sequences))
+        self.watcher: Watcher | None = None  # with --probe_file, on the chief
         self._sources: Sources | None = None
         self._by_source: list[list[PretrainingBatch]] = []
 
@@ -71,6 +73,10 @@ class CorpusObjective(Objective):
         self.scores(self.heldout[:1])
 
     def evaluate(self) -> Record:
+        scores = self._heldout_scores()
+        return scores | self.watcher.scores(self.is_finished) if self.watcher else scores
+
+    def _heldout_scores(self) -> Record:
         """Without --eval_file, a mixture's scores are its sources', by their weights."""
         share, self._is_new = self.next_evaluation_share, False
 
@@ -81,9 +87,8 @@ class CorpusObjective(Objective):
             return scores(self.heldout)
         each = [scores(batches) for batches in self._by_source]
         mean = {} if sources.has_eval_file else weighted_mean(each, sources.shares)
-        return (mean or scores(self.heldout)) | {
-            "by_source": sources.records(each, self.score_name)
-        }
+        by_source = sources.records(each, self.score_name)
+        return (mean or scores(self.heldout)) | {"by_source": by_source}
 
 
 class PretrainingObjective(CorpusObjective):
@@ -119,7 +124,7 @@ class PretrainingObjective(CorpusObjective):
             measure_pretraining(self._model), compiled=True, waits=False
         )
 
-    def rows(self, first: int, count: int) -> PretrainingBatch | BagBatch:
+    def rows(self, first: int, count: int) -> Any:
         return self._train.rows(first, count)
 
     def counts(self, batch: Any) -> Tensors:
@@ -137,7 +142,7 @@ class PretrainingObjective(CorpusObjective):
             sums["bow_loss"] = self._bow_loss(ops, batch, states)
         return {name: sums[name] for name in self.metrics}
 
-    def _bow_loss(self, ops: TensorFlowOps, batch: BagBatch, states: tf.Tensor) -> tf.Tensor:
+    def _bow_loss(self, ops: TensorFlowOps, batch: Any, states: tf.Tensor) -> tf.Tensor:
         """A text's mean state goes through one matrix and the token table, to its bag's words.
 
         The mean is over its masked positions, which does as well as all, and costs no more states.

@@ -29,14 +29,8 @@ _FEWEST_ROWS = 100
 _ROWS, _BASELINE = "probe_rows", "probe_baseline"
 
 
-def watch(objective: Objective, plan: Plan[Config], resolved: Resolved[Config]) -> None:
-    """From now on, the objective's evaluations have the probe's score too."""
-    watcher, evaluate = _Watcher(objective, plan, resolved), objective.evaluate
-    objective.evaluate = lambda: evaluate() | watcher.scores(objective.is_finished)  # type: ignore[method-assign]
-
-
-class _Watcher:
-    """It only reads the network."""
+class Watcher:
+    """Gives an objective's evaluations the probe's score. It only reads the network."""
 
     def __init__(
         self, objective: Objective, plan: Plan[Config], resolved: Resolved[Config]
@@ -44,9 +38,8 @@ class _Watcher:
         """A run that resumes keeps its number of rows, so that its scores can be compared."""
         assert plan.probe_file
         self._task, self._rows, self._timer = *plan.probe_file, plan.timer
-        earlier = (
-            newest.state.evaluation if (newest := plan.run.checkpoints.newest_record()) else {}
-        )
+        newest = plan.run.checkpoints.newest_record()
+        earlier = newest.state.evaluation if newest else {}
         model, hardware, head = resolved.model, resolved.hardware, FeaturesHead(POOLINGS)
         forward = Forward.of(
             objective.network, lambda ops, x: head(ops, model, x), model, bool(hardware.gpu_bytes)
@@ -58,10 +51,9 @@ class _Watcher:
         steps = hardware.steps_within(resolved.budget, objective.steps_in_epoch, resolved.step)
         seconds = 60 * steps / hardware.steps_per_minute(resolved.step)
         between = resolved.config.training.eval_steps
+        evaluations = math.ceil(steps / between) if between else EVALUATIONS
         # What the first one spends on imports, tracing and TF-IDF counts as two more.
-        self._each = (
-            _SHARE * seconds / (3 + (math.ceil(steps / between) if between else EVALUATIONS))
-        )
+        self._each = _SHARE * seconds / (3 + evaluations)
         self._credit, self._spent = 2 * self._each, 0.0
         self._baseline: float | None = None
 

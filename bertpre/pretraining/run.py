@@ -18,7 +18,7 @@ from bertpre.pretraining import data as stages
 from bertpre.pretraining.distillation import DistillationObjective, Teacher, teacher_of
 from bertpre.pretraining.initial import gradient_transform, new_weights
 from bertpre.pretraining.objective import CorpusObjective, PretrainingObjective
-from bertpre.pretraining.probing import watch
+from bertpre.pretraining.probing import Watcher
 from bertpre.pretraining.sources import Sources
 from bertpre.run import Result
 from bertpre.run.checkpoints import PretrainingManifest, State
@@ -109,7 +109,7 @@ def _train(plan: Plan[Config], devices: Devices, store: Store | None) -> State:
     objective.has_heldout = heldout.text is store.heldout
     objective.follow(sources)
     if plan.probe_file and devices.is_chief:
-        watch(objective, plan, resolved)
+        objective.watcher = Watcher(objective, plan, resolved)
     has_new_tokens = bool(config.model.init_checkpoint and plan.learns_vocabulary)
     objective.transform = gradient_transform(resolved, has_new_tokens)
 
