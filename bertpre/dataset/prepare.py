@@ -36,7 +36,7 @@ _BYTES_WORTH_A_POOL = 3 * SHARD_CHARACTERS
 _worker_arguments: list[tuple[CorpusConfig, Tokenizer]] = []  # sent once, and only to workers
 _HELDOUT_FRACTION = 0.05
 _MOST_HELDOUT_TOKENS = 250_000
-_READER_VERSION = 5  # raised when the same files give other shards, so that none are mixed
+_READER_VERSION = 6  # raised when the same files give other shards, so that none are mixed
 _BUCKETS = 1 << 18  # documents are held out by digest, so that copies stay on one side
 
 
@@ -200,7 +200,7 @@ def prepare_store(
                 _append(heldout, shard, np.ones(len(shard.lengths), bool))
         facts: dict[str, Any] = {
             "made_from": made_from,
-            "corpus": corpus.summary.finish() | {"content": corpus.content()},
+            "corpus": corpus.facts(),
             "heldout_by": "eval_file" if heldout_paths else "end" if by_end.any() else "document",
             "sources": sources,
         }

@@ -16,7 +16,7 @@ from bertpre.plan import Plan
 from bertpre.plan.settings import check_run_urls, over_stored, shown
 from bertpre.pretrained import PretrainedModel, open_model
 from bertpre.read.content import PROSE, with_defaults_for
-from bertpre.read.corpus import Corpus
+from bertpre.read.corpus import Corpus, joint_content
 from bertpre.read.files import check_output_dir, find_files, local_entries
 from bertpre.run import Run
 from bertpre.run.metrics import counted
@@ -101,15 +101,17 @@ def _check_weights(corpus: CorpusConfig, run: Run, keeps_store: bool) -> None:
 
 def _for_content(asked: Config, run: Run, reads_text: bool) -> Config:
     """With the defaults that suit a text that is not prose."""
-    content = PROSE
+    content, may_be_prose = PROSE, False  # --line_layout changes neither FASTA nor a token store
     if reads_text and asked.corpus.input_file:
-        content = Corpus(asked.corpus).content()
+        guesses = Corpus(asked.corpus).first_guesses()
+        content = joint_content(guesses)
+        may_be_prose = any(x.get("input_format") != "fasta" for x in guesses)
     elif run.has_store:
         content = read_store_record(run.data)["corpus"].get("content", PROSE)
     if not content:
         return asked
     learned = vocabulary_settings(run.vocab) if run.vocab.exists() else {}
-    return with_defaults_for(content, asked, learned)
+    return with_defaults_for(content, asked, learned, may_be_prose)
 
 
 def _for_start(asked: Config, start: PretrainedModel) -> Config:

@@ -329,7 +329,7 @@ def inspect_text(
             else:
                 progress.update(corpus.share_read)
             is_first = False
-    facts = corpus.summary.finish() | {"content": corpus.content()}
+    facts = corpus.facts()
     return facts | {"warnings": corpus_warnings(facts)}
 
 

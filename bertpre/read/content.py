@@ -17,7 +17,7 @@ _LINES, _CHARACTERS = 300, 2000  # that are looked at, and of each
 _SHORTEST, _SHORTEST_UNKNOWN = 6, 30  # mean lengths. A list of words or of labels has less.
 _LARGEST_ALPHABET = 512  # room for ASCII, beside the bytes
 # Only ASCII counts, so Chinese, Japanese and Thai are prose, though they have no spaces either.
-_UNSPACED = re.compile(r"[!-~]+")
+_UNSPACED = re.compile(r"(?!\w+://)[!-~]+")  # a URL is made of words
 _BASE = re.compile(r"[ACGTUN-]", re.IGNORECASE)
 _AMINO_ACID = re.compile(r"[AC-IK-NP-TV-Y*-]", re.IGNORECASE)  # words have many of B, O and U
 _MOLECULE = re.compile(r"(?=.*[Cc])(\[[^\]]+\]|Br|Cl|[BCNOPSFIbcnops*\d()=#$:/\\.%>-])+")
@@ -61,7 +61,9 @@ def _is_log(lines: list[str]) -> bool:
     return len(set(pairs)) <= 0.5 * len(pairs)
 
 
-def with_defaults_for(content: str, asked: Config, learned: Mapping[str, Any]) -> Config:
+def with_defaults_for(
+    content: str, asked: Config, learned: Mapping[str, Any], may_be_prose: bool
+) -> Config:
     """For a text that is not prose. `learned` are the settings of any vocabulary the run has."""
     given, derived = asked.given(), dict[str, Any](objective="mlm")
     if content != LOGS and not (asked.model.init_checkpoint or asked.vocab.vocab_file):
@@ -81,7 +83,7 @@ def with_defaults_for(content: str, asked: Config, learned: Mapping[str, Any]) -
         flags.append(f"--vocab_type={asked.vocab.vocab_type}")
         flags += ["--do_lower_case"] * asked.vocab.do_lower_case
     log.info(
-        "The text is %s, so it is not split into sentences, and the run has %s. If it is prose, "
-        "give --line_layout=paragraph.", content, " ".join(flags),
+        "The text is %s, so it is not split into sentences, and the run has %s.%s",
+        content, " ".join(flags), " If it is prose, give --line_layout=paragraph." * may_be_prose,
     )  # fmt: skip
     return asked

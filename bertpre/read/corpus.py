@@ -258,21 +258,25 @@ class Corpus:
         current = self._source.bytes_read if self._source else 0
         return (self._bytes_done + current) / max(1, self.size)
 
-    def content(self) -> str:
-        """What the text is, by the start of a few files. A small README among them is ignored."""
-        return joint_content([source._content() for source in self.sources()])
+    def facts(self) -> dict[str, Any]:
+        """Once it has been read, and its sentences counted."""
+        return self.summary.finish() | {"content": joint_content(self.first_guesses())}
 
-    def _content(self) -> str:
+    def first_guesses(self) -> list[dict[str, str]]:
+        """From the start of a few files of each source. A small README among them is ignored."""
+        return [guesses for source in self.sources() for guesses in source._guesses() or [{}]]
+
+    def _guesses(self) -> list[dict[str, str]]:
         ends = np.cumsum([path.stat().st_size for path in self.paths])
         places = (np.arange(_FILES_LOOKED_AT) + 0.5) / _FILES_LOOKED_AT * self.size
         found = []
         for index in np.unique(ends.searchsorted(places)) if self.paths else ():
             source = Source(self.paths[index], self._config)
             next(read_paragraphs(source, self._config, self._total_files), None)
-            found.append(source.guesses.get("content", PROSE))
-            if not found[-1]:
+            found.append(source.guesses)
+            if "content" not in source.guesses:  # any prose decides it
                 break
-        return joint_content(found)
+        return found
 
     def passages(self) -> Iterator[Passage]:
         """Training text leaves out each document that --eval_file holds too."""
@@ -315,11 +319,12 @@ class Corpus:
             source.drop("files with no text")
 
 
-def joint_content(contents: list[str]) -> str:
-    """Of text of several kinds: the kind whose defaults suit them all."""
-    if len(set(contents)) == 1:
-        return contents[0]
-    return PROSE if PROSE in contents or not contents else LOGS if LOGS in contents else SEQUENCES
+def joint_content(guesses: list[dict[str, str]]) -> str:
+    """Of files that may hold several kinds of text: the kind whose defaults suit them all."""
+    contents = {x.get("content", PROSE) for x in guesses}
+    if len(contents) == 1:
+        return contents.pop()
+    return PROSE if PROSE in contents else LOGS if LOGS in contents else SEQUENCES
 
 
 def _documents(

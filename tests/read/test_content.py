@@ -55,6 +55,7 @@ LOG = [
         (["เช้านี้มีหมอกที่ท่าเรือเรือเที่ยวแรกจึงออกช้าไปสองชั่วโมง"] * 9, ""),
         (["HARBOUR", "FERRYBOAT", "MORNING", "PASSENGER"] * 9, ""),
         (["cat", "tag", "act"] * 9, ""),
+        ([f"https://example.org/news/2031/the-ferry-is-late-{n}" for n in range(40)], ""),
         ([f"CB-{n}" for n in range(1000, 1040)], ""),
         ([f"CC-OS-{n}" for n in range(40)], ""),
         ([f"10:11:12 {x}" for x in letters("今天早上港口起了大雾", 40, 12)], ""),
@@ -170,6 +171,14 @@ def test_dna_is_trained_by_letters_and_has_the_same_ids_in_transformers(tmp_path
     texts = [READS[0], " acGT\n", "ACXé GT", "AC [MASK] GT", "<s>"]
     ours = [x.tolist() for x in tokenizer.encode_texts(texts).rows()]
     assert theirs(texts, add_special_tokens=False)["input_ids"] == ours
+
+
+@pytest.mark.parametrize("is_fasta", [False, True])
+def test_another_layout_is_advised_only_where_it_would_apply(tmp_path, is_fasta):
+    (tmp_path / "reads").write_text(fasta(READS) if is_fasta else "\n".join(READS))
+    said = succeeds("vocab", input_file=tmp_path / "reads", output_dir=tmp_path / "run").err
+    assert "The text is DNA" in said
+    assert ("--line_layout=paragraph" in said) != is_fasta
 
 
 def test_prose_keeps_its_spaces_in_a_vocabulary_of_characters(tmp_path):
