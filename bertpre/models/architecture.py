@@ -57,6 +57,13 @@ def rotary_frequencies(head_size: int, theta: float) -> np.ndarray:
     return 1 / (theta ** (np.arange(0, head_size, 2) / head_size)).astype(np.float32)
 
 
+def rotate(library: Any, x: Array, positions: Array, theta: float) -> Array:
+    """Turns units `i` and `i + head_size / 2` of the fourth axis, with NumPy or `keras.ops`."""
+    angles = positions * rotary_frequencies(x.shape[3], theta)
+    cos, sin, (first, second) = library.cos(angles), library.sin(angles), library.split(x, 2, 3)
+    return library.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
+
+
 def count_parameters(shapes: Shapes) -> int:
     return sum(math.prod(weight.shape) for weight in shapes.values())
 
@@ -393,9 +400,8 @@ class Architecture(abc.ABC):
 
     def scores_kept(self, length: int) -> int:
         """Of one token in all layers and heads, for the backward pass of plain attention."""
-        return self.num_attention_heads * sum(
-            x for x in self.keys_seen(length) if x <= LONGEST_WHOLE
-        )
+        whole = (x for x in self.keys_seen(length) if x <= LONGEST_WHOLE)
+        return self.num_attention_heads * sum(whole)
 
     def activations(self, length: int) -> int:
         """About how many numbers the backward pass keeps for one token."""

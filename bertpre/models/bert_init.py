@@ -68,16 +68,25 @@ def classic_weights(shapes: Shapes, deviation: float, seed: int) -> Weights:
     return weights
 
 
+def unigram_weights(
+    shapes: Shapes, model: Architecture, log_frequencies: np.ndarray, seed: int, output_norm: str
+) -> Weights:
+    """Random weights with which the model begins at the unigram baseline."""
+    weights = classic_weights(shapes, model.initializer_range, seed)
+    weights[model.output_bias] = log_frequencies - log_frequencies.mean()
+    weights[model.token_table] *= TOKEN_RMS / weights[model.token_table].std()
+    # The first logits are the same at any width.
+    weights[f"{output_norm}.weight"] *= min(1.0, math.sqrt(128 / model.hidden_size))
+    return weights
+
+
 def local_attention_weights(
     shapes: Shapes, model: Architecture, log_frequencies: np.ndarray, seed: int
 ) -> Weights:
     """The model begins at the unigram baseline, with each head looking at one neighbour."""
-    weights = classic_weights(shapes, model.initializer_range, seed)
+    weights = unigram_weights(shapes, model, log_frequencies, seed, MLM_NORM)
     hidden, size = model.hidden_size, model.head_size
-    weights[OUTPUT_BIAS] = log_frequencies - log_frequencies.mean()
-    weights[TOKEN_TABLE] *= TOKEN_RMS / weights[TOKEN_TABLE].std()
     weights[TYPE_TABLE] *= 0.1
-    weights[_OUTPUT_GAIN] *= min(1.0, math.sqrt(128 / hidden))  # the same first logits at any width
 
     # The first dimensions of the position table are cosines and sines, and the rest are zero.
     waves = _position_waves(model)
@@ -86,10 +95,9 @@ def local_attention_weights(
     frequencies = np.geomspace(0.75 * np.pi, np.pi / 128, waves)
     angles = np.arange(model.max_position_embeddings)[:, None] * frequencies
     amplitude = _EMBEDDING_RMS * math.sqrt(_POSITION_FRACTION * hidden / waves)
-    weights[POSITION_TABLE][:] = 0
-    weights[POSITION_TABLE][:, : 2 * waves] = amplitude * np.hstack(
-        [np.cos(angles), np.sin(angles)]
-    )
+    table = weights[POSITION_TABLE]
+    table[:, : 2 * waves] = amplitude * np.hstack([np.cos(angles), np.sin(angles)])
+    table[:, 2 * waves :] = 0
 
     # A key reads the waves as they are, and a query reads them turned to a neighbour's position.
     gain = math.sqrt(_NEIGHBOUR_SCORE * math.sqrt(size) / (_POSITION_FRACTION * hidden))

@@ -124,9 +124,8 @@ class CnnHead(Head):
     def shapes(self, model: Architecture) -> Shapes:
         shapes = model.encoder_shapes()
         for index, width in enumerate(_CNN_WIDTHS):
-            shapes[f"cnn.{index}.weight"] = Weight(
-                (_CNN_FILTERS, model.hidden_size, width), "heads"
-            )
+            kernel = (_CNN_FILTERS, model.hidden_size, width)
+            shapes[f"cnn.{index}.weight"] = Weight(kernel, "heads")
             shapes[f"cnn.{index}.bias"] = Weight((_CNN_FILTERS,), "vectors")
         features = _CNN_FILTERS * len(_CNN_WIDTHS)
         return shapes | dense_shapes("cnn.classifier", features, self.labels, "heads")

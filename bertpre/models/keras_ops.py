@@ -6,14 +6,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from bertpre.models.architecture import (
-    Architecture,
-    Array,
-    Ops,
-    Tokens,
-    Weights,
-    rotary_frequencies,
-)
+from bertpre.models.architecture import Architecture, Array, Ops, Tokens, Weights, rotate
 
 
 class KerasOps(Ops):
@@ -70,7 +63,8 @@ class KerasOps(Ops):
             own = places
             if query_positions is not None:
                 own = self.cast(query_positions, "float32")  # a row has one text
-            queries, keys = _rotated(queries, own, theta), _rotated(keys, places, theta)
+            queries = rotate(keras.ops, queries, own[:, :, None, None], theta)
+            keys = rotate(keras.ops, keys, places[:, :, None, None], theta)
         scores = keras.ops.einsum("bqhd,bkhd->bhqk", queries, keys) * (hidden // heads) ** -0.5
         real = self.cast(tokens.sequence_ids, "float32")[:, None, None, :]  # a row has one text
         if window is not None:
@@ -96,17 +90,6 @@ class KerasOps(Ops):
 
     def concatenate(self, arrays: Sequence[Array], axis: int) -> Array:
         return keras.ops.concatenate(arrays, axis)
-
-
-def _rotated(x: Array, positions: Array, theta: float) -> Array:
-    """Of [batch, length, heads, head_size]."""
-    angles = positions[:, :, None, None] * rotary_frequencies(x.shape[3], theta)
-    cos, sin, (first, second) = (
-        keras.ops.cos(angles),
-        keras.ops.sin(angles),
-        keras.ops.split(x, 2, 3),
-    )
-    return keras.ops.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
 
 
 def padded_tokens(input_ids: Array, attention_mask: Array, token_type_ids: Array = None) -> Tokens:

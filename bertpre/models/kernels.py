@@ -149,9 +149,8 @@ def vocabulary_loss(
     rows = tf.cast(tf.gather(rounded, targets), tf.float32)  # [targets, hidden]
     own = tf.reduce_sum(rows * exact, axis=1)
     losses = tf.math.log(total) + highest - own - tf.gather(bias, targets)
-    is_best = (
-        tf.gather_nd(exponentials, tf.stack([tf.range(tf.size(targets)), targets], axis=1)) >= 1
-    )
+    places = tf.stack([tf.range(tf.size(targets)), targets], axis=1)  # [targets, 2]
+    is_best = tf.gather_nd(exponentials, places) >= 1
 
     def gradient(upstream: tf.Tensor, _: tf.Tensor) -> tuple[Any, ...]:
         weight, scale = upstream[:, None], (upstream / total)[:, None]  # [targets, 1]

@@ -258,9 +258,8 @@ class ModernBert(Architecture):
         weights = {"model." * k.startswith(_OF_A_BARE_ENCODER) + k: stored[k] for k in stored}
         for whole, parts in self._joined().items():
             if whole in weights:
-                weights.update(
-                    zip(parts, np.array_split(weights.pop(whole), len(parts)), strict=True)
-                )
+                arrays = np.array_split(weights.pop(whole), len(parts))
+                weights.update(zip(parts, arrays, strict=True))
         if (decoder := weights.pop("decoder.weight", None)) is not None:
             weights.setdefault(TOKEN_TABLE, decoder)
         classes = "".join(stated.get("architectures") or ())

@@ -7,14 +7,7 @@ import numpy as np
 from bertpre.models import bert_init
 from bertpre.models.architecture import Shapes, Weights, rotary_frequencies
 from bertpre.models.counts import STRETCH, neighbour_of, token_vectors
-from bertpre.models.modernbert import (
-    HEAD_DENSE,
-    HEAD_NORM,
-    OUTPUT_BIAS,
-    TOKEN_TABLE,
-    ModernBert,
-    layer_names,
-)
+from bertpre.models.modernbert import HEAD_DENSE, HEAD_NORM, TOKEN_TABLE, ModernBert, layer_names
 
 _SHARPNESS = 2.5  # by how much the neighbour's attention logit exceeds those beside it
 _SLOWEST, _FREQUENCY_POWER = 0.02, 0.3  # of the rotations that find the neighbour
@@ -25,10 +18,8 @@ def classic_weights(shapes: Shapes, model: ModernBert, seed: int) -> Weights:
     """What writes to the residual stream starts smaller in a deeper model."""
     weights = bert_init.classic_weights(shapes, model.initializer_range, seed)
     layers = map(layer_names, range(model.num_hidden_layers))
-    for name in [
-        HEAD_DENSE,
-        *(x for layer in layers for x in (layer.attention_output, layer.output)),
-    ]:
+    outputs = (name for layer in layers for name in (layer.attention_output, layer.output))
+    for name in [HEAD_DENSE, *outputs]:
         weights[f"{name}.weight"] /= math.sqrt(2 * model.num_hidden_layers)
     return weights
 
@@ -41,13 +32,8 @@ def local_attention_weights(
     A key's bias lies along the first unit of each fast pair, and the query's is turned from it by
     the neighbour's offset. Rotary positions then align the two at that neighbour alone.
     """
-    weights, size = (
-        bert_init.classic_weights(shapes, model.initializer_range, seed),
-        model.head_size,
-    )
-    weights[OUTPUT_BIAS] = log_frequencies - log_frequencies.mean()
-    weights[TOKEN_TABLE] *= bert_init.TOKEN_RMS / weights[TOKEN_TABLE].std()
-    weights[f"{HEAD_NORM}.weight"] *= min(1.0, math.sqrt(128 / model.hidden_size))
+    weights = bert_init.unigram_weights(shapes, model, log_frequencies, seed, HEAD_NORM)
+    size = model.head_size
     offsets = np.array([neighbour_of(head) for head in range(model.num_attention_heads)])
     for number in range(model.num_hidden_layers):
         layer, frequencies = layer_names(number), rotary_frequencies(size, model.theta(number))

@@ -14,7 +14,7 @@ from bertpre.models.architecture import (
     ScoringOps,
     Tokens,
     Weights,
-    rotary_frequencies,
+    rotate,
 )
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -24,13 +24,6 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "silu": lambda x: x * special.expit(x),
     "tanh": np.tanh,
 }
-
-
-def _rotated(x: np.ndarray, positions: np.ndarray, theta: float) -> np.ndarray:
-    """Of [batch, heads, length, head_size]."""
-    angles = positions[:, None, :, None].astype(np.float32) * rotary_frequencies(x.shape[3], theta)
-    cos, sin, (first, second) = np.cos(angles), np.sin(angles), np.split(x, 2, axis=3)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=3)
 
 
 class NumpyOps(ScoringOps):
@@ -86,7 +79,8 @@ class NumpyOps(ScoringOps):
             for x in (texts, places)
         )
         if theta:
-            queries, keys = _rotated(queries, own_places, theta), _rotated(keys, places, theta)
+            queries = rotate(np, queries, own_places[:, None, :, None].astype(np.float32), theta)
+            keys = rotate(np, keys, places[:, None, :, None].astype(np.float32), theta)
         (count, size), length, contexts = queries.shape[2:], keys.shape[2], []
         is_whole = length <= LONGEST_WHOLE or self._attentions is not None
         for first in range(0, count, block := count if is_whole else QUERY_BLOCK):

@@ -15,13 +15,7 @@ import tensorflow as tf
 
 from bertpre.models.architecture import LONGEST_WHOLE, Array, ScoringOps, Shapes, Tokens, Weights
 from bertpre.models.attention import Attention, rotated
-from bertpre.models.kernels import (
-    Candidates,
-    layer_norm,
-    project,
-    sampled_loss,
-    vocabulary_loss,
-)
+from bertpre.models.kernels import Candidates, layer_norm, project, sampled_loss, vocabulary_loss
 from bertpre.models.tensorflow_private import is_compiled
 
 # A key [batch, 2] has a row for each sequence, so a mask does not depend on the micro-batches.
