@@ -143,13 +143,7 @@ COMMANDS = {
         "From raw text to an exported BERT. Run it again, and it resumes.",
         "--input_file=news/ --output_dir=save_model/news --preset=mini --max_minutes=60",
         {"Run": _options("output_dir config dry_run")}
-        | _whole(
-            CorpusConfig,
-            VocabConfig,
-            ExamplesConfig,
-            ModelConfig,
-            *_LOOP,
-        ),
+        | _whole(CorpusConfig, VocabConfig, ExamplesConfig, ModelConfig, *_LOOP),
         ("output_dir",),
     ),
     "vocab": Command(

@@ -60,9 +60,7 @@ def parse(name: str, argv: Sequence[str]) -> Arguments:
     given = {}
     for typed, flag in command.flags.items():
         if (value := values[typed].value) is not None:
-            given[flag.name] = flag.checked(
-                _table(flag.name, value) if flag.kind is dict else value
-            )
+            given[typed] = flag.checked(_table(typed, value) if flag.kind is dict else value)
     for written in given.keys() & {"output_dir", "output_file", "export_dir", "config"}:
         check_is_path(written, given[written])
     if missing := [flag for flag in command.required if not given.get(flag)]:

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
 STANDARD = "-"  # standard input or output, in place of a file
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 # Without a call, a link or a sum, `@name` or `- item` runs nothing.
@@ -168,12 +167,11 @@ def guesses(filled: Mapping[str, list[list[Guess]]]) -> str:
 
 
 def guesses_as_json(filled: Mapping[str, list[list[Guess]]]) -> str:
-    return as_json(
-        [
-            {"text": text, "masks": [[guess._asdict() for guess in best] for best in masks]}
-            for text, masks in filled.items()
-        ]
-    )
+    found = [
+        {"text": text, "masks": [[guess._asdict() for guess in best] for best in masks]}
+        for text, masks in filled.items()
+    ]
+    return as_json(found)
 
 
 def inspected(facts: dict[str, Any]) -> str:

@@ -207,13 +207,9 @@ def _fill_from_start(values: Values, start: Start) -> None:
     may_differ = ["num_hidden_layers"]
     if replaces_vocabulary(values["vocab_size"], start):
         may_differ += _OF_A_NEW_VOCABULARY
+    defaults = {k: v.default for k, v in Config.settings().items() if k not in may_differ}
     for name in ["preset", "bert_config_file", "vocab_file", *_OF_A_NEW_VOCABULARY, *fixed]:
-        declared = Config.settings().get(name)
-        if (
-            declared
-            and name not in may_differ
-            and values[name] not in (declared.default, fixed.get(name))
-        ):
+        if name in defaults and values[name] not in (defaults[name], fixed.get(name)):
             raise UserError(
                 f"--{name}={values[name]} cannot be used with --init_checkpoint: the model config "
                 f"and the tokenizer are those of {start.name}. Leave it out."
@@ -320,9 +316,8 @@ def _fill_recipe(values: Values, model: Architecture, data: DataSize, facts: Fac
         values["num_train_epochs"] = _MOST_DEFAULT_EPOCHS
 
     # The paper keeps its batch up to its longest sequences.
-    batch_size = recipes.pretraining_batch_size(
-        model, math.ceil(length / 4) if is_classic else length
-    )
+    as_length = math.ceil(length / 4) if is_classic else length
+    batch_size = recipes.pretraining_batch_size(model, as_length)
     if not (is_classic or values["num_train_steps"]):  # a budget in steps leaves nothing to trade
         smallest = 4 if distils else 16  # there every token has a target, and not one in seven
         smallest = recipes.sequences_like(smallest, length)
@@ -377,9 +372,7 @@ def resolve_finetuning(
     """`asked` comes from `with_length`."""
     assert facts.start, "fine-tuning starts from a model, or from its own checkpoint"
     values, hardware = asked.as_dict(), facts.hardware
-    own = {
-        name: values[name] for name in (*_DROPOUTS, "num_hidden_layers") if values[name] is not None
-    }
+    own = {x: values[x] for x in (*_DROPOUTS, "num_hidden_layers") if values[x] is not None}
     model = dataclasses.replace(facts.start.architecture, vocab_size=data.vocab_size, **own)
     usual_length = math.ceil(data.tokens / data.examples)
 

@@ -59,13 +59,10 @@ class Masker:
         else:
             chosen = _lowest(np.where(eligible, order, 2.0), wanted)
 
-        hidden = np.where(
-            chosen & (action < 0.8), np.int32(self._tokenizer.special.mask), token_ids
-        )
+        mask, others = np.int32(self._tokenizer.special.mask), self._replacements
+        hidden = np.where(chosen & (action < 0.8), mask, token_ids)
         replaced = chosen & (action >= 0.9)
-        hidden[replaced] = self._replacements[
-            (piece[replaced] * len(self._replacements)).astype(int)
-        ]
+        hidden[replaced] = others[(piece[replaced] * len(others)).astype(int)]
         real = np.arange(self.predictions) < chosen.sum(axis=1, keepdims=True)
         positions, targets = np.zeros((2, rows, self.predictions), np.int32)
         positions[real], targets[real] = np.nonzero(chosen)[1], token_ids[chosen]
@@ -179,9 +176,8 @@ class Batches:
         real = np.arange(length) < sizes.sum(axis=1, keepdims=True)  # [rows, length]
         planes = np.zeros((4, rows, length), np.int32)
         planes[0] = self._special.pad
-        for plane, values in zip(
-            planes, [ids, past_first >= 0, position, pair % slots + 1], strict=True
-        ):
+        by_token = [ids, past_first >= 0, position, pair % slots + 1]
+        for plane, values in zip(planes, by_token, strict=True):
             plane[real] = values
         masked = self._mask(planes[0], self._seed, first_row)
         labels = block.labels[:, : self.epochs.layout.slots or 1]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.dataset.packing import NO_LABEL, Block, Epochs, Rows
+from bertpre.dataset.packing import Block, Epochs, Rows
 from bertpre.dataset.store import Store, Text
 
 _ROWS_IN_BLOCK = 512
@@ -58,8 +58,7 @@ class Mixture(Rows):
             if own[-1] > own[0]
         ]
         slots = max(self.layout.slots, *(part.labels.shape[1] for _, part in parts))
-        first, second = np.zeros((2, _ROWS_IN_BLOCK, slots, 2), np.int64)
-        block = Block(first, second, np.full((_ROWS_IN_BLOCK, slots), NO_LABEL, np.int32))
+        block = Block.empty(_ROWS_IN_BLOCK, slots)
         for places, part in parts:
             for whole, own in zip(block, part, strict=True):
                 whole[places, : own.shape[1]] = own

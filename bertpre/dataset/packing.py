@@ -286,6 +286,11 @@ class Block(NamedTuple):
     second: np.ndarray  # [rows, slots, 2]
     labels: np.ndarray  # [rows, slots]
 
+    @classmethod
+    def empty(cls, rows: int, slots: int) -> "Block":
+        first, second = np.zeros((2, rows, slots, 2), np.int64)
+        return cls(first, second, np.full((rows, slots), NO_LABEL, np.int32))
+
     def widened(self, slots: int) -> "Block":
         if not (more := slots - self.labels.shape[1]):
             return self
@@ -339,9 +344,8 @@ class Epochs(Rows):
         self._pack = deal_rows if is_long and config.pack else pack_rows
         self._chunk_tokens = (_LONG_ROWS_IN_CHUNK if is_long else _ROWS_IN_CHUNK) * length
         self._chunks = max(1, self._size // self._chunk_tokens)
-        self.blocks = math.ceil(
-            self._chunks / (_LONG_CHUNKS_IN_BLOCK if is_long else _CHUNKS_IN_BLOCK)
-        )
+        chunks_in_block = _LONG_CHUNKS_IN_BLOCK if is_long else _CHUNKS_IN_BLOCK
+        self.blocks = math.ceil(self._chunks / chunks_in_block)
         self._chunk_order = functools.lru_cache(1)(self._shuffle_chunks)
         self.block = functools.lru_cache(2)(self._plan_block)
 
@@ -350,9 +354,8 @@ class Epochs(Rows):
         chunks = self._chunks_of(0)
         trial = list(cut_stretches(text, chunks, self.layout, self._rng(_TRIAL)))
         if config.pack:
-            self.layout = self.layout._replace(
-                slots=0 if is_long else _enough_slots(self.layout, trial)
-            )
+            slots = 0 if is_long else _enough_slots(self.layout, trial)
+            self.layout = self.layout._replace(slots=slots)
         starts, ends, rows = self._pack(trial, self.layout)
         self.tokens_in_row = float((ends - starts + specials).sum() / (rows[-1] + 1))  # on average
         self.most_text = 0
@@ -415,8 +418,6 @@ def _by_row(pairs: Pairs, stretches: Packed, slots: int, rng: np.random.Generato
     count = stretches.rows[-1] + 1
     slot = np.arange(len(stretches.rows)) - stretches.rows.searchsorted(stretches.rows)
     row = rng.permutation(count)[stretches.rows]
-    slots = slots or slot.max() + 1
-    first, second = np.zeros((2, count, slots, 2), np.int64)
-    labels = np.full((count, slots), -1, np.int32)
-    first[row, slot], second[row, slot], labels[row, slot] = pairs
-    return Block(first, second, labels)
+    block = Block.empty(count, slots or slot.max() + 1)
+    block.first[row, slot], block.second[row, slot], block.labels[row, slot] = pairs
+    return block

@@ -31,7 +31,6 @@ from bertpre.vocab import Tokenizer
 
 log = logging.getLogger(__name__)
 
-
 _BYTES_WORTH_A_POOL = 3 * SHARD_CHARACTERS
 _worker_arguments: list[tuple[CorpusConfig, Tokenizer]] = []  # sent once, and only to workers
 _HELDOUT_FRACTION = 0.05

@@ -16,9 +16,7 @@ from bertpre.vocab.offsets import Located, locate, locate_words
 
 log = logging.getLogger(__name__)
 
-
 Columns = Sequence[Sequence[str]]  # the texts, or the first and the second texts of pairs
-
 
 _CUT = "%s of %s texts are cut to %d tokens."
 _WINDOWED = "%s of %s texts are longer than %d tokens, and are read whole, in windows."
@@ -382,17 +380,9 @@ class Buckets:
     def _shuffle(self, epoch: int) -> np.ndarray:
         """[steps, size] Sorting only within a stretch keeps the batches fresh in each epoch."""
         rng = np.random.default_rng([self._seed, epoch])
-        shuffled, together = (
-            rng.permutation(len(self._lengths)),
-            self._size * _BATCHES_SORTED_TOGETHER,
-        )
-        order = np.concatenate(
-            [
-                batch
-                for stretch in np.split(shuffled, range(together, len(shuffled), together))
-                for batch in batches_by_length(stretch, self._lengths, lambda _: self._size)
-            ]
-        )
+        shuffled = rng.permutation(len(self._lengths))
+        stretches = np.arange(len(shuffled)) // (self._size * _BATCHES_SORTED_TOGETHER)
+        order = shuffled[np.lexsort((self._lengths[shuffled], stretches))]
         order = np.pad(order, (0, -len(order) % self._size), constant_values=-1)
         return rng.permutation(order.reshape(-1, self._size))
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -63,9 +63,6 @@ class TextWriter(contextlib.ExitStack):
         self.size = 0
         self.sizes: collections.Counter[int] = collections.Counter()  # by entry of --input_file
         self.callback(self._close_offsets)
-
-    def __enter__(self) -> Self:
-        return self
 
     def append(self, tokens: np.ndarray, lengths: np.ndarray, opens_document: np.ndarray) -> None:
         """`lengths` and `opens_document` have an entry for each sentence."""
@@ -128,17 +125,16 @@ def describe_store(store: Store) -> list[str]:
 
 def store_warnings(store: Store, tokenizer: Tokenizer, objective: str) -> list[str]:
     warnings = corpus_warnings(store.record["corpus"], objective)
-    if not len(store.heldout.tokens):
+    heldout, heldout_by = len(store.heldout.tokens), store.record["heldout_by"]
+    if not heldout:
         warnings.append(
             "The text is too short to hold any out, so there are only training scores. Add text, "
             "or name an --eval_file."
         )
-    elif store.record["heldout_by"] == "end":
+    elif heldout_by == "end":
         text = "a source" if "input_weights" in store.record["made_from"] else "the text"
         warnings.append(f"No whole document could be spared, so the end of {text} is held out.")
-    elif store.record["heldout_by"] == "document" and len(store.heldout.tokens) > 0.2 * len(
-        store.train.tokens
-    ):
+    elif heldout_by == "document" and heldout > 0.2 * len(store.train.tokens):
         warnings.append(
             "The documents are few, so much text is held out. Name a small --eval_file."
         )

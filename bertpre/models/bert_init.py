@@ -15,7 +15,6 @@ from bertpre.models.architecture import NSP_HEAD, Architecture, Shapes, Weights
 from bertpre.models.bert import (
     MLM_DENSE,
     MLM_NORM,
-    OUTPUT_BIAS,
     POOLER,
     POSITION_TABLE,
     TOKEN_TABLE,

@@ -23,7 +23,6 @@ from bertpre.vocab.files import vocabulary_settings
 
 log = logging.getLogger(__name__)
 
-
 _LETTERS_LIKE_A_TOKEN = 16  # in what they teach: context gains 0.1 nats on DNA, and 2 or 3 on prose
 # On one core, roughly. A vocabulary is learned from 600 characters of text for each of its tokens.
 _TOKENS_A_SECOND, _VOCABULARY_TOKENS_A_SECOND = 1e6, 600

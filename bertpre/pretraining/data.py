@@ -65,7 +65,6 @@ from bertpre.vocab.spiece import (
 
 log = logging.getLogger(__name__)
 
-
 _ROWS_MEASURED = 2048
 _EXAMPLES_SHOWN = 3
 _LONGEST_EARLY_PREPARATION = 30  # seconds
@@ -336,13 +335,10 @@ def inspect_text(
 def inspect_run(run: Run, config: Config) -> dict[str, Any]:
     """The facts of the run's text, and of the first sequences that it trains on."""
     store, tokenizer = run.open_store(), read_tokenizer(run.vocab)
-    batches = Sources(store, tokenizer, config.with_derived({"train_batch_size": 1}), State()).train
-    batch = batches.rows(0, min(_ROWS_MEASURED, batches.epochs.rows_in_epoch))
+    sources = Sources(store, tokenizer, config.with_derived({"train_batch_size": 1}), State())
+    batch = sources.train.rows(0, min(_ROWS_MEASURED, sources.train.epochs.rows_in_epoch))
     facts, tokens = store.record["corpus"], len(store.train.tokens)
-    has_eval_file = store.record["heldout_by"] == "eval_file"
-    of_input = tokens + (
-        store.spans("heldout")[-1][1] if has_eval_file else len(store.heldout.tokens)
-    )
+    held = store.spans("heldout")[-1][1] if sources.has_eval_file else len(store.heldout.tokens)
     labelled = batch.nsp_weights > 0
     rows = range(min(_EXAMPLES_SHOWN, len(batch.token_ids)))
     return dict(facts) | {
@@ -350,7 +346,7 @@ def inspect_run(run: Run, config: Config) -> dict[str, Any]:
         "vocab_size": len(tokenizer),
         "train_tokens": tokens,
         "heldout_tokens": len(store.heldout.tokens),
-        "characters_per_token": facts["characters"] / of_input,
+        "characters_per_token": facts["characters"] / (tokens + held),
         "byte_fallback_share": float(store.counts[tokenizer.is_byte].sum() / tokens),
         "nsp_random_share": float(batch.nsp_labels[labelled].mean()) if labelled.any() else None,
         "nsp_labelled_share": float(labelled.sum() / batch.sequence_ids.max(axis=1).sum()),

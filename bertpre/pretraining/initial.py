@@ -16,10 +16,10 @@ _BOW_GAIN = 0.3
 
 def new_weights(resolved: Resolved[Config], store: Store) -> Weights:
     """For a run from scratch."""
-    bow = {f"{BOW_HEAD}.weight": _BOW_GAIN * np.eye(resolved.model.hidden_size, dtype=np.float32)}
-    return _model_weights(resolved, store) | (
-        bow if resolved.config.examples.bow_loss_weight else {}
-    )
+    weights, hidden = _model_weights(resolved, store), resolved.model.hidden_size
+    if resolved.config.examples.bow_loss_weight:
+        weights[f"{BOW_HEAD}.weight"] = _BOW_GAIN * np.eye(hidden, dtype=np.float32)
+    return weights
 
 
 def _model_weights(resolved: Resolved[Config], store: Store) -> Weights:

@@ -73,13 +73,12 @@ class Sources:
         """The sources have equal parts of --max_eval_sequences. There are none without weights."""
         size, most = self._config.training.eval_batch_size, self._config.training.max_eval_sequences
         text, spans = self._store.heldout, self._store.spans("heldout") if self.shares else []
-        for name in (
-            x for x, (a, b) in zip(self._config.corpus.input_file, spans, strict=False) if a == b
-        ):
-            log.warning(
-                "%s has no held-out text, so it gets no loss of its own. It is too short, or was "
-                "prepared without --input_weights.", name,
-            )  # fmt: skip
+        for name, (start, end) in zip(self._config.corpus.input_file, spans, strict=False):
+            if start == end:
+                log.warning(
+                    "%s has no held-out text, so it gets no loss of its own. It is too short, or "
+                    "was prepared without --input_weights.", name,
+                )  # fmt: skip
         return [
             list(self._evaluated(text, a, b).one_pass(size, math.ceil(most / len(spans))))
             if b > a

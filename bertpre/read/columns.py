@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
 Row = dict[str, Any]
 NumberedRows = Iterator[tuple[int, Row]]  # by line, or by record in JSON, Parquet and Excel files
 
@@ -60,12 +59,10 @@ _NAMES = {
 }
 NAMES = {role: tuple(names.split()) for role, names in _NAMES.items()}
 
-
 _PASSAGES = ("passage", "sentence", "document", "text", "context")
 _PAIR_NAMES = [("premise", "hypothesis"), *itertools.product(("question", "query"), _PASSAGES)]
 # What pandas, R, databases and spreadsheets write where there is no value.
 MISSING = frozenset({"NA", "N/A", "#N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "\\N"})
-
 
 SHORTEST_UNNAMED_TEXT = 12
 _NOT_PROSE = re.compile(r"\w+://\S+|[!-~]*\d[!-~]*|[\W\d]*")  # addresses, ids, numbers

@@ -20,13 +20,7 @@ from bertpre.read.content import LOGS, PROSE, SEQUENCES
 from bertpre.read.documents import Paragraphs, read_paragraphs
 from bertpre.read.files import find_files, split_at_commas
 from bertpre.read.sources import Damage, Source
-from bertpre.read.text import (
-    SURROGATE,
-    clean,
-    last_break,
-    split_as_written,
-    split_sentences,
-)
+from bertpre.read.text import SURROGATE, clean, last_break, split_as_written, split_sentences
 
 _LONGEST_COUNTED = 4096
 # UTF-8 that was once read as Windows-1252, and the mark of bytes that an earlier tool lost.
@@ -244,13 +238,8 @@ class Corpus:
         found = []
         for name, paths in zip(self._names, self.entries, strict=True):
             found.append(own := copy.copy(self))
-            own._names, own.paths, own.entries, own.summary = (
-                [name],
-                paths,
-                [paths],
-                CorpusSummary(),
-            )
-            own.size = sum(path.stat().st_size for path in paths)
+            own._names, own.paths, own.entries = [name], paths, [paths]
+            own.size, own.summary = sum(path.stat().st_size for path in paths), CorpusSummary()
         return found
 
     @property

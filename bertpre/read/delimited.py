@@ -21,7 +21,6 @@ _WELL_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 _FENCE = re.compile(r"```\w*\s*")  # around a table that was pasted from Markdown
 
-
 csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
 
 
@@ -222,6 +221,10 @@ def word_cells(line: str, delimiter: str) -> list[str]:
         # A spreadsheet quotes a quote, or every cell.
         if cells[0] == '""""' or (cells[1:] and all(re.fullmatch(r'".*"', x) for x in cells)):
             cells = [re.sub(r'^"(.*)"$', r"\1", cell).replace('""', '"') for cell in cells]
+    return _without_empty_end(cells)
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
     while cells and not cells[-1].strip():
         cells.pop()
     return cells
@@ -304,12 +307,11 @@ def _records(
             rest = itertools.chain([line], iter(take, None))
             # Spaces that open a cell are text, unless the file has them before its quotes.
             spaced = bool(re.search(f'(^|{re.escape(dialect.delimiter)}) +"(?!")', line))
+            reader = csv.reader(
+                rest, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced
+            )
             try:
-                cells = next(
-                    csv.reader(
-                        rest, delimiter=dialect.delimiter, strict=True, skipinitialspace=spaced
-                    )
-                )
+                cells = next(reader)
             except csv.Error:
                 cells = []
             if not cells or not fits(cells) or _are_rows(taken[1:], dialect):
@@ -378,11 +380,8 @@ def _sheet_cells(source: Source) -> Iterator[list[str]]:
 
 
 def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    """Without the empty cells at a row's end."""
     sheet.reset_dimensions()  # some programs state a wrong size, which would cut the table short
     for values in sheet.iter_rows(values_only=True):
         # Excel spells the carriage return of a pasted line break as _x000D_.
         cells = ["" if x is None else str(x).replace("_x000D_", "") for x in values]
-        while cells and not cells[-1].strip():
-            cells.pop()
-        yield cells
+        yield _without_empty_end(cells)

@@ -159,9 +159,8 @@ def _read_table(source: Source, table: Table, config: CorpusConfig) -> Paragraph
         return
     for number, row in rows:
         # Two sequences of a row would otherwise run together.
-        texts = [
-            x for x in (cells_in(row) if layout == "sequence" else [text_in(row)]) if x.strip()
-        ]
+        parts = cells_in(row) if layout == "sequence" else [text_in(row)]
+        texts = [x for x in parts if x.strip()]
         for text in texts:
             yield from text.splitlines(keepends=True)
             yield None
@@ -191,9 +190,8 @@ def _is_wrapped(blocks: list[list[str]]) -> bool:
 
 
 def _runs_on(line: str, width: int) -> bool:
-    return 0.75 * width <= len(line := line.strip()) <= 1.2 * width and not _SENTENCE_END.search(
-        line
-    )
+    line = line.strip()
+    return 0.75 * width <= len(line) <= 1.2 * width and not _SENTENCE_END.search(line)
 
 
 def _page_width(blocks: list[list[str]]) -> int:

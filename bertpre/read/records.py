@@ -50,13 +50,11 @@ class _Limits:
         for bracket in _BRACKET.findall(outside_strings):
             self._depth += 1 if bracket in "[{" else -1
             if self._depth > _MAX_DEPTH:
-                raise self._past(
-                    line, f"the JSON is nested more than {_MAX_DEPTH} deep. Flatten it"
-                )
+                what = f"the JSON is nested more than {_MAX_DEPTH} deep. Flatten it"
+                raise self._past(line, what)
         if _LONG_NUMBER.search(outside_strings):
-            raise self._past(
-                line, f"a number has over {_LONGEST_NUMBER:,} digits. Put it in quotes"
-            )
+            what = f"a number has over {_LONGEST_NUMBER:,} digits. Put it in quotes"
+            raise self._past(line, what)
         end = parts[-1][-_LONGEST_NUMBER:]
         self._carried = "\\" if end.endswith("\\") else end[len(end.rstrip("0123456789")) :]
 
@@ -123,10 +121,9 @@ def _records_path(source: Source, stream: _JsonBytes) -> str:
             characters[array] += len(value)
     if not characters:
         return "item" if event == "start_array" else ""
-    arrays = [
-        name for name, n in characters.most_common() if name and n > 0.05 * characters.total()
-    ]
-    if not arrays or characters[None] > 0.5 * characters.total():
+    total = characters.total()
+    arrays = [name for name, n in characters.most_common() if name and n > 0.05 * total]
+    if not arrays or characters[None] > 0.5 * total:
         return ""
     if len(arrays) > 1:
         raise UserError(

@@ -54,7 +54,6 @@ _LATIN_9_BYTES = re.compile(rb"[\xa4\xa6\xa8\xb4\xb8\xbc-\xbe]")  # other charac
 
 _BAD = "\udcff"  # stands for undecodable bytes; no strict decoder gives a lone surrogate
 
-
 codecs.register_error("bertpre.mark", lambda error: (_BAD, error.end))
 
 

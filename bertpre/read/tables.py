@@ -40,13 +40,10 @@ from bertpre.read.sources import Source
 
 log = logging.getLogger(__name__)
 
-
 _ROWS_TO_GUESS_FROM, _ROWS_NAMED = 500, 5
 _ROWS_IN_A_PART, _CHARACTERS_IN_A_PART, _FEWEST_IN_A_PART = 4096, 1 << 22, 100
 
-
 _PADDED = ("csv", "tsv", "xlsx", "fasttext")  # formats whose files often end in empty rows
-
 
 _READERS: dict[str, Callable[[Source], NumberedRows]] = {
     "csv": lambda source: read_delimited(source, ","),
@@ -267,9 +264,8 @@ def _take(rows: NumberedRows, most: int) -> list[tuple[int, Row]]:
     for numbered in rows:
         taken.append(numbered)
         size += sum(len(x) for x in numbered[1].values() if isinstance(x, str))
-        if len(taken) == most or (
-            size >= _CHARACTERS_IN_A_PART and len(taken) >= _FEWEST_IN_A_PART
-        ):
+        is_large = size >= _CHARACTERS_IN_A_PART and len(taken) >= _FEWEST_IN_A_PART
+        if is_large or len(taken) == most:
             break
     return taken
 
@@ -384,11 +380,8 @@ def _table_by_content(source: Source, lines: int) -> str | None:
     header, *below = source.head[max(0, dialect.lines_above - 1) :][:3]
     is_prose = f"{dialect.delimiter} " in header and not header.islower()  # like "Paris, France"
     has_numbers = any(x.strip().isdigit() for line in below for x in line.split(dialect.delimiter))
-    if (
-        is_prose
-        and not has_numbers
-        and not set(NAMES["text"]) & set(map(str.lower, dialect.columns))
-    ):
+    names_the_text = any(name.lower() in NAMES["text"] for name in dialect.columns)
+    if is_prose and not (has_numbers or names_the_text):
         return None
     one_word_names = all(" " not in name for name in dialect.columns)
     return "csv" if dialect.has_header and (one_word_names or lines >= 20) else None

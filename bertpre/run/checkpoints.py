@@ -21,7 +21,6 @@ from bertpre.models.architecture import Architecture, Weights
 
 log = logging.getLogger(__name__)
 
-
 FORMAT_VERSION = 3
 POOLED_BY = "pooled_by"  # among a task's options, if its head began as a probe of whole texts
 _NAME = re.compile(r"step-(\d+)")

@@ -31,10 +31,13 @@ class Forecast(NamedTuple):
     source_sizes: tuple[int, ...] = ()  # in tokens, with --input_weights
 
     @property
+    def _steps_in_epoch(self) -> float:
+        return self.corpus_tokens / (self.usual_step.batch_size * self.usual_step.length)
+
+    @property
     def steps(self) -> float:
-        step, hardware = self.usual_step, self.resolved.hardware
-        steps_in_epoch = self.corpus_tokens / (step.batch_size * step.length)
-        return self.trains * hardware.steps_within(self.resolved.budget, steps_in_epoch, step)
+        budget, hardware = self.resolved.budget, self.resolved.hardware
+        return self.trains * hardware.steps_within(budget, self._steps_in_epoch, self.usual_step)
 
     @property
     def planned_tokens(self) -> float:
@@ -50,16 +53,11 @@ class Forecast(NamedTuple):
     @property
     def _steps_to_come(self) -> float:
         state = self.resumes_from.state if self.resumes_from else None
-        if state and self.steps < self._limit:  # then `steps` are those of the time that is left
+        budget = self.resolved.budget
+        without_minutes = min(budget.steps, budget.epochs * self._steps_in_epoch)
+        if state and self.steps < without_minutes:  # then they are those of the time that is left
             return 0.0 if state.seconds_of_budget >= self.timer.budget else self.steps
         return max(0.0, self.steps - (state.step if state else 0))
-
-    @property
-    def _limit(self) -> float:
-        """The steps, if there were no --max_minutes."""
-        step, budget = self.usual_step, self.resolved.budget
-        epoch = self.corpus_tokens / (step.batch_size * step.length)
-        return min(budget.steps, budget.epochs * epoch)
 
     @property
     def training_seconds(self) -> float:
@@ -68,14 +66,9 @@ class Forecast(NamedTuple):
     @property
     def other_seconds(self) -> float:
         """Of this command, beside its steps. It has been through its start already."""
-        asked, steps, costs = (
-            self.resolved.config.training.eval_steps,
-            self._steps_to_come,
-            self.costs,
-        )
-        count = (
-            steps / asked if asked else min(EVALUATIONS, steps / FEWEST_STEPS_BETWEEN_EVALUATIONS)
-        )
+        asked, costs = self.resolved.config.training.eval_steps, self.costs
+        count = self._steps_to_come / (asked or FEWEST_STEPS_BETWEEN_EVALUATIONS)
+        count = count if asked else min(EVALUATIONS, count)
         pauses = max(0, math.ceil(count) - 1) * (costs.evaluation + costs.checkpoint)
         pauses = pauses if asked else min(pauses, MOST_PAUSED * self.timer.budget)
         return self.timer.since_start + self.preparing_seconds + costs.fixed + pauses

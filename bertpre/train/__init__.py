@@ -279,12 +279,9 @@ class Trainer:
         log.info("Step %s, %s: %s", f"{state.step:,}", scored_on(metrics), format_metrics(metrics))
 
     def _save(self, is_last: bool) -> None:
-        if (
-            self.state.skipped_in_a_row > 1 and not is_last
-        ):  # it could push the good checkpoints out
-            return
-        with self._timer.measuring("checkpoint"):
-            self._write_checkpoint()
+        if is_last or self.state.skipped_in_a_row <= 1:  # or it could push the good ones out
+            with self._timer.measuring("checkpoint"):
+                self._write_checkpoint()
 
     def _write_checkpoint(self) -> None:
         state, weights = self.state, self._objective.network.get_weights()

@@ -82,9 +82,8 @@ class Devices:
     def hardware(self) -> Hardware:
         """As the chief finds it, so that every worker plans the same run."""
         speed = _GPU_FLOPS if self.gpus else _CORE_FLOPS * _cores() / self.local_replicas
-        speed, memory = map(
-            self.from_chief, (speed, tensorflow_private.gpu_bytes() if self.gpus else 0)
-        )
+        memory: float = tensorflow_private.gpu_bytes() if self.gpus else 0
+        speed, memory = map(self.from_chief, (speed, memory))
         activation_bytes = 4 if self.precision == "float32" else 2
         takes_all = self._config.device == "gpu"
         return Hardware(speed, self.replicas, self.workers, memory, activation_bytes, takes_all)

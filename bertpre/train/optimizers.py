@@ -129,10 +129,6 @@ OPTIMIZERS: dict[str, Any] = {
 } | {"adamp": AdamP, "muon": Muon}
 
 
-def is_built_in(config: OptimizerConfig) -> bool:
-    return config.optimizer.lower() in OPTIMIZERS
-
-
 def make_optimizer(
     config: OptimizerConfig, role: str, learning_rate: Callable[[], Any]
 ) -> keras.optimizers.Optimizer:
@@ -274,9 +270,8 @@ class Updater:
         return {name: x for name, x in self.slots().items() if math.prod(x.shape)}
 
     def _scale_variables(self) -> dict[str, Any]:
-        return (
-            {"loss_scale": self.loss_scale, "good_steps": self._good_steps} if self._scaled else {}
-        )
+        variables = {"loss_scale": self.loss_scale, "good_steps": self._good_steps}
+        return variables if self._scaled else {}
 
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(x.shape) for name, x in self._filled_slots().items()}

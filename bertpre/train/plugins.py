@@ -143,12 +143,11 @@ class Schedule:
         self._peak, self._shortens_warmup = config.learning_rate, shortens_warmup
         self._warmup = config.num_warmup_steps
         self._by_step = config.schedule == "manual"
+        arguments = config.schedule_args
         if self._by_step:
-            self._curve: Curve | _Plateau = _manual(self._peak, config.schedule_args)
+            self._curve: Curve | _Plateau = _manual(self._peak, arguments)
         else:
-            self._curve = make_plugin(
-                _CURVES[config.schedule], config.schedule_args, "schedule_args"
-            )
+            self._curve = make_plugin(_CURVES[config.schedule], arguments, "schedule_args")
 
     def learning_rate(self, step: int, done: float, reduction: float = 1.0) -> float:
         """For the update after `step` updates, which took the fraction `done` of the budget."""

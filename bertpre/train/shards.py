@@ -15,7 +15,7 @@ from bertpre.config import OptimizerConfig
 from bertpre.models.architecture import Weights
 from bertpre.models.tensorflow_ops import Parameter
 from bertpre.train.devices import Devices
-from bertpre.train.optimizers import GradientTransform, Updater, is_built_in
+from bertpre.train.optimizers import OPTIMIZERS, GradientTransform, Updater
 
 
 def deal(parameters: Mapping[str, Parameter], replicas: int, by_role: bool) -> list[list[str]]:
@@ -45,7 +45,8 @@ class Shards:
     ) -> None:
         self._devices = devices
         # A user's optimizer may compare the weights that it is given, so it gets all of a role.
-        self._shares = deal(parameters, devices.replicas, by_role=not is_built_in(config))
+        is_users = config.optimizer.lower() not in OPTIMIZERS
+        self._shares = deal(parameters, devices.replicas, by_role=is_users)
         self._sizes = {name: math.prod(x.variable.shape) for name, x in parameters.items()}
         self.updaters: list[Updater] = []
         copies = devices.by_device({name: x.variable for name, x in parameters.items()})

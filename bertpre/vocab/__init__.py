@@ -64,7 +64,7 @@ class Tokenizer:
 
     def __init__(self, spec: str, special_pieces: Sequence[str]) -> None:
         """`spec` is the content of tokenizer.json; `special_pieces` are in `SpecialIds`' order."""
-        self.spec = spec
+        self.spec, self._special_pieces = spec, special_pieces
         self._engine = new_engine(spec, specials_are_text=True)
         size = max(self._engine.get_vocab().values()) + 1
         self.tokens: list[str] = [self._engine.id_to_token(i) or "" for i in range(size)]
@@ -74,7 +74,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled engine forgets `encode_special_tokens`."""
-        return type(self), (self.spec, [self.tokens[i] for i in self.special])
+        return type(self), (self.spec, self._special_pieces)
 
     def for_fine_tuning(self, opens_with_space: bool) -> Self:
         """A task's texts are data: no word in them is a special token.
@@ -96,9 +96,7 @@ class Tokenizer:
             return self
         spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [_FIRST_SPACE, *steps]}
         _trim_no_first_letter(spec)
-        return type(self)(
-            json.dumps(spec, ensure_ascii=False), [self.tokens[i] for i in self.special]
-        )
+        return type(self)(json.dumps(spec, ensure_ascii=False), self._special_pieces)
 
     def exported_spec(self) -> str:
         """A tokenizer.json that does the cleaning itself."""
@@ -135,9 +133,8 @@ class Tokenizer:
     @property
     def adds_prefix_space(self) -> bool:
         """Whether a byte-level tokenizer puts a space before a text."""
-        return self.opens_with_space or getattr(
-            self._engine.pre_tokenizer, "add_prefix_space", False
-        )
+        splitter = self._engine.pre_tokenizer
+        return self.opens_with_space or getattr(splitter, "add_prefix_space", False)
 
     @functools.cached_property
     def readable_tokens(self) -> list[str]:

@@ -16,14 +16,9 @@ from bertpre.vocab.spiece import SentencePieceTokenizer
 
 log = logging.getLogger(__name__)
 
-
 FORMAT_VERSION = 2
-_SPIECE, TOKENIZER_JSON, _CONFIG, _WORDS = (
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "vocab.txt",
-)
+TOKENIZER_JSON, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_SPIECE, _WORDS = "spiece.model", "vocab.txt"
 _ADDED, _BPE_TOKENS, _BPE_MERGES = "added_tokens.json", "vocab.json", "merges.txt"
 TOKENIZER_FILES = (_SPIECE, TOKENIZER_JSON, _CONFIG, _WORDS, _ADDED, _BPE_TOKENS, _BPE_MERGES)
 # In `SpecialIds`' order. A published tokenizer_config.json often leaves them to the class.
@@ -57,9 +52,8 @@ def write_tokenizer(
     if max_length:
         config["model_max_length"] = max_length
     (folder / _CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    (folder / TOKENIZER_JSON).write_text(
-        tokenizer.exported_spec() if max_length else tokenizer.spec, "utf-8"
-    )
+    spec = tokenizer.exported_spec() if max_length else tokenizer.spec
+    (folder / TOKENIZER_JSON).write_text(spec, "utf-8")
     if isinstance(tokenizer, SentencePieceTokenizer):
         (folder / _SPIECE).write_bytes(tokenizer.model)
 
@@ -151,9 +145,8 @@ def read_tokenizer(folder: Path, lower_case: bool = False) -> Tokenizer:
             same = json.loads(faster.exported_spec() if cleans else faster.spec) == stated
             tokenizer = faster if same else None
         if not tokenizer:
-            tokenizer = Tokenizer(
-                json.dumps(spec, ensure_ascii=False), _special_tokens(spec, config)
-            )
+            special = _special_tokens(spec, config)
+            tokenizer = Tokenizer(json.dumps(spec, ensure_ascii=False), special)
             tokenizer.cleans = cleans
     except Exception as error:  # tokenizers raises nothing narrower
         raise UserError(f"{folder} has no usable tokenizer ({error}). Restore its files.") from None

@@ -365,5 +365,4 @@ def trimmed(text, places):
     start = int(end) - len(text[start:end].lstrip())
     return start, start + len(text[start:end].strip())
 
-
 '''

@@ -26,7 +26,6 @@ from bertpre.vocab import SPACE, WHITE_SPACE, Encoded, Tokenizer, replacing
 
 log = logging.getLogger(__name__)
 
-
 _CONTROL_PIECES = ["[MASK]", "[CLS]", "[SEP]", "[SEG_A]", "[SEG_B]"]  # ids 4 to 8
 _FIXED_PIECES = 4 + len(_CONTROL_PIECES) + 256  # with <pad>, <s>, </s>, <unk> and the bytes
 SMALLEST_SIZE = _FIXED_PIECES + 2  # a space and one character
@@ -208,7 +207,7 @@ def normalize(text: str, lower_case: bool, turkish: bool = False) -> str:
     return f" {words}" if words and text.startswith(" ") else words
 
 
-def _normalizer_steps(lower_case: bool, turkish: bool = False) -> list[dict[str, Any]]:
+def _normalizer_steps(lower_case: bool, turkish: bool) -> list[dict[str, Any]]:
     lowering: list[dict[str, Any]] = []
     if lower_case and turkish:
         for upper, lower in _TURKISH_LOWER.items():
@@ -317,10 +316,6 @@ class SentencePieceTokenizer(Tokenizer):
         return np.array([x.type in _MATCHED and (has_words or x.piece != SPACE) for x in pieces])
 
 
-def _spans_words(proto: Any) -> bool:
-    return any(SPACE in piece.piece.lstrip(SPACE) for piece in proto.pieces)
-
-
 def _tokenizer_json(proto: Any, special: dict[str, str], lower_case: bool) -> dict[str, Any]:
     ids = {piece.piece: index for index, piece in enumerate(proto.pieces)}
     normalizers = _normalizer_steps(lower_case, _is_turkish(proto))
@@ -334,10 +329,11 @@ def _tokenizer_json(proto: Any, special: dict[str, str], lower_case: bool) -> di
         "replacement": SPACE,
         # "always" would put a stray space after the mask in `[MASK]의`.
         "prepend_scheme": "first" if proto.normalizer_spec.add_dummy_prefix else "never",
-        "split": not _spans_words(proto),
+        "split": not any(SPACE in piece.lstrip(SPACE) for piece in ids),  # no token spans words
     }
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    is_bpe = proto.trainer_spec.model_type == schema.TrainerSpec.BPE
+    is_bpe, unk = proto.trainer_spec.model_type == schema.TrainerSpec.BPE, special["unk"]
+    model = _bpe(proto, ids, unk) if is_bpe else _unigram(proto, ids[unk])
     return {
         "version": "1.0",
         "added_tokens": [
@@ -346,12 +342,7 @@ def _tokenizer_json(proto: Any, special: dict[str, str], lower_case: bool) -> di
         ],
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": metaspace,
-        "model": {
-            **(
-                _bpe(proto, ids, special["unk"]) if is_bpe else _unigram(proto, ids[special["unk"]])
-            ),
-            "byte_fallback": proto.trainer_spec.byte_fallback,
-        },
+        "model": model | {"byte_fallback": proto.trainer_spec.byte_fallback},
         "post_processor": _template(special["cls"], special["sep"], ids),
         "decoder": {
             "type": "Sequence",
