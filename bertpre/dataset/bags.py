@@ -1,7 +1,7 @@
 """Targets of the bag-of-words loss: for each row's longest text, the words of its document."""
 
 import collections
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _BAG_FIELDS = (
     "bag_weights",  # [rows, _BAG_TOKENS] 1 in all, in a row that has a member
 )
 # The trainer takes a flat tuple of arrays, and a NamedTuple cannot inherit fields.
-BagBatch: Any = collections.namedtuple("BagBatch", PretrainingBatch._fields + _BAG_FIELDS)
+BagBatch = cast(Any, collections.namedtuple("BagBatch", PretrainingBatch._fields + _BAG_FIELDS))
 
 
 class Bags:
@@ -24,7 +24,7 @@ class Bags:
         self._batches, self._text = batches, batches.text
         self._rarity = rarity(np.exp(log_frequencies))
 
-    def rows(self, first: int, count: int) -> BagBatch:
+    def rows(self, first: int, count: int) -> Any:
         block = self._batches.epochs.rows(first, count)
         batch = self._batches.build(block, first)
         spans = np.stack([block.first, block.second], axis=2)  # [rows, slots, segments, 2]

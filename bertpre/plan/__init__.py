@@ -57,10 +57,10 @@ class Plan(Generic[C]):
     @functools.cached_property
     def text_size(self) -> DataSize:
         """Of a pretraining run: that of the token store or, before there is one, an estimate."""
-        assert isinstance(self.asked, Config)
+        config = cast(Config, self.config)
         if store := self.store():
-            return size_of(store, self.asked.corpus.shares)
-        return estimated_size(self.asked.corpus, self.config.vocab)
+            return size_of(store, config.corpus.shares)
+        return estimated_size(config.corpus, config.vocab)
 
     def store(self) -> Store | None:
         """Unchecked. None if the run has none yet, or one that the weights will replace."""
@@ -101,7 +101,7 @@ class Plan(Generic[C]):
         """An estimate, for the vocabulary and the token store that a run still lacks."""
         if not isinstance(self.asked, Config) or self.run.has_store:
             return 0.0
-        config, tokens = self.config, self.text_size.tokens
+        config, tokens = cast(Config, self.config), self.text_size.tokens
         cores = min(config.corpus.num_workers or loky.cpu_count(), 8)  # one process reads for all
         seconds = tokens / (cores * _TOKENS_A_SECOND)
         size = config.vocab.vocab_size
