@@ -23,8 +23,7 @@ from bertpre.pretrained import open_model
 from bertpre.tasks import guess_task, make_task, task_class
 from bertpre.tasks.answering import FoundAnswer
 from bertpre.tasks.base import Labelled, Task, objects
-from bertpre.tasks.tagged_files import chunks, parse_tag
-from bertpre.tasks.tagging import TagSet
+from bertpre.tasks.tags import TagSet, chunks, parse_tag
 
 _BATCH_SIZE, _WARMUP_FRACTION, _STRIDE, _LONGEST_ANSWER = 32, 0.06, 128, 30
 Rows = list[dict[str, Any]]

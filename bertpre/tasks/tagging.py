@@ -1,18 +1,12 @@
 """Tagging: a tag for each word, or entities as spans of the text."""
 
-import bisect
 import collections
 import functools
-import itertools
 import math
-import re
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy import special
 
 from bertpre.config import TaskConfig
 from bertpre.config.recipes import TaskRecipe
@@ -30,7 +24,7 @@ from bertpre.models.architecture import Architecture
 from bertpre.models.heads import Head, TokenFeaturesHead, TokenHead
 from bertpre.pretrained import PretrainedModel
 from bertpre.read.columns import NAMES, Row, find_name, nested, text_of
-from bertpre.read.tables import Table, warn_of
+from bertpre.read.tables import Table
 from bertpre.read.text import split_words
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
@@ -45,19 +39,18 @@ from bertpre.tasks.base import (
     per_class,
     precision_recall_f1,
 )
+from bertpre.tasks.crf import crf_baseline
 from bertpre.tasks.tagged_files import (
-    Span,
     TaggedFile,
-    TaggedText,
-    chunks,
     has_a_word_on_each_line,
     join_words,
     looks_tagged,
     read_tagged,
 )
+from bertpre.tasks.tags import TaggedText, TagSet
 from bertpre.tasks.whole_text import warn_of_odd_labels
 from bertpre.vocab import Encoded
-from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims, span_of, word_starts
+from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims
 
 _SAMPLES = 8
 _USAGE = """\
@@ -120,7 +113,6 @@ def entities(text):
 
 def predict(texts):
     return [{"entities": entities(text)} for text in texts]"""
-_CRF_SETTINGS = {"c1": 0.05, "c2": 0.05, "max_iterations": 60, "feature.possible_transitions": True}
 
 
 class Tagging(Task):
@@ -133,7 +125,7 @@ class Tagging(Task):
     input_columns = ("text",)
 
     @functools.cached_property
-    def _tags(self) -> "TagSet":
+    def _tags(self) -> TagSet:
         return TagSet(self.labels)
 
     @classmethod
@@ -340,13 +332,6 @@ def _right_found_true(predictions: np.ndarray, targets: np.ndarray) -> list[tupl
     return [(found & true, found, true) for found, true in sides]
 
 
-class Entity(NamedTuple):
-    start: int
-    end: int
-    type: str
-    score: float  # the mean probability of its tokens' labels
-
-
 def _find_labels(file: TaggedFile) -> list[str]:
     """Entities are trained as IOB2, whatever the file's scheme."""
     counts = collections.Counter(span.type for text in file.texts for span in text.spans)
@@ -355,185 +340,3 @@ def _find_labels(file: TaggedFile) -> list[str]:
     firsts = {span.type: text.where for text in reversed(file.texts) for span in text.spans}
     warn_of_odd_labels(counts, firsts.__getitem__)
     return types if file.is_plain else ["O", *(f"{role}-{x}" for x in types for role in "BI")]
-
-
-class TagSet:
-    """Spans to a target for each token, and logits back to spans.
-
-    Every token is labelled. An entity's first token is B- and the rest are I-, so transformers'
-    pipeline groups them rightly with the aggregation strategies "simple" and "first". With plain
-    tags, each token of a word has the word's tag.
-    """
-
-    def __init__(self, labels: Sequence[str]) -> None:
-        self.labels = list(labels)
-        self.is_plain = not all(x == "O" or x.startswith(("B-", "I-")) for x in labels)
-        self._ids = {label: index for index, label in enumerate(labels)}
-        # [labels] the label of a word's later tokens, given that of its first
-        self._inside = np.array([self._ids.get(f"I-{x[2:]}", i) for i, x in enumerate(labels)])
-        # [labels] A published model that was trained on IOB1 may have I-PER and no B-PER.
-        self._may_open = np.array([x[:2] != "I-" or f"B-{x[2:]}" not in self._ids for x in labels])
-
-    def targets(
-        self, texts: Sequence[TaggedText], tokenized: Sequence[Located]
-    ) -> list[np.ndarray]:
-        """[tokens] for each text. A token that lies partly in a span takes the span's label.
-
-        A type that the model lacks is a warning and has no target.
-        """
-        found, misfits, unknown = [], [], []
-        for text, tokens in zip(texts, tokenized, strict=True):
-            outside = NO_TARGET if self.is_plain else self._ids.get("O", NO_TARGET)
-            targets, taken = np.full(len(tokens.ids), outside, np.int32), 0
-            may_break = np.append(word_starts(tokens, text.words), True)
-            for start, end, kind in text.spans:
-                covering = tokens.covering(start, end)
-                is_whole = covering and may_break[covering.start] and may_break[covering.stop]
-                if not is_whole or span_of(tokens, covering, None) != (start, end):
-                    misfits.append(f"{text.text[start:end][:40]!r} at {text.where}")
-                first, inside = self._span_labels(kind)
-                if first == NO_TARGET:
-                    unknown.append(f"{kind!r} at {text.where}")
-                own = targets[max(taken, covering.start) : covering.stop]
-                own[:], own[:1], taken = inside, first, covering.stop
-            found.append(targets)
-        warn_of("Spans that begin or end inside a token or a word take in all of it", misfits)
-        warn_of("Types that were not in training can only count as missed", unknown)
-        return found
-
-    def _span_labels(self, kind: str) -> tuple[int, int]:
-        inside = self._ids.get(kind if self.is_plain else f"I-{kind}", NO_TARGET)
-        return (inside if self.is_plain else self._ids.get(f"B-{kind}", inside)), inside
-
-    def decode(
-        self,
-        logits: np.ndarray,
-        tokens: Located,
-        words: list[tuple[int, int]] | None = None,
-        trims: Trims | None = None,
-    ) -> list[Entity]:
-        """The most probable legal tagging, from logits [tokens, labels]. No span cuts a word.
-
-        With plain tags, each word is a span. `words` are the file's, if it has them.
-        """
-        if not len(logits) and not self.is_plain:
-            return []
-        log_probabilities = (
-            special.log_softmax(logits.astype(np.float64), axis=1) if len(logits) else logits
-        )
-        if self.is_plain:
-            return self._decode_plain(log_probabilities, tokens, words)
-        is_first = word_starts(tokens, words)
-        firsts, word_of = np.flatnonzero(is_first), is_first.cumsum() - 1
-        # [tokens, labels] each token's part in its word having each label
-        parts = np.where(is_first[:, None], log_probabilities, log_probabilities[:, self._inside])
-        path = self._viterbi(np.add.reduceat(parts, firsts))
-        probabilities = np.exp(parts[np.arange(len(parts)), path[word_of]])
-        edges, entities = [*firsts, len(parts)], []
-        for first, last, kind in chunks([(self.labels[i][0], self.labels[i][2:]) for i in path]):
-            covering = range(edges[first], edges[last])
-            start, end = span_of(tokens, covering, trims)
-            if start < end:
-                entities.append(Entity(start, end, kind, float(probabilities[covering].mean())))
-        return entities
-
-    def _viterbi(self, scores: np.ndarray) -> np.ndarray:
-        """[words] from [words, labels]. I-X may follow only B-X and I-X."""
-        labels = np.arange(len(self.labels))
-        legal = self._may_open[None, :] | (self._inside[:, None] == labels[None, :])  # [from, to]
-        transitions = np.where(legal, 0.0, -np.inf)
-        best = np.where(self._may_open, scores[0], -np.inf)
-        previous = np.zeros(scores.shape, int)
-        for word in range(1, len(scores)):
-            candidates = best[:, None] + transitions
-            previous[word] = candidates.argmax(axis=0)
-            best = candidates[previous[word], labels] + scores[word]
-        path = [best.argmax()]
-        for pointers in previous[:0:-1]:
-            path.append(pointers[path[-1]])
-        return np.array(path[::-1])
-
-    def _decode_plain(
-        self, log_probabilities: np.ndarray, tokens: Located, words: list[tuple[int, int]] | None
-    ) -> list[Entity]:
-        if words is None:
-            firsts = np.flatnonzero(word_starts(tokens, split_words(tokens.text)))
-            runs = itertools.pairwise([*firsts, len(tokens.ids)])
-            words = [span_of(tokens, range(*run), None) for run in runs]
-        entities = []
-        for start, end in words:
-            own = log_probabilities[tokens.covering(start, end)]  # none, if it was cleaned away
-            if len(own) and start < end:
-                label = int(own.sum(axis=0).argmax())
-                score = float(np.exp(own[:, label]).mean())
-                entities.append(Entity(start, end, self.labels[label], score))
-        return entities
-
-
-def _crf_words(text: TaggedText) -> list[tuple[int, int]]:
-    """Raw Korean, Japanese, Chinese and Thai go a character at a time."""
-    return split_words(text.text, korean_syllables=True) if text.words is None else text.words
-
-
-@functools.lru_cache(1 << 16)
-def _spelling(word: str) -> tuple[str, str]:
-    """The word in lower case, and its shape: `Aa-0` for `Covid-19`."""
-    shape = "".join(
-        "A" if x.isupper() else "a" if x.isalpha() else "0" if x.isdigit() else x for x in word
-    )
-    return word.lower(), re.sub(r"(.)\1+", r"\1", shape)
-
-
-def _crf_features(text: str, words: list[tuple[int, int]]) -> list[list[str]]:
-    printable = re.sub("[\0\ud800-\udfff]", "?", text)  # CRFsuite takes C strings in UTF-8
-    spellings = [_spelling(printable[start:end]) for start, end in words]
-    edge = [("", "")] * 2
-    lower, shapes = zip(*edge, *spellings, *edge, strict=True)
-    rows = []
-    for at, (start, end) in enumerate(words, 2):
-        word = lower[at]
-        row = [f"word{k}={lower[at + k]}" for k in range(-2, 3)]
-        row += [f"shape{k}={shapes[at + k]}" for k in range(-1, 2)]
-        row += [f"left={lower[at - 1]} {word}", f"right={word} {lower[at + 1]}"]
-        row += [f"spaces={text[start - 1 : start].isspace()}{text[end : end + 1].isspace()}"]
-        for size in range(1, min(5, len(word))):
-            row += [f"prefix={word[:size]}", f"suffix={word[-size:]}"]
-        rows.append(row)
-    return rows
-
-
-def _crf_tags(text: TaggedText, words: list[tuple[int, int]], types: dict[str, int]) -> list[str]:
-    """IOB2, with the type's number for its name."""
-    tags = ["O"] * len(words)
-    starts, ends = [start for start, _ in words], [end for _, end in words]
-    for span in text.spans:
-        first = bisect.bisect_right(ends, span.start)
-        for index in range(first, bisect.bisect_left(starts, span.end)):
-            tags[index] = f"{'B' if index == first else 'I'}{types[span.type]}"
-    return tags
-
-
-def crf_baseline(train: Sequence[TaggedText], texts: Sequence[TaggedText]) -> list[list[Span]]:
-    """The spans in each of `texts`, by a CRF on the spelling of each word and its neighbours."""
-    import pycrfsuite
-
-    names = sorted({span.type for text in train for span in text.spans})
-    if not names:
-        return [[] for _ in texts]
-    types = {name: number for number, name in enumerate(names)}
-    trainer = pycrfsuite.Trainer("lbfgs", _CRF_SETTINGS, verbose=False)
-    for text in train:
-        if words := _crf_words(text):
-            trainer.append(_crf_features(text.text, words), _crf_tags(text, words, types))
-    found = []
-    with tempfile.TemporaryDirectory() as folder:
-        model = str(Path(folder) / "model.crfsuite")
-        trainer.train(model)
-        with pycrfsuite.Tagger().open(model) as tagger:
-            for text in texts:
-                words = _crf_words(text)
-                tags = [(tag[0], tag[1:]) for tag in tagger.tag(_crf_features(text.text, words))]
-                found.append(
-                    [Span(words[a][0], words[b - 1][1], names[int(x)]) for a, b, x in chunks(tags)]
-                )
-    return found

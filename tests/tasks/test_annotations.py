@@ -15,7 +15,8 @@ from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Forward, Runner
 from bertpre.tasks import guess_task, make_task
-from bertpre.tasks.answering import QuestionAnswering, read_questions
+from bertpre.tasks.answering import QuestionAnswering
+from bertpre.tasks.answering_files import read_questions
 from bertpre.tasks.tagged_files import read_tagged
 from bertpre.vocab import Tokenizer
 from bertpre.vocab.offsets import Located, Trims, span_of

@@ -13,19 +13,14 @@ from bertpre.dataset.sequences import cut_windows
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.tasks import make_task
-from bertpre.tasks.answering import (
-    Answer,
-    FoundAnswer,
-    Question,
-    WindowLogits,
-    answer_positions,
-    best_answer,
-)
+from bertpre.tasks.answering import FoundAnswer, WindowLogits, answer_positions, best_answer
+from bertpre.tasks.answering_files import Answer, Question
 from bertpre.tasks.base import Labelled, objects
+from bertpre.tasks.crf import crf_baseline
 from bertpre.tasks.search import bm25_scorer
 from bertpre.tasks.search_files import SearchSet
-from bertpre.tasks.tagged_files import Span, TaggedText, read_tagged
-from bertpre.tasks.tagging import TagSet, crf_baseline
+from bertpre.tasks.tagged_files import read_tagged
+from bertpre.tasks.tags import Span, TaggedText, TagSet
 from bertpre.vocab.offsets import Located, learn_trims
 
 LABELS = ["O", "B-X", "I-X", "B-Y", "I-Y"]

@@ -9,7 +9,7 @@ from bertpre.errors import UserError
 from bertpre.finetuning.self_training import Unlabelled
 from bertpre.read.tables import Table
 from bertpre.tasks import guess_task, task_class
-from bertpre.tasks.answering import read_questions
+from bertpre.tasks.answering_files import read_questions
 from bertpre.tasks.search_files import read_related, read_search_set
 from bertpre.tasks.tagged_files import read_tagged
 from bertpre.tasks.tagging import Tagging
