@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import functools
 import logging
-import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,39 +13,35 @@ from scipy import special
 
 from bertpre.dataset.sequences import Encoding
 from bertpre.errors import UserError
-from bertpre.read.columns import MISSING, find_column, find_name, label_cell, nested
+from bertpre.read.columns import MISSING, find_column, find_name
 from bertpre.read.tables import Table, some_of
 from bertpre.tasks.base import Labelled, Metrics, per_class, precision_recall_f1, ratio
-from bertpre.tasks.tfidf import MOST_SVM_LABELS, in_blocks, naive_bayes, weighted_by_information
-from bertpre.tasks.whole_text import (
-    WRITTEN_LIST,
+from bertpre.tasks.labels import (
     YES_OR_NO,
-    WholeTextTask,
-    announce_classes,
-    as_classes,
+    are_several,
+    as_flags,
     as_name,
     as_number,
     bad_label,
-    best_weights,
-    distinct_names,
-    in_order,
+    find_classes,
+    listed_cells,
     names_in,
+    refuse_combined_classes,
+    refuse_uneven_flags,
+    single_cells,
     spelled,
 )
+from bertpre.tasks.tfidf import MOST_SVM_LABELS, in_blocks, naive_bayes, weighted_by_information
+from bertpre.tasks.whole_text import WholeTextTask, best_weights
 
 log = logging.getLogger(__name__)
 
 
-_MOST_LABELS = 10_000
 _MOST_IN_A_MATRIX = 100  # labels, of a dense confusion matrix
 _LEAST_ERROR = 1e-6  # of a label that the model lacks, so that other mistakes are listed first
 _BINS = 15
 _BALANCING = (0, 0.5, 0.75)  # powers of the balanced weights, which themselves go too far
 _FEWEST_POSITIVES = 10
-_LOOKS_LIKE_SEVERAL = (
-    "{}: the label {!r} looks like several. Say what it is, with --task=multi_label or "
-    "--task=classification."
-)
 
 
 class Classification(WholeTextTask):
@@ -71,33 +66,15 @@ class Classification(WholeTextTask):
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
-        names = distinct_names(table, columns[0])
-        if combined := [x for x in names if len(names_in(x)) > 1 and names & set(names_in(x))]:
-            raise UserError(_LOOKS_LIKE_SEVERAL.format(table.name, combined[0]))
+        refuse_combined_classes(table, columns[0])
         return True
 
     @classmethod
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
         if len(columns) > 1:
             raise UserError("--task=classification takes one --label_column.")
-        rows = as_classes([[spelled(value)] for value in cls.labels_in(table, columns[0])])
-        announce_classes(table, rows)
-        return cls._checked({name for (name,) in rows if name}, table, columns[0], is_guessed)
-
-    @staticmethod
-    def _checked(names: set[str], table: Table, column: str, is_guessed: bool) -> list[str]:
-        numbered = {name for name in names if as_number(name) is not None}
-        if is_guessed and len(numbered) > 1 and names <= numbered | MISSING:
-            names = numbered  # the others are refused with their rows
-        labels = in_order(names)
-        if len(labels) < 2:
-            raise UserError(f"{table.name}: the column {column!r} has fewer than two labels.")
-        if len(labels) > _MOST_LABELS:
-            raise UserError(
-                f"{table.name}: the column {column!r} has {len(labels):,} labels, and the "
-                f"most is {_MOST_LABELS:,}. Check --label_column, or use --task=embedding."
-            )
-        return labels
+        rows = [[spelled(value)] for value in single_cells(table, columns[0])]
+        return find_classes(table, columns[0], rows, is_guessed)
 
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
         names = [[spelled(value)] for value in self.label_cells(table, columns[0])]
@@ -315,40 +292,26 @@ class MultiLabel(Classification):
     is_given = 1 / (1 + np.exp(-logits_of(texts))) > np.array({thresholds})
     return [[labels[i] for i in np.flatnonzero(row)] for row in is_given]"""
 
-    @classmethod
-    def labels_in(cls, table: Table, column: str) -> list[Any]:
-        """A row that truly has none of the labels says so with an empty list."""
-        return [label_cell(row, column) for row in table.rows]
+    labels_in = staticmethod(listed_cells)
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
-        values = cls.labels_in(table, columns[0])
-        if len(columns) == 1 and all(len(x) < 2 for x in map(nested, values) if type(x) is list):
-            values = Classification.labels_in(table, columns[0])
-        if len(columns) > 1 or any(isinstance(x, list) for x in values) or _are_lists(values):
-            return True
-        cells = set(map(as_name, values))
-        if any("#" in x and len(parts := names_in(x)) > 1 and cells & set(parts) for x in cells):
-            return True  # as doccano joins them
-        _ask_about_joined_labels(table, values)
-        return False
+        return len(columns) > 1 or are_several(table, columns[0])
 
     @classmethod
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
         if len(columns) > 1:
             return columns
-        values = cls.labels_in(table, columns[0])
-        if flags := _flags([value for value in values if spelled(value)] or [[]]):
+        values = listed_cells(table, columns[0])
+        if flags := as_flags([value for value in values if spelled(value)] or [[]]):
             log.info("Each list has a place for every label, so the labels are numbered from 0.")
             return [str(place) for place in range(len(flags[0]))]
-        _refuse_uneven_flags(table, values)
-        rows = as_classes([names_in(value) for value in values])
-        announce_classes(table, rows)
-        return cls._checked({x for names in rows for x in names}, table, columns[0], is_guessed)
+        refuse_uneven_flags(table, values)
+        return find_classes(table, columns[0], list(map(names_in, values)), is_guessed)
 
     def read_targets(self, table: Table, columns: list[str]) -> np.ndarray:
         values = self.label_cells(table, columns[0])
-        if (flags := _flags(values)) and self.labels == list(map(str, range(len(flags[0])))):
+        if (flags := as_flags(values)) and self.labels == list(map(str, range(len(flags[0])))):
             return as_targets([np.flatnonzero(row) for row in flags])
         if len(columns) == 1:
             known = set(self.labels)
@@ -475,55 +438,6 @@ def as_targets(indexes: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
     for row, own in zip(targets, indexes, strict=True):
         row[: len(own)] = own
     return targets
-
-
-def _flags(values: list[Any]) -> list[list[bool]] | None:
-    """A column of lists such as `[0, 1, 1]`, with a place for each label; otherwise None."""
-    rows = [
-        [YES_OR_NO.get(as_name(name).lower().rstrip(".")) for name in names_in(value)]
-        for value in values
-    ]
-    if len({len(row) for row in rows}) > 1 or len(rows[0]) < 2 or any(None in x for x in rows):
-        return None
-    return [list(map(bool, row)) for row in rows]
-
-
-def _refuse_uneven_flags(table: Table, values: list[Any]) -> None:
-    """Read as names, `[0, 1, 1]` would give every row the labels 0 and 1."""
-    rows = [names_in(value) for value in values]
-    longest = max(rows, key=len)
-    if len(longest) > 2 and _flags([longest]):
-        odd = next(i for i, x in enumerate(rows) if len(x) < len(longest) or not _flags([x]))
-        raise UserError(
-            f"{table.where(odd)}: the list has another length or other values than the rest, which "
-            f"each hold {len(longest)} of 0 and 1. Fix or remove the row."
-        )
-
-
-def _ask_about_joined_labels(table: Table, values: list[Any]) -> None:
-    """`a;x`, `a;y` and `b;x` may be three classes, or four labels of which none stands alone."""
-    cells = dict.fromkeys(map(as_name, values))
-    numeric = re.compile(r"-?[\d.]+,\d+|[\[(].*")  # a decimal comma, or a range
-    parts = {cell: set(names_in(cell)) for cell in cells if not numeric.fullmatch(cell)}
-    uses = collections.Counter(name for names in parts.values() if len(names) > 1 for name in names)
-    shared = {name for name, count in uses.items() if count > 1}
-    joined = [cell for cell, names in parts.items() if len(names) > 1 and names & shared]
-    if not joined:
-        return
-    message = _LOOKS_LIKE_SEVERAL.format(table.name, joined[0])
-    if not all(re.fullmatch(r"[^,;|]+(, [^,;|]+)+", cell) for cell in joined):
-        raise UserError(message)
-    if not uses.keys() & cells:  # as in `Lyon, France`, which is more often one name
-        log.warning("%s It is taken as one class.", message)
-
-
-def _are_lists(values: list[Any]) -> bool:
-    """As pandas and NumPy write them into cells. Pairs such as `[0, 10]` may be named ranges."""
-    cells = [name for name in map(as_name, values) if name]
-    if not cells or not all(map(WRITTEN_LIST.fullmatch, cells)):
-        return False
-    are_quoted = any(re.search("['\"]", cell) for cell in cells)
-    return are_quoted or bool(_flags(cells)) or len({len(names_in(cell)) for cell in cells}) > 1
 
 
 def _calibration_error(confidences: np.ndarray, are_right: np.ndarray) -> float:

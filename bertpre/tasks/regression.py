@@ -1,7 +1,5 @@
 """A number for each text: [examples, 1]. It is trained on in standard deviations from the mean."""
 
-import collections
-import re
 from typing import Any
 
 import numpy as np
@@ -9,22 +7,11 @@ from scipy import special
 
 from bertpre.dataset.sequences import Columns, Encoding
 from bertpre.errors import UserError
-from bertpre.read.columns import ClassName, find_name
 from bertpre.read.tables import Table
 from bertpre.runner import Runner
 from bertpre.tasks.base import Labelled, correlation, correlation_statistics, ranks
-from bertpre.tasks.whole_text import (
-    WholeTextTask,
-    as_name,
-    as_number,
-    bad_label,
-    distinct_names,
-    names_in,
-    spelled,
-)
-
-_MOST_NUMBERED_CLASSES, _MOST_CODES, _ROWS_FOR_EACH_CODE = 20, 100, 5
-_AMOUNTS = ("score", "rating", "similarity", "similarity_score", "relatedness")  # columns
+from bertpre.tasks.labels import are_amounts, as_name, as_number, bad_label
+from bertpre.tasks.whole_text import WholeTextTask
 
 
 class Regression(WholeTextTask):
@@ -36,35 +23,7 @@ class Regression(WholeTextTask):
 
     @classmethod
     def suits(cls, table: Table, columns: list[str]) -> bool:
-        cells, names = cls.labels_in(table, columns[0]), distinct_names(table, columns[0])
-        if any(isinstance(x, ClassName) for x in cells):  # the file says that they are classes
-            return False
-        if unclear := sorted(x for x in names if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", x)):
-            raise UserError(
-                f"{table.name}: the comma in the label {unclear[0]!r} may mark decimals or "
-                "thousands. Write it with a point or with no mark, or give --task=classification."
-            )
-        numbers = [number for name in names if (number := as_number(name)) is not None]
-        if len(numbers) <= 0.5 * len(names) or _may_be_lists(names):
-            return False
-        has_fractions = any(number % 1 for number in numbers)
-        if not has_fractions and len(numbers) > _MOST_NUMBERED_CLASSES:
-            raise UserError(
-                f"{table.name}: the labels are {len(numbers)} different whole numbers. "
-                "Say what they are, with --task=classification or --task=regression."
-            )
-        decimals = {x for x in map(spelled, cells) if "." in x}
-        values = collections.Counter(map(as_number, decimals))
-        codes = [x for x in decimals if as_number(x) and values[as_number(x)] > 1]
-        codes = codes if len(values) <= _MOST_NUMBERED_CLASSES else []
-        if _repeat_like_codes(numbers, len(cells)) and not find_name(columns, _AMOUNTS):
-            codes = codes or list(decimals)
-        if has_fractions and (codes := codes or [x for x in names if re.match(r"0\d", x)]):
-            raise UserError(
-                f"{table.name}: labels such as {min(codes)!r} may be codes or amounts. Say what "
-                "they are, with --task=classification or --task=regression."
-            )
-        return has_fractions
+        return are_amounts(table, columns)
 
     @classmethod
     def find_labels(cls, table: Table, columns: list[str], is_guessed: bool) -> list[str]:
@@ -144,16 +103,3 @@ class Regression(WholeTextTask):
 
     def decode(self, logits: np.ndarray) -> list[dict[str, Any]]:
         return [{"prediction": float(f"{value:.7g}")} for value in self._values(logits)]
-
-
-def _repeat_like_codes(numbers: list[float], rows: int) -> bool:
-    """As 1.1, 1.2 and 2.3 do. Codes begin at 1, and a scale goes in halves or quarters."""
-    are_few = len(numbers) <= min(_MOST_CODES, rows / _ROWS_FOR_EACH_CODE)
-    return are_few and min(numbers) >= 1 and any(number % 0.25 for number in numbers)
-
-
-def _may_be_lists(names: set[str]) -> bool:
-    """Whether `1,2` could be the labels 1 and 2, and not a decimal comma."""
-    lists = [names_in(name) for name in names if "," in name]
-    are_halves = all(parts[-1] == "5" for parts in lists)
-    return not are_halves and all(len(set(parts) & names) == len(parts) for parts in lists)

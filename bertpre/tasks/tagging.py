@@ -40,6 +40,7 @@ from bertpre.tasks.base import (
     precision_recall_f1,
 )
 from bertpre.tasks.crf import crf_baseline
+from bertpre.tasks.labels import warn_of_odd_labels
 from bertpre.tasks.tagged_files import (
     TaggedFile,
     has_a_word_on_each_line,
@@ -48,7 +49,6 @@ from bertpre.tasks.tagged_files import (
     read_tagged,
 )
 from bertpre.tasks.tags import TaggedText, TagSet
-from bertpre.tasks.whole_text import warn_of_odd_labels
 from bertpre.vocab import Encoded
 from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims
 

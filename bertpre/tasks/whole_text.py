@@ -1,14 +1,10 @@
 """What the tasks share that label a table's whole texts. Predictions are [examples, labels]."""
 
 import abc
-import collections
-import difflib
 import functools
 import logging
-import math
 import re
-import unicodedata
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -26,20 +22,12 @@ from bertpre.models.architecture import (
 )
 from bertpre.models.heads import CnnHead, FeaturesHead, Head, LinearHead, PooledHead
 from bertpre.pretrained import PretrainedModel
-from bertpre.read.columns import (
-    MISSING,
-    ClassName,
-    Row,
-    as_list,
-    choose_label_columns,
-    choose_text_columns,
-    label_cell,
-    nested,
-)
+from bertpre.read.columns import ClassName, Row, as_list, choose_label_columns, choose_text_columns
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import POOLED_BY, TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import FEW_ROWS, Embedded, Labelled, Predictor, Task, mistake
+from bertpre.tasks.labels import single_cells, spelled
 from bertpre.tasks.tfidf import Features, Tfidf, as_code, in_blocks
 
 if TYPE_CHECKING:
@@ -83,13 +71,6 @@ def logits_of(texts):
             tokens = [sum(x.attention_mask) for x in windows]
             logits[row] = np.average(run(windows), axis=0, weights=tokens)
     return logits"""
-YES_OR_NO = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
-_CLASSES_SHOWN = 20
-_MOST_CLASSES_COMPARED = 200  # looking for typing mistakes compares each with each
-_SEPARATORS = re.compile(r"[,;|]")
-_HASH_MARK = re.compile(r"(?<=\w)#(?=\w)")  # doccano's separator, which `C#` and `#1` are not
-WRITTEN_LIST = re.compile(r"\[\s*(['\"].*['\"]|[\d.,\s]*)\s*\]", re.DOTALL)
-_LIST_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"|([\d.]+)")
 
 
 class WholeTextTask(Task):
@@ -100,6 +81,7 @@ class WholeTextTask(Task):
     can_self_train = True
     pipeline_options: ClassVar[str] = ""
     onnx_ending: ClassVar[str]  # of the function `predict`
+    labels_in = staticmethod(single_cells)
 
     @functools.cached_property
     def _tfidfs(self) -> dict[int, tuple[Labelled, Tfidf]]:
@@ -171,15 +153,6 @@ class WholeTextTask(Task):
         """Of a file's classes, in place of these names."""
         are_numbered = all(re.fullmatch(r"(LABEL_|-)?\d+", label) for label in self.labels)
         return are_numbered and not names & set(self.labels)
-
-    @classmethod
-    def labels_in(cls, table: Table, column: str) -> list[Any]:
-        """A list of one label is that label, and an empty list is no label."""
-        values = [label_cell(row, column) for row in table.rows]
-        return [
-            next(iter(x), None) if isinstance(x := nested(value), list) and len(x) < 2 else value
-            for value in values
-        ]
 
     def column_settings(self) -> dict[str, str]:
         texts, labels = ",".join(self.spec.text_columns), ",".join(self.spec.label_columns)
@@ -379,105 +352,3 @@ def best_weights(members: Sequence[np.ndarray], targets: np.ndarray, link: str) 
 
     start, bounds = np.full(len(members), 1 / len(members)), [(0, 20)] * len(members)
     return optimize.minimize(loss_and_gradient, start, jac=True, bounds=bounds).x
-
-
-# Labels, as people write them in a cell: a name, a number, or a list of names.
-
-
-def spelled(value: Any) -> str:
-    text = "" if value is None or value != value else str(value).strip()
-    return unicodedata.normalize("NFC", text)
-
-
-def as_name(value: Any) -> str:
-    """1, 1.0 and " 1" are one label."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", spelled(value))
-
-
-def as_classes(rows: list[list[str]]) -> list[list[str]]:
-    """From each row's spellings. Among codes such as 401.9, 250.0 is not 250.00."""
-    merged = [list(map(as_name, names)) for names in rows]
-    are_codes = any(re.fullmatch(r"\d+\.\d+", name) for names in merged for name in names)
-    return rows if are_codes else merged
-
-
-def as_number(name: str) -> float | None:
-    """A decimal comma counts, unless it could be a thousands separator."""
-    if re.fullmatch(r"-?(\d+,(\d{1,2}|\d{4,})|0,\d+)", name):
-        name = name.replace(",", ".")
-    try:
-        return float(name) if math.isfinite(float(name)) else None
-    except ValueError:
-        return None
-
-
-def names_in(value: Any, known: Container[str] = ()) -> list[str]:
-    """The labels in a list, or in a cell such as `a,b`, `a#b` or `['a', 'b']`."""
-    if not isinstance(value, list) and WRITTEN_LIST.fullmatch(spelled(value)):
-        value = ["".join(parts) for parts in _LIST_ITEM.findall(spelled(value))]
-    elif not isinstance(value, list):
-        parts = [part.strip(" '\"") for part in _SEPARATORS.split(spelled(value).strip("[]"))]
-        value = [y for x in parts for y in ([x] if x in known else _HASH_MARK.split(x))]
-    return [name for name in map(spelled, value) if name]
-
-
-def in_order(names: set[str]) -> list[str]:
-    return sorted(names, key=lambda name: (as_number(name) is None, as_number(name) or 0, name))
-
-
-def distinct_names(table: Table, column: str) -> set[str]:
-    return {as_name(value) for value in WholeTextTask.labels_in(table, column)} - {""}
-
-
-def announce_classes(table: Table, rows: list[list[str]]) -> None:
-    """Logs the classes with their counts, and warns of those that look like mistakes.
-
-    `rows` holds each row's labels. None is merged or dropped, since `US` and `us` may differ.
-    """
-    counts = collections.Counter(name for names in rows for name in names if name)
-    shown = ", ".join(f"{name} ({n:,})" for name, n in counts.most_common(_CLASSES_SHOWN))
-    more = f" and {len(counts) - _CLASSES_SHOWN:,} more" if len(counts) > _CLASSES_SHOWN else ""
-    log.info("%s classes: %s%s", f"{len(counts):,}", shown, more)
-
-    def where(name: str) -> str:
-        return table.where_all([index for index, names in enumerate(rows) if name in names])
-
-    warn_of_odd_labels(counts, where)
-
-
-def warn_of_odd_labels(counts: collections.Counter[str], where: Callable[[str], str]) -> None:
-    """`where` gives the places of a label."""
-    for rare, usual in list(_respellings(counts))[:_CLASSES_SHOWN]:
-        log.warning(
-            "%s: the label %r looks like another spelling of %r, but is a class of its own. If "
-            "they are the same, spell them alike.", where(rare), rare, usual,
-        )  # fmt: skip
-    for name in sorted(counts.keys() & MISSING):
-        log.warning(
-            "%s: the label %r looks like a missing value. If it is one, label or remove the row.",
-            where(name), name,
-        )  # fmt: skip
-
-
-def _respellings(counts: collections.Counter[str]) -> Iterator[tuple[str, str]]:
-    """Each label that seems to be a more common one, with that one."""
-    usual: dict[str | float, str] = {}
-    for name, _ in counts.most_common():
-        if usual.setdefault(key := _without_spelling(name), name) != name:
-            yield name, usual[key]
-        elif len(counts) <= _MOST_CLASSES_COMPARED and not re.search(r"\d|\W$", name):
-            common = [other for other in counts if counts[other] >= 10 * counts[name]]
-            yield from ((name, x) for x in difflib.get_close_matches(name, common, 1, 0.9))
-
-
-def _without_spelling(name: str) -> str | float:
-    """Signs stay, so `C`, `C++` and `C#` differ, as do `1` and `-1`."""
-    bare = unicodedata.normalize("NFKC", name).casefold().strip("'\" ").rstrip(".,;:! ") or name
-    if (number := YES_OR_NO.get(bare, as_number(bare))) is not None:
-        return number
-    return re.sub(r"(?<=[^\W\d])[\s_-]+(?=\w)", "", bare)
-
-
-def bad_label(table: Table, row: int, name: str, fault: str) -> UserError:
-    what = f"the label {name!r} {fault}" if name else "the label is empty."
-    return UserError(f"{table.where(row)}: {what} Fix or remove the row.")

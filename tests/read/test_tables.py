@@ -11,7 +11,7 @@ from bertpre.read.columns import choose_label_columns, choose_text_columns
 from bertpre.read.sources import Source
 from bertpre.read.tables import Table
 from bertpre.tasks import guess_task, task_class
-from bertpre.tasks.whole_text import announce_classes
+from bertpre.tasks.labels import announce_classes
 
 TEXTS = [f"The {x} was late again today." for x in ("bus", "tram", "ferry", "train")]
 OTHERS = [text.replace("late", "full") for text in TEXTS]
