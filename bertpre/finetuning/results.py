@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from bertpre.models.heads import Head
 from bertpre.run.checkpoints import Checkpoint
 from bertpre.run.metrics import plain_scores
 from bertpre.runner import Placement, Runner, head_by_size
-from bertpre.tasks.base import Labelled, Metrics, Task, compare, evaluation, overlap
+from bertpre.tasks.base import Baselines, Metrics, Task, compare, evaluation, overlap
 from bertpre.tasks.probe import CrossValidated
 from bertpre.tasks.whole_text import WholeTextTask
 
@@ -119,7 +119,7 @@ class Judge:
     # Simple models
 
     @functools.cached_property
-    def simple_models(self) -> Callable[[Labelled], dict[str, np.ndarray]]:
+    def simple_models(self) -> Baselines:
         log.info("Training the baseline, %s", self._data.task.baseline_name)
         return self._data.task.baselines(self._data.train)
 
@@ -155,10 +155,8 @@ class Judge:
                 "difference": lead["difference"],
                 "interval": lead["interval"],
             }
-        is_no_better = (
-            min(compared["difference"], compared.get("verdict", compared)["difference"]) <= 0
-        )
-        if is_no_better and (code := ours.task.baseline_code(name, self._data.train)):
+        least_lead = min(compared["difference"], compared.get("verdict", compared)["difference"])
+        if least_lead <= 0 and (code := ours.task.baseline_code(name, self._data.train)):
             compared["code"] = code
         return compared
 

@@ -35,8 +35,7 @@ from bertpre.run.timer import Timer, now
 from bertpre.runner import Placement, Runner, in_time
 from bertpre.tasks import task_of
 from bertpre.tasks.base import Labelled, Task
-from bertpre.tasks.classification import MOST_SVM_LABELS
-from bertpre.tasks.tfidf import TEXTS_WANTED, WordVectors
+from bertpre.tasks.tfidf import MOST_SVM_LABELS, TEXTS_WANTED, WordVectors
 from bertpre.tasks.whole_text import WholeTextTask, best_weights
 
 log = logging.getLogger(__name__)
@@ -52,7 +51,6 @@ _MINUTES_WITHOUT_BUDGET, _EPOCHS, _FEWEST_STEPS, _MOST_EPOCHS = 4, 1.5, 300, 10
 _STEPS_FOR_A_LARGER_BATCH = 1000
 _FEWEST_TO_PREFER, _MOST_ROWS_FOR_THE_PROBE = 50, 10_000  # rows that choose, and training rows
 _FEWEST_FOR_VECTORS = 20_000  # texts
-_ON_VECTORS = "a linear model on word vectors"
 _FIX = "Delete the student folder, and run the same command."
 
 Labeller = Callable[[Columns], np.ndarray]  # a teacher: from texts to their logits
@@ -170,13 +168,11 @@ def _ensemble(
     if len(corpus) >= _FEWEST_FOR_VECTORS and _may_learn_vectors(asked, task):
         log.info("Learning word vectors from --unlabeled_file, for the teacher.")
         vectors = WordVectors(corpus, data.encoding.tokenizer)
-        on_vectors = task.tfidf(data.train, vectors).fit()
-        members.append(lambda x: {_ON_VECTORS: on_vectors(x)[0]})
+        linear = {"a linear model on word vectors": task.linear_model()}
+        members.append(task.tfidf(data.train, vectors).fit(linear))
         heldout |= (rivals := members[-1](data.heldout.texts))
         if folds and data.whole:
-            (by_fold[_ON_VECTORS],) = task.tfidf(data.whole, vectors).cross_validated(
-                folds.probe.folds
-            )
+            by_fold |= task.tfidf(data.whole, vectors).cross_validated(folds.probe.folds, linear)
 
     record, rows = dict[str, Any](members=list(heldout)), data.roles.choosing
     logits, targets = [x[rows] for x in heldout.values()], data.heldout.targets[rows]

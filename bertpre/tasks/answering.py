@@ -31,7 +31,7 @@ from bertpre.read.text import clean, is_by_character, search_terms, split_senten
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.answering_files import Answer, Question, looks_like_questions, read_questions
-from bertpre.tasks.base import Labelled, Predictor, Task, mistake, objects
+from bertpre.tasks.base import Baselines, Labelled, Task, mistake, objects
 from bertpre.vocab.offsets import ONNX_HELPERS, Located, Trims, learn_trims, span_of, word_starts
 
 _MOST_QUESTION_TOKENS, _MOST_OVERLAP, _QUESTIONS_AT_ONCE = 64, 128, 2048
@@ -213,7 +213,7 @@ class QuestionAnswering(Task):
     def predict(self, runner: Runner, texts: Columns) -> np.ndarray:
         options, found = self.spec.options, []
         trims = Trims(**options["trims"]) if "trims" in options else None
-        threshold = 0.0 if options.get("may_decline") else None
+        may_decline = bool(options.get("may_decline"))
         limit = options.get("max_answer_tokens", runner.encoding.length)  # none, if it is published
         for start in range(0, len(texts[0]), _QUESTIONS_AT_ONCE):
             part = [column[start : start + _QUESTIONS_AT_ONCE] for column in texts]
@@ -221,7 +221,7 @@ class QuestionAnswering(Task):
             outputs = zip(sequences.first_lengths, runner.by_token(sequences), strict=True)
             for context, own in zip(contexts, windows, strict=True):
                 logits = [WindowLogits(window, *next(outputs)) for window in own]
-                found.append(best_answer(context, logits, limit, threshold, trims))
+                found.append(best_answer(context, logits, limit, may_decline, trims))
         return objects(found)
 
     def decode(self, predictions: np.ndarray) -> list[Row]:
@@ -235,10 +235,8 @@ class QuestionAnswering(Task):
             for x in predictions
         ]
 
-    def baseline(self, train: Labelled) -> Predictor:
-        return lambda data: objects(
-            [FoundAnswer(0, 0, x, 0) for x in overlap_baseline(list(data.targets))]
-        )
+    def baselines(self, train: Labelled) -> Baselines:
+        return lambda data: {self.baseline_name: objects(overlap_baseline(list(data.targets)))}
 
     def usage(self, folder: str) -> str:
         return _USAGE.format(folder=folder)
@@ -280,10 +278,10 @@ class FoundAnswer(NamedTuple):
 
 
 def answer_positions(
-    context: Located, answer: Answer | None, window: range, context_position: int
+    context: Located, answer: Answer, window: range, context_position: int
 ) -> tuple[int, int]:
     """The answer's first and last position, or (0, 0) unless the window holds all of it."""
-    covering = context.covering(answer.start, answer.end) if answer else range(0)
+    covering = context.covering(answer.start, answer.end)
     if not covering or covering.start < window.start or covering.stop > window.stop:
         return 0, 0
     shift = context_position - window.start
@@ -293,14 +291,14 @@ def answer_positions(
 def best_answer(
     context: Located,
     windows: Sequence[WindowLogits],
-    max_answer_tokens: int = _LOWEST_ANSWER_LIMIT,
-    no_answer_threshold: float | None = None,
+    max_answer_tokens: int,
+    may_decline: bool,
     trims: Trims | None = None,
 ) -> FoundAnswer:
     """The span of whole words with the highest sum of start and end logits in any window.
 
-    With a threshold, 0 as a rule, there is no answer if in every window the logits of `[CLS]`
-    exceed that sum by more. Without one, only a context with no words has no answer.
+    With `may_decline`, there is no answer if in every window the logits of `[CLS]` exceed that
+    sum. Otherwise, only a context with no words has no answer.
     """
     may_start = word_starts(context)
     may_end = np.append(may_start[1:], True) & (context.starts < context.ends)
@@ -327,7 +325,7 @@ def best_answer(
             start, end = span_of(context, range(first, first + more + 1), trims)
             score = float(np.exp(best_sum - normalizer))
             best = FoundAnswer(start, end, context.text[start:end], score)
-    declines = no_answer_threshold is not None and null_sum - best_sum > no_answer_threshold
+    declines = may_decline and null_sum > best_sum
     return FoundAnswer(0, 0, "", null_score) if best is None or declines else best
 
 
@@ -355,7 +353,7 @@ def score_answer(question: Question, predicted: str) -> tuple[float, float]:
     return float(found in truths), max(_f1(found, true) for true in truths)
 
 
-def overlap_baseline(questions: Sequence[Question]) -> list[str]:
+def overlap_baseline(questions: Sequence[Question]) -> list[FoundAnswer]:
     """For each question, the sentence of its context that shares most words with it."""
     answers = []
     context, sentences = None, dict[str, set[str]]()
@@ -365,5 +363,6 @@ def overlap_baseline(questions: Sequence[Question]) -> list[str]:
             sentences = {x: set(search_terms(x)) for x in split_sentences(clean(context)[0], "en")}
         asked = set(search_terms(question.question))
         shared = {sentence: len(terms & asked) for sentence, terms in sentences.items()}
-        answers.append(max(shared, key=shared.__getitem__, default="").strip())
+        best = max(shared, key=shared.__getitem__, default="")
+        answers.append(FoundAnswer(0, 0, best.strip(), 0))
     return answers

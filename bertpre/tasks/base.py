@@ -84,11 +84,9 @@ class Embedded(NamedTuple):
         return cls(features, np.concatenate([x.targets for x in parts]), owners, total)
 
     def first(self, examples: int) -> "Embedded":
-        rows = slice(self.owners.searchsorted(examples))
+        examples, rows = min(examples, self.examples), slice(self.owners.searchsorted(examples))
         features = {name: x[rows] for name, x in self.features.items()}
-        return Embedded(
-            features, self.targets[rows], self.owners[rows], min(examples, self.examples)
-        )
+        return Embedded(features, self.targets[rows], self.owners[rows], examples)
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
@@ -96,7 +94,8 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-Predictor = Callable[[Labelled], np.ndarray]  # stands for `Task.predict_labelled`
+# Simple models: each one's predictions by its name, as `Task.predict_labelled` would give them.
+Baselines = Callable[[Labelled], dict[str, np.ndarray]]
 
 
 class Task(abc.ABC):
@@ -259,13 +258,8 @@ class Task(abc.ABC):
         """What `predict` adds to each row."""
 
     @abc.abstractmethod
-    def baseline(self, train: Labelled) -> Predictor:
-        """Trains a simple model."""
-
-    def baselines(self, train: Labelled) -> Callable[[Labelled], dict[str, np.ndarray]]:
-        """Trains that one and its like. Their predictions come by name."""
-        predict = self.baseline(train)
-        return lambda data: {self.baseline_name: predict(data)}
+    def baselines(self, train: Labelled) -> Baselines:
+        """Trains the simple model of `baseline_name`, and any others of its kind."""
 
     def baseline_code(self, name: str, train: Labelled) -> str:
         """Python that gives one of those, if a few lines do."""
@@ -299,9 +293,8 @@ class Task(abc.ABC):
     def metrics(self, predictions: np.ndarray, targets: np.ndarray) -> Metrics:
         """For metrics.jsonl and results.json."""
         scores = _resampled(self, predictions, targets, resamples=0)
-        return {name: float(x[0]) for name, x in scores.items()} | self.details(
-            predictions, targets
-        )
+        details = self.details(predictions, targets)
+        return {name: float(x[0]) for name, x in scores.items()} | details
 
     @abc.abstractmethod
     def mistakes(self, predictions: np.ndarray, data: Labelled, most: int) -> list[Row]:
@@ -372,10 +365,8 @@ def _resampled(
     """
     statistics, count = task.statistics(predictions, targets), len(targets)
     names, owners = np.unique(np.arange(count) if groups is None else groups, return_inverse=True)
-    rng, blocks = (
-        np.random.default_rng(0),
-        [task.summarize(np.ones((1, count)) @ statistics, count)],
-    )
+    rng = np.random.default_rng(0)
+    blocks = [task.summarize(np.ones((1, count)) @ statistics, count)]
     for _ in range(resamples // _AT_ONCE):
         draws = rng.integers(len(names), size=(_AT_ONCE, len(names)))
         times = np.array([np.bincount(x, minlength=len(names))[owners] for x in draws])

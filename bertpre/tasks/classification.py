@@ -161,10 +161,8 @@ class Classification(WholeTextTask):
 
         if len(self.labels) > MOST_SVM_LABELS:
             return naive_bayes()
-        strength, weights = (
-            0.2 * len(self.labels) ** 0.5,
-            "balanced" if self.asked_weights else None,
-        )
+        strength = 0.2 * len(self.labels) ** 0.5
+        weights = "balanced" if self.asked_weights else None
         return LinearSVC(C=strength, class_weight=weights, tol=0.1, dual=True, random_state=0)
 
     def other_models(self) -> dict[str, Any]:
@@ -318,9 +316,8 @@ class MultiLabel(Classification):
             names = [names_in(value, known) for value in values]
             return as_targets([sorted(set(x)) for x in self._indexes(names, table)])
         places: list[list[int]] = [[] for _ in values]
-        if len(columns) != len(self.labels) or not all(
-            find_name(columns, [x]) for x in self.labels
-        ):
+        has_each = all(find_name(columns, [x]) for x in self.labels)
+        if len(columns) != len(self.labels) or not has_each:
             raise UserError(
                 f"{table.name}: the model's labels are {', '.join(self.labels)}, and these columns "
                 f"are {', '.join(columns)}. Give each label a column of its name."

@@ -56,13 +56,13 @@ def _tags(text: TaggedText, words: list[tuple[int, int]], types: dict[str, int])
     return tags
 
 
-def crf_baseline(train: Sequence[TaggedText], texts: Sequence[TaggedText]) -> list[list[Span]]:
-    """The spans in each of `texts`, by a CRF on the spelling of each word and its neighbours."""
+def crf_baseline(train: Sequence[TaggedText], texts: Sequence[TaggedText]) -> list[TaggedText]:
+    """`texts` with the spans that a CRF finds, by the spelling of each word and its neighbours."""
     import pycrfsuite
 
     names = sorted({span.type for text in train for span in text.spans})
     if not names:
-        return [[] for _ in texts]
+        return [text._replace(spans=[]) for text in texts]
     types = {name: number for number, name in enumerate(names)}
     trainer = pycrfsuite.Trainer("lbfgs", _SETTINGS, verbose=False)
     for text in train:
@@ -76,7 +76,8 @@ def crf_baseline(train: Sequence[TaggedText], texts: Sequence[TaggedText]) -> li
             for text in texts:
                 words = _words(text)
                 tags = [(tag[0], tag[1:]) for tag in tagger.tag(_features(text.text, words))]
-                found.append(
-                    [Span(words[a][0], words[b - 1][1], names[int(x)]) for a, b, x in chunks(tags)]
-                )
+                spans = [
+                    Span(words[a][0], words[b - 1][1], names[int(x)]) for a, b, x in chunks(tags)
+                ]
+                found.append(text._replace(spans=spans))
     return found

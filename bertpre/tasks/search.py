@@ -1,6 +1,7 @@
 """Search and similarity: vectors that are close for texts that belong together."""
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,8 +20,8 @@ from bertpre.read.text import clean, search_terms, text_key
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import (
+    Baselines,
     Labelled,
-    Predictor,
     Task,
     correlation,
     correlation_statistics,
@@ -148,14 +149,10 @@ class Embedding(Task):
 
         An absent negative has the number 0.
         """
-        texts, numbers = (
-            [text for row in zip(*data.texts, strict=True) for text in row],
-            dict[str, int](),
-        )
-        same = np.array(
-            [numbers.setdefault(text_key(x), len(numbers) + 1) if x else 0 for x in texts]
-        )
-        targets = np.c_[data.targets, same.reshape(len(data), -1)].astype(np.float32)
+        texts = [text for row in zip(*data.texts, strict=True) for text in row]
+        numbers: dict[str, int] = {}
+        same = [numbers.setdefault(text_key(x), len(numbers) + 1) if x else 0 for x in texts]
+        targets = np.c_[data.targets, np.reshape(same, (len(data), -1))].astype(np.float32)
         return PackedExamples(encoding.cut([texts], self._prompt), targets, len(data.texts))
 
     @property
@@ -193,12 +190,9 @@ class Embedding(Task):
         return (first * second).sum(axis=1)
 
     def characters(self, data: Labelled) -> int:
-        search = data.shared
-        return (
-            sum(map(len, [*search.queries, *search.documents]))
-            if search
-            else super().characters(data)
-        )
+        if search := data.shared:
+            return sum(map(len, [*search.queries, *search.documents]))
+        return super().characters(data)
 
     def predict_labelled(self, runner: Runner, data: Labelled) -> np.ndarray:
         if _are_scored(data.targets):
@@ -217,13 +211,13 @@ class Embedding(Task):
     def baseline_name(self) -> str:  # type: ignore[override]
         return "TF-IDF's cosine" if self.score_name == "spearman" else "BM25"
 
-    def baseline(self, train: Labelled) -> Predictor:
+    def baselines(self, train: Labelled) -> Baselines:
         def predict(data: Labelled) -> np.ndarray:
             if _are_scored(data.targets):
                 return lexical_similarities(*data.texts)
             return ndcg_by_query(search := _search_set(data), bm25_scorer(search))
 
-        return predict
+        return lambda data: {self.baseline_name: predict(data)}
 
     def usage(self, folder: str) -> str:
         return _USAGE.format(folder=folder)
@@ -295,15 +289,16 @@ def _labelled(found: RelatedTexts, table: Table) -> Labelled:
 
 
 def _search_set(data: Labelled) -> SearchSet:
-    """With a query for each example."""
+    """With a query for each example. Without judgements, it must find its positives among all."""
     if data.shared:
         return data.shared
-    anchors, positives, *negatives = map(list, data.texts)
-    search = RelatedTexts(anchors, positives, negatives).as_search_set()
-    relevance = dict(zip(search.queries, search.relevance, strict=True))
-    return search._replace(
-        queries=list(data.texts[0]), relevance=[relevance[x] for x in data.texts[0]]
-    )
+    anchors, positives, *negatives = data.texts
+    documents = list(dict.fromkeys([*positives, *filter(None, itertools.chain(*negatives))]))
+    ids = {text: str(number) for number, text in enumerate(documents)}
+    relevance: dict[str, dict[str, int]] = {}
+    for anchor, positive in zip(anchors, positives, strict=True):
+        relevance.setdefault(anchor, {})[ids[positive]] = 1
+    return SearchSet(list(ids.values()), documents, list(anchors), [relevance[x] for x in anchors])
 
 
 def ndcg_by_query(search: SearchSet, scorer: Scorer) -> np.ndarray:

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
@@ -171,15 +171,6 @@ class RelatedTexts(NamedTuple):
     positives: list[str]  # of scored pairs, the second texts
     negatives: Sequence[Sequence[str]] = ()  # columns, with "" where an example has fewer
     scores: np.ndarray | None = None  # on the file's own scale
-
-    def as_search_set(self) -> SearchSet:
-        """For scoring without judgements: each anchor must find its positives among all texts."""
-        documents = list(dict.fromkeys([*self.positives, *filter(None, chain(*self.negatives))]))
-        ids = {text: str(number) for number, text in enumerate(documents)}
-        relevance: dict[str, dict[str, int]] = {}
-        for anchor, positive in zip(self.anchors, self.positives, strict=True):
-            relevance.setdefault(anchor, {})[ids[positive]] = 1
-        return SearchSet(list(ids.values()), documents, list(relevance), list(relevance.values()))
 
 
 def named_columns(names: Sequence[str]) -> list[str]:

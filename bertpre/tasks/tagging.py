@@ -29,10 +29,10 @@ from bertpre.read.text import split_words
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.runner import Runner
 from bertpre.tasks.base import (
+    Baselines,
     Embedded,
     Labelled,
     Metrics,
-    Predictor,
     Task,
     mistake,
     objects,
@@ -158,10 +158,8 @@ class Tagging(Task):
         return table.with_rows([{"text": x.text} for x in read_tagged(table).texts])
 
     def text_columns(self, table: Table) -> list[str]:
-        usual = (
-            None if table.config.text_column else find_name(table.names, ("text", *NAMES["words"]))
-        )
-        return [usual] if usual else super().text_columns(table)
+        usual = find_name(table.names, ("text", *NAMES["words"]))
+        return [usual] if usual and not table.config.text_column else super().text_columns(table)
 
     def texts(self, table: Table, column: str) -> list[str]:
         """A list is a sentence's words."""
@@ -262,12 +260,9 @@ class Tagging(Task):
 
         return [{"entities": [entity(x.text, *span) for span in x.spans]} for x in predictions]
 
-    def baseline(self, train: Labelled) -> Predictor:
-        def predict(data: Labelled) -> np.ndarray:
-            found = crf_baseline(list(train.targets), list(data.targets))
-            return objects([x._replace(spans=y) for x, y in zip(data.targets, found, strict=True)])
-
-        return predict
+    def baselines(self, train: Labelled) -> Baselines:
+        tagged = functools.partial(crf_baseline, list(train.targets))
+        return lambda data: {self.baseline_name: objects(tagged(list(data.targets)))}
 
     def usage(self, folder: str) -> str:
         return _USAGE.format(folder=folder)
@@ -318,9 +313,8 @@ class Tagging(Task):
 
 
 def _labelled(file: TaggedFile) -> Labelled:
-    return Labelled(
-        [[x.text for x in file.texts]], objects(file.texts), [x.where for x in file.texts]
-    )
+    texts = file.texts
+    return Labelled([[x.text for x in texts]], objects(texts), [x.where for x in texts])
 
 
 def _spans(text: TaggedText) -> set[tuple[Any, ...]]:

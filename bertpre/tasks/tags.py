@@ -135,11 +135,9 @@ class TagSet:
 
         With plain tags, each word is a span. `words` are the file's, if it has them.
         """
-        if not len(logits) and not self.is_plain:
+        if not len(logits):
             return []
-        log_probabilities = (
-            special.log_softmax(logits.astype(np.float64), axis=1) if len(logits) else logits
-        )
+        log_probabilities = special.log_softmax(logits.astype(np.float64), axis=1)
         if self.is_plain:
             return self._decode_plain(log_probabilities, tokens, words)
         is_first = word_starts(tokens, words)

@@ -1,7 +1,7 @@
 """Linear models on TF-IDF or on word vectors: the baseline, and the members of a teacher."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ _SCORES_AT_ONCE = 1 << 20
 MOST_SVM_LABELS = 100  # it fits one classifier for each
 
 Features = Callable[[Sequence[str]], list[Any]]  # each part is sparse [texts, features]
+Estimators = dict[str, Any]  # scikit-learn's, by name
 TEXTS_WANTED = 400_000
 _MOST_PAIRS = 150_000_000  # of tokens in one text, which bounds time and memory
 _SIZE, _CONTEXT_POWER = 64, 0.75
@@ -75,11 +76,8 @@ def _joined(parts: list[Any], rows: int) -> Any:
 
     if parts[0].shape[0] > rows:
         similarities = [sparse.csr_matrix(x[:rows].multiply(x[rows:]).sum(axis=1)) for x in parts]
-        parts = [
-            *(x[:rows] for x in parts),
-            *(x[rows:] for x in parts),
-            *(3 * x for x in similarities),
-        ]
+        firsts, seconds = [x[:rows] for x in parts], [x[rows:] for x in parts]
+        parts = [*firsts, *seconds, *(3 * x for x in similarities)]
     return sparse.hstack(parts, format="csr")
 
 
@@ -90,12 +88,7 @@ class Tfidf:
     """
 
     def __init__(
-        self,
-        columns: Columns,
-        targets: TargetsAt,
-        labels: int,
-        estimator: Any,
-        features: Features | None = None,
+        self, columns: Columns, targets: TargetsAt, labels: int, features: Features | None = None
     ) -> None:
         """`features` take the place of words and characters."""
         characters = sum(len(text) for texts in columns for text in texts)
@@ -110,20 +103,21 @@ class Tfidf:
         self._features = features or own
         parts = features(sample) if features else own.fit_transform(sample, most)
         self._matrix = _joined(parts, count)
-        self._targets, self._labels, self._estimator = targets(self.rows), labels, estimator
-        self._own: Any = None  # its estimator, once it is fitted
+        self._targets, self._labels = targets(self.rows), labels
 
-    def fit(self, others: Iterable[Any] = ()) -> Callable[[Columns], list[np.ndarray]]:
-        """Its own estimator and others. They share the features, which are the slow part."""
+    def fit(self, estimators: Estimators) -> Callable[[Columns], dict[str, np.ndarray]]:
+        """They share the features, which are the slow part."""
         every_row = np.ones(len(self.rows), bool)
-        if self._own is None:
-            self._own = self._fitted(every_row, self._estimator)
-        models = [self._own, *(self._fitted(every_row, x) for x in others)]
+        models = {name: self._fitted(every_row, x) for name, x in estimators.items()}
 
-        def scores(columns: Columns) -> list[np.ndarray]:
-            matrix = self._matrix_of(columns)
+        def scores(columns: Columns) -> dict[str, np.ndarray]:
+            parts = self._features([text for texts in columns for text in texts])
+            matrix = _joined(parts, len(columns[0]))
             blocks = list(in_blocks(matrix.shape[0], self._labels))
-            return [np.concatenate([self._scores(x, matrix[y]) for y in blocks]) for x in models]
+            return {
+                name: np.concatenate([self._scores(model, matrix[x]) for x in blocks])
+                for name, model in models.items()
+            }
 
         return scores
 
@@ -150,10 +144,6 @@ class Tfidf:
         scores[:, model.classes_] = found
         return scores
 
-    def _matrix_of(self, columns: Columns) -> Any:
-        found = self._features([text for texts in columns for text in texts])
-        return _joined(found, len(columns[0]))
-
     def _by_fold(
         self, folds: np.ndarray, estimator: Any
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -163,24 +153,24 @@ class Tfidf:
             for some in (held[x] for x in in_blocks(len(held), self._labels)):
                 yield some, self._scores(model, self._matrix[some])
 
-    def cross_validated(self, folds: np.ndarray, others: Iterable[Any] = ()) -> list[np.ndarray]:
-        """Those scores of all `rows`, for its own estimator and others."""
-        found = []
-        for estimator in [self._estimator, *others]:
+    def cross_validated(self, folds: np.ndarray, estimators: Estimators) -> dict[str, np.ndarray]:
+        """Those scores of all `rows`."""
+        found = {}
+        for name, estimator in estimators.items():
             places, scores = map(np.concatenate, zip(*self._by_fold(folds, estimator), strict=True))
-            found.append(scores[np.argsort(places)])
+            found[name] = scores[np.argsort(places)]
         return found
 
-    def out_of_fold(self, errors: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    def out_of_fold(self, estimator: Any, errors: Callable[..., np.ndarray]) -> np.ndarray:
         """For each of `rows`, the `errors(scores, rows)` of a model that was not trained on it."""
         folds = np.random.default_rng(0).permutation(len(self.rows)) % _FOLDS
         found = np.zeros(len(self.rows), np.float32)
-        for some, scores in self._by_fold(folds, self._estimator):
+        for some, scores in self._by_fold(folds, estimator):
             found[some] = errors(scores, self.rows[some])
         return found
 
 
-def naive_bayes(alpha: float = _SMOOTHING) -> Any:
+def naive_bayes() -> Any:
     """scikit-learn's ComplementNB, without its dense [texts, labels] and [labels, features]."""
     from scipy import sparse
     from sklearn.base import BaseEstimator
@@ -190,7 +180,7 @@ def naive_bayes(alpha: float = _SMOOTHING) -> Any:
             self.classes_, indexes = np.unique(labels, return_inverse=True)
             one_hot = sparse.eye_array(len(self.classes_), dtype=np.float32, format="csr")[indexes]
             counts = sparse.csr_array(features.T @ one_hot)  # [features, labels]
-            totals = counts.sum(axis=1, dtype=float) + alpha
+            totals = counts.sum(axis=1, dtype=float) + _SMOOTHING
             # A weight is log(the other labels' size / their count of the feature), in 3 terms.
             self.sizes_, self.totals_ = np.log(totals.sum() - counts.sum(axis=0)), np.log(totals)
             own = counts.data / np.repeat(totals, np.diff(counts.indptr))
@@ -200,9 +190,8 @@ def naive_bayes(alpha: float = _SMOOTHING) -> Any:
 
         def decision_function(self, features: Any) -> np.ndarray:
             features = sparse.csr_array(features)
-            shared = (
-                np.outer(features.sum(axis=1), self.sizes_) - (features @ self.totals_)[:, None]
-            )
+            sizes = np.outer(features.sum(axis=1), self.sizes_)
+            shared = sizes - (features @ self.totals_)[:, None]
             return ((features @ self.own_).toarray() + shared).astype(np.float32)
 
     return SparseComplement()
@@ -227,9 +216,8 @@ def weighted_by_information(estimator: Any) -> Any:
             prior = counts.sum(axis=1, keepdims=True) / counts.sum()
             counts += prior  # one more text, of no label in particular
             counts /= counts.sum(axis=0)
-            self.weights_ = np.sqrt(
-                special.rel_entr(counts, prior, out=counts).sum(axis=0).clip(min=0)
-            )
+            divergences = special.rel_entr(counts, prior, out=counts).sum(axis=0)
+            self.weights_ = np.sqrt(divergences.clip(min=0))
             return self
 
         def transform(self, features: Any) -> Any:

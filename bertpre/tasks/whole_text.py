@@ -26,9 +26,9 @@ from bertpre.read.columns import ClassName, Row, as_list, choose_label_columns, 
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import POOLED_BY, TaskSpec
 from bertpre.runner import Runner
-from bertpre.tasks.base import FEW_ROWS, Embedded, Labelled, Predictor, Task, mistake
+from bertpre.tasks.base import FEW_ROWS, Baselines, Embedded, Labelled, Task, mistake
 from bertpre.tasks.labels import single_cells, spelled
-from bertpre.tasks.tfidf import Features, Tfidf, as_code, in_blocks
+from bertpre.tasks.tfidf import Estimators, Features, Tfidf, as_code, in_blocks
 
 if TYPE_CHECKING:
     from bertpre.models.tensorflow_ops import TensorFlowOps
@@ -119,9 +119,8 @@ class WholeTextTask(Task):
 
     def read(self, table: Table, label_column: str = "") -> Labelled:
         labels = choose_label_columns(table, label_column, self.spec.label_columns)
-        return self._labelled(
-            table, choose_text_columns(table, labels, self.spec.text_columns), labels
-        )
+        text_columns = choose_text_columns(table, labels, self.spec.text_columns)
+        return self._labelled(table, text_columns, labels)
 
     def _labelled(self, table: Table, text_columns: list[str], labels: list[str]) -> Labelled:
         cells = zip(*(self.label_cells(table, name) for name in labels), strict=True)
@@ -224,9 +223,8 @@ class WholeTextTask(Task):
         """The mean of a text's windows gives a linear model the mean of their logits."""
         each = np.split(self.predict(runner, data.texts), len(POOLINGS), axis=1)
         features = dict(zip(POOLINGS, each, strict=True))
-        return Embedded(
-            features, self.as_soft_targets(data.targets), np.arange(len(data)), len(data)
-        )
+        targets = self.as_soft_targets(data.targets)
+        return Embedded(features, targets, np.arange(len(data)), len(data))
 
     def use_pooling(self, pooling: str) -> None:
         self.spec.options[POOLED_BY] = pooling
@@ -245,47 +243,42 @@ class WholeTextTask(Task):
     def linear_model(self) -> Any:
         """The estimator of scikit-learn that TF-IDF feeds."""
 
-    def other_models(self) -> dict[str, Any]:
+    def other_models(self) -> Estimators:
         """On the same features, by name. They join it in a self-training teacher."""
         return {}
+
+    def _simple_models(self) -> Estimators:
+        return {self.baseline_name: self.linear_model()} | self.other_models()
 
     def tfidf(self, train: Labelled, features: Features | None = None) -> Tfidf:
         """With `features` in place of words and characters."""
         if id(train) in self._tfidfs and not features:
             return self._tfidfs[id(train)][1]
-        model = self.linear_model()
-        tfidf = Tfidf(train.texts, self._targets_at(train), len(self.labels), model, features)
+        tfidf = Tfidf(train.texts, self._targets_at(train), len(self.labels), features)
         if not features:
             self._tfidfs[id(train)] = train, tfidf
             if len(tfidf.rows) < len(train):
                 log.info("TF-IDF is trained on a sample of %s rows.", f"{len(tfidf.rows):,}")
         return tfidf
 
-    def baseline(self, train: Labelled) -> Predictor:
-        scores = self.tfidf(train).fit()
-        return lambda data: scores(data.texts)[0]
-
-    def baselines(self, train: Labelled) -> Callable[[Labelled], dict[str, np.ndarray]]:
-        scores = self.tfidf(train).fit((others := self.other_models()).values())
-        return lambda data: dict(
-            zip([self.baseline_name, *others], scores(data.texts), strict=True)
-        )
+    def baselines(self, train: Labelled) -> Baselines:
+        scores = self.tfidf(train).fit(self._simple_models())
+        return lambda data: scores(data.texts)
 
     def cross_validated(self, data: Labelled, folds: np.ndarray) -> dict[str, np.ndarray]:
         """The scores of `baselines` that were not trained on each row's fold."""
-        found = self.tfidf(data).cross_validated(folds, (others := self.other_models()).values())
-        return dict(zip([self.baseline_name, *others], found, strict=True))
+        return self.tfidf(data).cross_validated(folds, self._simple_models())
 
     def baseline_code(self, name: str, train: Labelled) -> str:
-        models = {self.baseline_name: self.linear_model()} | self.other_models()
+        models = self._simple_models()
         return as_code(models[name], train.texts, self.link) if name in models else ""
 
     def suspect_rows(self, train: Labelled, asks_baseline: bool) -> np.ndarray | None:
         """Those that a TF-IDF gets wrong which has not seen them."""
         if not asks_baseline or len(train) < FEW_ROWS:
             return np.random.default_rng(0).permutation(len(train))[:_MOST_SEARCHED]
-        tfidf = self.tfidf(train)
-        errors = tfidf.out_of_fold(lambda scores, rows: self.errors(scores, train.targets[rows]))
+        tfidf, model = self.tfidf(train), self.linear_model()
+        errors = tfidf.out_of_fold(model, lambda x, rows: self.errors(x, train.targets[rows]))
         return tfidf.rows[np.argsort(-errors)[: min(_SUSPECTS, np.count_nonzero(errors > 0))]]
 
     @abc.abstractmethod

@@ -177,7 +177,8 @@ def test_every_positive_and_negative_is_used():
     assert read_related(table)[0][:3] == (list("qqr"), list("abc"), [["u", "v", ""], ["w", "", ""]])
     numbered = {f"negative_{n}": [f"n{n}"] for n in range(7)}
     table = table_of(query=["q"], positive=["a"], **numbered)
-    assert len(read_related(table)[0].as_search_set().documents) == 8
+    negatives = [x for column in read_related(table)[0].negatives for x in column if x]
+    assert sorted(negatives) == [f"n{n}" for n in range(7)]
     assert read_related(table, most=1)[0].negatives == [["n1"]]
 
 

@@ -96,7 +96,7 @@ def test_the_crf_tags_names_that_it_never_saw_by_their_context():
 
     train, unseen = sentences("Aby Brem Coln Dorf Esk Fal Gent Hull"), sentences("Vik Wiz Yox")
     untagged = [text._replace(spans=[]) for text in unseen]
-    assert crf_baseline(train, untagged) == [text.spans for text in unseen]
+    assert crf_baseline(train, untagged) == unseen
 
 
 @pytest.mark.parametrize("answer", [Answer(10, 16, "dd  ee"), None])
@@ -105,9 +105,9 @@ def test_an_answer_survives_windows_and_decoding(answer):
     windows = cut_windows(np.array([7]), 4, 2)
     for window in map(range, windows.starts, windows.ends):
         logits = np.zeros((8, 2))
-        logits[answer_positions(context, answer, window, 3), [0, 1]] = 5
+        logits[answer_positions(context, answer, window, 3) if answer else 0, [0, 1]] = 5
         found.append(WindowLogits(window, 3, logits))
-    assert best_answer(context, found, no_answer_threshold=0)[:3] == (answer or (0, 0, ""))
+    assert best_answer(context, found, 30, may_decline=True)[:3] == (answer or (0, 0, ""))
 
 
 @pytest.mark.parametrize(
@@ -145,4 +145,4 @@ def test_bm25_and_its_ndcg_match_arithmetic():
     assert bm25_scorer(search)(slice(1))[0] == pytest.approx(scores)
     task, data = make_task(TaskSpec("embedding", [])), Labelled([], np.full(1, np.nan), [], search)
     expected = (1 + 2 / np.log2(3)) / (2 + 1 / np.log2(3))
-    assert task.baseline(data)(data) == pytest.approx([expected])
+    assert task.baselines(data)(data)["BM25"] == pytest.approx([expected])

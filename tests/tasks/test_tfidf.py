@@ -35,8 +35,8 @@ def test_a_word_that_no_labelled_row_has_is_known_by_its_company(tokenizer, name
     own = task(name, "ab")
     data = Labelled([words], np.arange(24)[:, None] % 2, words)
     train, heldout = data.take(np.arange(12)), data.take(np.arange(12, 24))
-    model = own.tfidf(train, features=vectors).fit()
-    assert own.metrics(model(heldout.texts)[0], heldout.targets)[own.headline] > 0.9
+    model = own.tfidf(train, features=vectors).fit({"linear": own.linear_model()})
+    assert own.metrics(model(heldout.texts)["linear"], heldout.targets)[own.headline] > 0.9
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -46,7 +46,8 @@ def test_tfidf_learns_a_word_in_a_script_without_spaces(name):
     texts = [f"今天{'猫狗鸟'[mark]}很好{number}" for number, mark in enumerate(marks)]
     targets = {"classification": marks[:, None], "multi_label": marks[:, None]}
     data = Labelled([texts], targets.get(name, 1.0 * marks[:, None]), texts)
-    found = task(name).baseline(data.take(np.arange(45)))(heldout := data.take(np.arange(45, 60)))
+    heldout = data.take(np.arange(45, 60))
+    found = task(name).baselines(data.take(np.arange(45)))(heldout)["TF-IDF"]
     assert task(name).metrics(found, heldout.targets)[task(name).headline] > 0.95
 
 
@@ -71,7 +72,7 @@ def test_each_linear_teacher_learns_and_scores_a_label_that_it_never_saw_lowest(
     marks = np.arange(60) % 2 * 2
     texts = [f"{['cat', '', 'dog'][mark]} number {number}" for number, mark in enumerate(marks)]
     own, data = task("classification"), Labelled([texts] * columns, marks[:, None], texts)
-    members = own.tfidf(data.take(np.arange(40))).fit(own.other_models().values())
-    found = np.stack(members([texts[40:]] * columns))  # [members, texts, labels]
+    members = own.baselines(data.take(np.arange(40)))(data.take(np.arange(40, 60)))
+    found = np.stack(list(members.values()))  # [members, texts, labels]
     assert found.argmax(axis=2).tolist() == [marks[40:].tolist()] * 3
     assert (found.argmin(axis=2) == 1).all()
