@@ -261,7 +261,7 @@ class Model:
         shapes = model.encoder_shapes() | model.pretraining_shapes()
         lacking = pretrained.missing(pretrained.weights, shapes)
         weights = {k: np.zeros(shapes[k].shape, np.float32) for k in lacking} | pretrained.weights
-        forward_for = by_size_of_work(
+        forward = by_size_of_work(
             measure_pretraining(model), model, shapes, weights, self._placement,
             has_one_shape=True, logits=EVALUATION_MASKING * model.vocab_size,
         )  # fmt: skip
@@ -273,7 +273,7 @@ class Model:
                 needed = tokens + 3 * len(store.train.sentences)  # with the special tokens
                 length = min(length, max(_LONGEST_PADDED, needed))
             batches = evaluation_batches(store.train, tokenizer, pretrained.objective, length)
-            forward = forward_for(tokens, length)
+            forward = forward.sooner(tokens, length) or forward
             rows = batch_size or max(1, batch_tokens(forward.on_gpu) // length)
             passed = batches.one_pass(min(rows, batches.epochs.rows_in_epoch))
             metrics = mean_metrics(map(forward.run, passed))
@@ -433,14 +433,11 @@ def _against_its_run(model: str, task: Task, predictions: np.ndarray, data: Labe
         log.warning("There is no baseline, and no search for rows that were trained on: %s", error)
         return {}
     if found := overlap(task, predictions, data, train):
-        result = (
-            "These are training scores."
-            if not found["overlap"]["without"]
-            else "They are left out."
-        )
+        copied = found["overlap"]
+        result = "They are left out." if copied["without"] else "These are training scores."
         log.warning(
             "%s was fine-tuned on %s of the %s rows, the first at %s. %s", run,
-            f"{found['overlap']['rows']:,}", f"{len(data):,}", found["overlap"]["where"][0], result,
+            f"{copied['rows']:,}", f"{len(data):,}", copied["where"][0], result,
         )  # fmt: skip
     fresh = np.flatnonzero(~data.are_in(train))
     if len(fresh) and (name := run.current_results().get("baseline", {}).get("name")):
@@ -467,8 +464,5 @@ def _baseline(
     heldout = heldout.take(np.flatnonzero(~heldout.are_in(train)))
     if task.spec.options.get("thresholds") and len(heldout):
         simple, _ = simple.calibrated(predict(heldout)[name], heldout.targets)
-    return (
-        name,
-        simple,
-        found[name] if simple.temperature == 1 else found[name] / simple.temperature,
-    )
+        return name, simple, found[name] / simple.temperature
+    return name, simple, found[name]

@@ -55,6 +55,8 @@ class Forward(NamedTuple):
     precision: str = "float32"
     compiled: Callable[[Any], Any] | None = None  # the same, where compiling each shape can pay
     tokens_to_repay: float = math.inf  # the compiling of one shape
+    # Any other that would end sooner with so many tokens, in sequences of about this length.
+    sooner: Callable[[float, int], "Forward | None"] = lambda tokens, length: None
 
     @classmethod
     def of(
@@ -73,10 +75,6 @@ class Forward(NamedTuple):
         saved = model.activations(0) * _UNFUSED_SECONDS_AN_ACTIVATION
         tokens = model.num_hidden_layers * _COMPILING_SECONDS_A_LAYER / saved
         return cls(run, on_gpu, network.precision, compiled, tokens)
-
-
-# Gives that for a job of so many tokens, in sequences of about this length.
-ForwardFor = Callable[[float, int], Forward]
 
 
 @contextlib.contextmanager
@@ -103,7 +101,7 @@ def by_size_of_work(
     placement: Placement,
     has_one_shape: bool = False,
     logits: float = 0,
-) -> ForwardFor:
+) -> Forward:
     """`function(ops, batch)` in NumPy, unless TensorFlow would make up for its start.
 
     `logits` are those of one token.
@@ -118,21 +116,19 @@ def by_size_of_work(
             network = Network.of(shapes, weights, precision)
         return Forward.of(network, function, model, on_gpu, has_one_shape)
 
-    def forward_for(tokens: float, length: int) -> Forward:
+    def sooner(tokens: float, length: int) -> Forward | None:
         start = _TRACING_SECONDS + _IMPORTING_SECONDS * ("tensorflow" not in sys.modules)
         start += has_one_shape * model.num_hidden_layers * _COMPILING_SECONDS_A_LAYER
         scores = 2 * model.num_attention_heads * sum(model.keys_seen(length))
         lost = tokens * (model.activations(0) + scores + logits) * _NUMPY_SECONDS_AN_ACTIVATION
-        if placement.insists or lost > start:
-            return in_tensorflow()
-        return Forward(functools.partial(function, NumpyOps(weights)))
+        return in_tensorflow() if placement.insists or lost > start else None
 
-    return forward_for
+    return Forward(functools.partial(function, NumpyOps(weights)), sooner=sooner)
 
 
 def head_by_size(
     head: Head, model: Architecture, weights: Weights, placement: Placement
-) -> ForwardFor:
+) -> Forward:
     """The same for a head, whose batches are `Tokens`."""
     return by_size_of_work(
         lambda ops, tokens: head(ops, model, tokens), model, head.shapes(model), weights, placement
@@ -148,18 +144,14 @@ def _ahead(results: Iterable[Any], count: int = _BATCHES_IN_FLIGHT) -> Iterator[
 
 class Runner:
     def __init__(
-        self,
-        forward_for: ForwardFor,
-        encoding: Encoding,
-        most_rows: int | None = None,
-        name: str = "",
+        self, forward: Forward, encoding: Encoding, most_rows: int | None = None, name: str = ""
     ) -> None:
         """Given the model's `name`, it refuses outputs that are not finite.
 
         `most_rows` is --eval_batch_size.
         """
         self.encoding, self.most_rows, self._name = encoding, most_rows, name
-        self._forward_for = forward_for
+        self._forward = forward
         self._compiled_lengths: set[int] = set()
         self.parts = 1.0  # the whole job is so many calls like the next one
         self.report: Callable[[float], None] | None = None  # gets the fraction of a call done
@@ -167,8 +159,8 @@ class Runner:
     @classmethod
     def of(cls, pretrained: PretrainedModel, head: Head, length: int, placement: Placement) -> Self:
         weights = pretrained.weights_for(head.shapes(pretrained.architecture))
-        forward_for = head_by_size(head, pretrained.architecture, weights, placement)
-        return cls(forward_for, Encoding(pretrained.tokenizer, length), name=pretrained.name)
+        forward = head_by_size(head, pretrained.architecture, weights, placement)
+        return cls(forward, Encoding(pretrained.tokenizer, length), name=pretrained.name)
 
     def _started(self, forward: Forward, sequences: Sequences) -> Iterator[tuple[np.ndarray, Any]]:
         """Each batch's indexes and outputs. No sequence is padded past the next power of two."""
@@ -188,9 +180,8 @@ class Runner:
                 step = top
             elif self.parts > 1:  # oneDNN keeps megabytes for each shape, so a large job has fewer
                 step = max(1, top // 64)
-            padded = np.maximum(
-                lengths, np.minimum(lengths + -lengths % step, self.encoding.length)
-            )
+            rounded = np.minimum(lengths + -lengths % step, self.encoding.length)
+            padded = np.maximum(lengths, rounded)
             for indexes in batches_by_length(own, padded, rows_at):
                 length, rows = int(padded[indexes[-1]]), len(indexes)
                 if compiled or self.parts > 1:
@@ -200,7 +191,8 @@ class Runner:
 
     def _batches(self, sequences: Sequences) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         lengths, done, total = sequences.lengths, 0, sequences.lengths.sum()
-        forward = self._forward_for(self.parts * total, int(np.average(lengths, weights=lengths)))
+        usual = int(np.average(lengths, weights=lengths))
+        forward = self._forward.sooner(self.parts * total, usual) or self._forward
         started = self._started(forward, sequences)
         for indexes, pending in _ahead(started) if forward.on_gpu else started:
             outputs = np.asarray(pending)[: len(indexes)]

@@ -97,9 +97,7 @@ class Pending:
 def events_of(tokenizer, lengths, **forward):
     events = []
     plain, compiled = (functools.partial(Pending, events, kind) for kind in ("plain", "compiled"))
-    runner = Runner(
-        lambda *_: Forward(plain, compiled=compiled, **forward), Encoding(tokenizer, 8192)
-    )
+    runner = Runner(Forward(plain, compiled=compiled, **forward), Encoding(tokenizer, 8192))
     sequences = Sequences(tokenizer, Encoded.of([np.full(n - 2, 9) for n in lengths]))
     assert runner(sequences).tolist() == lengths
     return events

@@ -238,8 +238,7 @@ def _compare(pretrained: PretrainedModel, trial: Int8Trial, sessions: list[Any])
         return found
 
     encoding = Encoding(pretrained.tokenizer, pretrained.embedding_length)
-    exact, small = (Forward(functools.partial(forward, index)) for index in range(2))
-    runners = [Runner(lambda *_: exact, encoding), Runner(lambda *_: small, encoding)]
+    runners = [Runner(Forward(functools.partial(forward, i)), encoding) for i in range(2)]
     try:
         if task and pretrained.task:
             change = _scores(trial.run, task, runners)

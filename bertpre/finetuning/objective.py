@@ -92,7 +92,7 @@ class TaskObjective(Objective):
             self.network.choose_rows(model.token_table, examples.sequences.used_ids())
         forward = Forward.of(self.network, lambda ops, x: task.head(ops, model, x), model, on_gpu)
         self._forward = forward
-        self._runner = Runner(lambda *_: forward, data.encoding, config.eval_batch_size)
+        self._runner = Runner(forward, data.encoding, config.eval_batch_size)
 
     def batch(self, step: int, first: int, count: int) -> TaskBatch:
         indexes, size = self._buckets(step)
@@ -138,9 +138,8 @@ class TaskObjective(Objective):
 
     def evaluate(self) -> dict[str, Any]:
         predictions = self._task.predict_labelled(self._runner, self._data.heldout)
-        return (
-            heldout_metrics(self._data, predictions, self._loss_of_a_sample) | self._said_of_sample
-        )
+        metrics = heldout_metrics(self._data, predictions, self._loss_of_a_sample)
+        return metrics | self._said_of_sample
 
     @functools.cached_property
     def _sample(self) -> Examples:

@@ -52,7 +52,7 @@ class _Watcher:
             objective.network, lambda ops, x: head(ops, model, x), model, bool(hardware.gpu_bytes)
         )
         encoding = Encoding(read_tokenizer(plan.run.vocab), resolved.config.examples.max_seq_length)
-        self._runner, self._count = Runner(lambda *_: forward, encoding), earlier.get(_ROWS)
+        self._runner, self._count = Runner(forward, encoding), earlier.get(_ROWS)
         self._task.fit(self._rows, self._rows, encoding)
 
         steps = hardware.steps_within(resolved.budget, objective.steps_in_epoch, resolved.step)

@@ -157,7 +157,7 @@ def pointing_at(first, last, encoding):
     def forward(tokens):
         return 9.0 * (tokens[0][..., None] == [5 + first, 5 + last])
 
-    return Runner(lambda *_: Forward(forward), encoding)
+    return Runner(Forward(forward), encoding)
 
 
 def test_every_answer_is_a_target_of_the_windows_that_hold_it(numbers):

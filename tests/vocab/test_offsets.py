@@ -155,7 +155,7 @@ def test_the_onnx_example_equals_predict(any_tokenizer, labels, options, tmp_pat
     exec(task.onnx_usage(), names)
 
     columns = [TEXTS] if labels else [["Who?", ENGLISH[:200]] * 3 + ["Why?"], TEXTS]
-    runner = Runner(lambda *_: Forward(lambda batch: logits(batch[0])), Encoding(tuned, length))
+    runner = Runner(Forward(lambda batch: logits(batch[0])), Encoding(tuned, length))
     expected = task.decode(task.predict(runner, columns))
     served = names["predict"](TEXTS if labels else list(zip(*columns, strict=True)))
     for ours, theirs in zip(served, expected, strict=True):
