@@ -1,22 +1,18 @@
-"""Step 0 of a fine-tuning run: the probe, or else a trained head that is kept."""
+"""The probe that a fine-tuning run starts from."""
 
-import json
 import logging
 import math
 
 import numpy as np
 
-from bertpre import storage
 from bertpre.config import FinetuneConfig
 from bertpre.config.resolve import Resolved
 from bertpre.finetuning.data import TaskData
-from bertpre.finetuning.objective import heldout_metrics
 from bertpre.finetuning.results import FoldJudge, Judge
 from bertpre.models.architecture import Weights
 from bertpre.run import Run
-from bertpre.run.checkpoints import POOLED_BY, Checkpoint, FinetuningManifest, State
-from bertpre.run.metrics import FORMAT_VERSION, ON_TRAINING_DATA, counted, format_metrics, scored_on
-from bertpre.run.timer import Timer
+from bertpre.run.checkpoints import POOLED_BY, Checkpoint, FinetuningManifest
+from bertpre.run.metrics import counted
 from bertpre.tasks import probe
 from bertpre.tasks.base import Embedded, Labelled
 
@@ -54,10 +50,8 @@ class Prober:
         rows = probe.in_random_order(task, train).take(np.arange(most))
         embedded = self._embed(weights, rows, deadline, spared)
         if whole and embedded.examples == len(train):
-            rows, embedded = (
-                whole,
-                Embedded.joined([embedded, self._embed(weights, self._data.heldout)]),
-            )
+            heldout = self._embed(weights, self._data.heldout)
+            rows, embedded = whole, Embedded.joined([embedded, heldout])
         found, count = self._cross_validate(embedded, rows), min(embedded.examples, len(train))
         task.use_pooling(found.choice.pooling)
         log.info(
@@ -83,33 +77,3 @@ class Prober:
             return probe.fit(task, embedded, folds.probe.choice)
         embedded = self._embed(weights := checkpoint.weights(), self._data.whole)
         return probe.fit(task, embedded, folds.probe.choice, weights)
-
-
-def save_start(
-    run: Run,
-    manifest: FinetuningManifest,
-    weights: Weights,
-    data: TaskData,
-    judge: Judge | None,
-    loss: float | None,
-    timer: Timer,
-) -> None:
-    """With a `judge`, it is evaluated, as it may be all that the run makes.
-
-    `loss` stands in where the predictions do not show theirs.
-    """
-    state, predictions = State(), None
-    if judge:
-        runner = judge.runner_of(data.task.head, weights)
-        predictions = data.task.predict_labelled(runner, data.heldout)
-        metrics = heldout_metrics(data, predictions, lambda: loss)
-        metrics |= {ON_TRAINING_DATA: True} if data.roles.are_trained_on else {}
-        state.evaluation = {"step": 0, **metrics}
-        log.info("Before training, %s: %s", scored_on(metrics), format_metrics(metrics))
-        record = {"split": "eval", "tokens": 0, "seconds": 0.0, "epoch": 0.0} | state.evaluation
-        line = json.dumps(record | {"format_version": FORMAT_VERSION}, default=float)
-        storage.write_file(run.metrics, line + "\n")
-    state.elapsed = timer.elapsed
-    run.checkpoints.save(state, manifest, weights, {}, keep=1)
-    if judge and predictions is not None:
-        judge.remember(run.own_checkpoint("0"), predictions)

@@ -38,6 +38,7 @@ class Timing:
         self.row_tokens = tokens / len(examples)
         self._heldout_tokens = max(1.0, tokens * task.characters(data.heldout) / max(1, characters))
         self.steps_in_epoch = math.ceil(len(examples) / self.step.batch_size)
+        self.has_length = bool(resolved.config.given().keys() & self_training.LENGTHS)
 
     @property
     def can_search(self) -> bool:
@@ -81,9 +82,8 @@ class Timing:
         costs = self._hardware.costs(self.step, share * self._heldout_tokens)
         # The scores are in float32, and so are the suspects, and the last fit to all the labels.
         slower = 1 if self._hardware.activation_bytes == 4 else 2
-        costs.scoring = (
-            slower * (rows + self._suspects + len(self._data.whole or ())) / rows / share
-        )
+        scored = rows + self._suspects + len(self._data.whole or ())
+        costs.scoring = slower * scored / rows / share
         return costs if trains else Costs(checkpoint=costs.checkpoint)
 
     # Step 0
@@ -98,9 +98,8 @@ class Timing:
         targets = _MOST_PROBED_TARGETS / len(self._data.task.labels)
         if self._by_token:
             targets = min(targets, _MOST_PROBED_TOKENS) * self._rows_a_token
-        return max(
-            1, int(min(len(self._data.train), targets, _MOST_PROBED if trains else _MOST_FROZEN))
-        )
+        most = _MOST_PROBED if trains else _MOST_FROZEN
+        return max(1, int(min(len(self._data.train), targets, most)))
 
     @property
     def _rows_a_token(self) -> float:
@@ -110,9 +109,8 @@ class Timing:
         """Seconds. A small table's labels are all needed."""
         if not trains:
             return self._timer.spare - _FITTING_SECONDS
-        return max(
-            _MOST_PROBING * self._timer.budget, self._timer.spare / 2 if self._data.whole else 0
-        )
+        for_all_labels = self._timer.spare / 2 if self._data.whole else 0
+        return max(_MOST_PROBING * self._timer.budget, for_all_labels)
 
     def probe_deadline(self, trains: bool) -> tuple[float, int]:
         """For its embedding; and the rows that must be scored before that time too."""
@@ -138,9 +136,8 @@ class Timing:
 
     def is_worth_training(self, seconds_first: float = 0.0) -> bool:
         """A budget in steps or epochs is always trained for."""
-        has_length = self._resolved.config.given().keys() & self_training.LENGTHS
         wanted = min(_FEWEST_STEPS, self._resolved.budget.last_step(self.steps_in_epoch))
-        return bool(has_length) or self.possible_steps(seconds_first) >= wanted
+        return self.has_length or self.possible_steps(seconds_first) >= wanted
 
     @property
     def baseline_seconds(self) -> float:
