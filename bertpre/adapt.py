@@ -274,13 +274,6 @@ def add_terms(tokenizer: Tokenizer, terms: Sequence[str]) -> Tokenizer:
     return extended
 
 
-def _old_spellings(old: Tokenizer, extended: Tokenizer) -> list[list[int]]:
-    """For each added id, the old ids that spell it."""
-    space = " " * old.is_byte_level  # which such a term takes in
-    texts = [space + piece.replace(SPACE, " ") for piece in extended.tokens[len(old) :]]
-    return [old.encode_corpus([text]).ids.tolist() or [old.special.unk] for text in texts]
-
-
 def _without_gaps(tokenizer: Tokenizer) -> str:
     """tokenizer.json with a reserved token for each id that has none.
 
@@ -336,7 +329,10 @@ def extends(new: Tokenizer, old: Tokenizer) -> bool:
 def spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     """For each new id, the old ids that spell it. There may be none: WordPiece has no space."""
     if extends(new, old):
-        return [[index] for index in range(len(old))] + _old_spellings(old, new)
+        space = " " * old.is_byte_level  # which an added term takes in
+        terms = [space + piece.replace(SPACE, " ") for piece in new.tokens[len(old) :]]
+        added = [old.encode_corpus([x]).ids.tolist() or [old.special.unk] for x in terms]
+        return [[index] for index in range(len(old))] + added
     texts = [token.replace(SPACE, " ") for token in new.tokens]
     is_text = new.is_ordinary.copy()
     for index in np.flatnonzero(new.is_byte).tolist():  # as `<0x41>`; past ASCII, no character

@@ -138,9 +138,8 @@ class PretrainedModel:
     @property
     def embedding_length(self) -> int:
         """The longest text that its vectors, or its scores, are meant for."""
-        return min(
-            self.sentence_length or self.max_length, self.architecture.max_position_embeddings
-        )
+        length = self.sentence_length or self.max_length
+        return min(length, self.architecture.max_position_embeddings)
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -200,12 +199,10 @@ class PretrainedModel:
         manifest, outcome = checkpoint.manifest, run.outcome_of(checkpoint)
         task = manifest.task_head if isinstance(manifest, FinetuningManifest) else None
         if task and outcome.thresholds:
-            task = dataclasses.replace(
-                task, options=task.options | {"thresholds": outcome.thresholds}
-            )
-        distilled = (
-            manifest if isinstance(manifest, PretrainingManifest) and manifest.teacher else None
-        )
+            options = task.options | {"thresholds": outcome.thresholds}
+            task = dataclasses.replace(task, options=options)
+        pretraining = manifest if isinstance(manifest, PretrainingManifest) else None
+        distilled = pretraining if pretraining and pretraining.teacher else None
         is_from_scratch = not (task or manifest.settings.get("init_checkpoint"))
         return cls(
             str(run),

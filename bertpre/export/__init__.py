@@ -17,10 +17,7 @@ from bertpre.errors import UserError
 from bertpre.export.huggingface import write_huggingface
 from bertpre.export.onnx import Int8Trial, write_onnx
 from bertpre.export.tensorflow_formats import (
-    check_outputs,
     full_precision,
-    probe,
-    trained_forward,
     write_keras,
     write_saved_model,
     write_tfrecord,
@@ -37,15 +34,8 @@ from bertpre.vocab.files import TOKENIZER_JSON, check_same_ids, read_tokenizer, 
 log = logging.getLogger(__name__)
 
 
-def _write_stock(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
-    """Only transformers needs a pooler. The other formats take the mean themselves."""
-    write_huggingface(stock := pretrained.as_stock(), folder, manifest)
-    if stock is not pretrained:
-        check_outputs(trained_forward(stock)(*probe(stock).values()), pretrained, "Hugging Face")
-
-
 _WRITERS: dict[str, Callable[[PretrainedModel, Path, ExportManifest], None]] = {
-    "huggingface": _write_stock,
+    "huggingface": write_huggingface,
     "keras": write_keras,
     "saved_model": write_saved_model,
     "onnx": write_onnx,
@@ -140,6 +130,7 @@ def _export(
     results = run.current_results() if outcome.weights_sha256 else {}
     heldout = state.evaluation if state.evaluation.get("step") == state.step else {}
     heldout = {} if heldout.get(ON_TRAINING_DATA) else heldout
+    scores = {name: results.get(name, x) for name, x in heldout.items() if name != SAMPLED_ROWS}
     start = settings.get("init_checkpoint") or settings.get("model") or ""
     inputs = str(settings.get("input_file") or settings.get("train_file"))
     manifest = ExportManifest(
@@ -149,11 +140,7 @@ def _export(
         state.step,
         state.tokens,
         state.seconds,
-        heldout={
-            name: results.get(name, value)
-            for name, value in heldout.items()
-            if name != SAMPLED_ROWS
-        },
+        heldout=scores,
         weights_sha256=checkpoint.weights_sha256,
         run_step=run.chosen.checkpoints.steps()[-1],
         temperature=outcome.temperature,

@@ -8,7 +8,7 @@ from typing import Any
 import safetensors.numpy
 from huggingface_hub.repocard_data import EvalResult, ModelCardData
 
-from bertpre.export.tensorflow_formats import check_close, check_outputs, probe
+from bertpre.export.tensorflow_formats import check_close, check_outputs, probe, trained_forward
 from bertpre.models.architecture import ENCODER, PRETRAINING, Tokens
 from bertpre.models.keras_ops import padded_tokens
 from bertpre.models.numpy_ops import NumpyOps
@@ -28,23 +28,19 @@ _OBJECTIVES = {
 _SCORES = """mlm_loss mlm_accuracy accuracy macro_f1 entity_f1 exact_match f1 ndcg_at_10 pearson
     spearman""".split()  # noqa: SIM905
 _FOLDER = "path/to/this/folder"
-_FILL_MASK = """\
+_PIPELINE = """\
 from transformers import pipeline
 
-model = pipeline("fill-mask", model="{folder}")
-model("Your text with a {mask} in it")"""
-_FEATURES = f"""\
-from transformers import pipeline
-
-model = pipeline("feature-extraction", model="{_FOLDER}")
-model("Your text")"""
+model = pipeline("{pipeline}", model="{folder}")
+model("{text}")"""
 _CNN_USE = """\
 **This is not a stock {} classifier.** Its CNN head is unknown to transformers, where `AutoModel`
 loads the encoder alone. Predict with `bertpre predict --model=path/to/this/folder`, or export the
 run with `--format=keras`, `saved_model` or `onnx`."""
 
 
-def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
+def write_huggingface(trained: PretrainedModel, folder: Path, manifest: ExportManifest) -> None:
+    pretrained = trained.as_stock()  # with a pooler; the other formats take the mean themselves
     model, special = pretrained.architecture, pretrained.tokenizer.special
     write_config_json(pretrained, folder)
     weights = model.write_weights(pretrained.weights, _class_kind(pretrained), special)
@@ -59,6 +55,9 @@ def write_huggingface(pretrained: PretrainedModel, folder: Path, manifest: Expor
         check_close(array, pretrained.weights[name], "Hugging Face")
     tokens = Tokens(*(x.numpy() for x in padded_tokens(**probe(pretrained))))
     check_outputs(outputs(NumpyOps(written.weights), tokens), pretrained, "Hugging Face")
+    if pretrained is not trained:
+        found = trained_forward(pretrained)(*probe(pretrained).values())
+        check_outputs(found, trained, "Hugging Face")
 
 
 def _class_kind(pretrained: PretrainedModel) -> str:
@@ -88,11 +87,13 @@ def _plain(text: str) -> str:
     return re.sub(r"[^\w ,]|_", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _usage(task: Task | None, mask: str, title: str) -> str:
+def _usage(pretrained: PretrainedModel, task: Task | None, pipeline: str) -> str:
     if task and not task.is_stock:
-        return _CNN_USE.format(title)
-    code = task.usage(_FOLDER) if task else _FILL_MASK.format(folder=_FOLDER, mask=mask)
-    return f"```python\n{code}\n```"
+        return _CNN_USE.format(pretrained.architecture.title)
+    mask = pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask]
+    text = f"Your text with a {mask} in it" if pipeline == "fill-mask" else "Your text"
+    code = _PIPELINE.format(pipeline=pipeline, folder=_FOLDER, text=text)
+    return f"```python\n{task.usage(_FOLDER) if task else code}\n```"
 
 
 def _metadata(pretrained: PretrainedModel, manifest: ExportManifest, pipeline: str) -> str:
@@ -119,8 +120,8 @@ def _metadata(pretrained: PretrainedModel, manifest: ExportManifest, pipeline: s
 
 def _model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     config, task = pretrained.architecture, task_of(pretrained)
-    title = config.title
-    pipeline = task.pipeline if task else "fill-mask"
+    title, untasked = config.title, "fill-mask" if pretrained.has_mlm_head else "feature-extraction"
+    pipeline = task.pipeline if task else untasked
     if pretrained.is_distilled:
         purpose = "distilled from the hidden states of the model that it started from"
     elif task:
@@ -128,9 +129,7 @@ def _model_card(pretrained: PretrainedModel, manifest: ExportManifest) -> str:
     else:
         objective = _OBJECTIVES[pretrained.objective] if config.has_nsp_head else _MLM
         purpose = f"pretrained by {objective}"
-    usage = _usage(task, pretrained.tokenizer.tokens[pretrained.tokenizer.special.mask], title)
-    if not task and not pretrained.has_mlm_head:
-        pipeline, usage = "feature-extraction", f"```python\n{_FEATURES}\n```"
+    usage = _usage(pretrained, task, pipeline)
     thresholds = task.spec.options.get("thresholds", []) if task else []
     rows = {
         "Layers, hidden size, heads": (

@@ -57,9 +57,8 @@ def check_close(found: Any, expected: Any, what: str) -> None:
 
 
 def signature_of(pretrained: PretrainedModel, dtype: str) -> list[tf.TensorSpec]:
-    return [
-        tf.TensorSpec([None, None], dtype, name) for name in pretrained.architecture.input_names
-    ]
+    names = pretrained.architecture.input_names
+    return [tf.TensorSpec([None, None], dtype, name) for name in names]
 
 
 def trained_forward(pretrained: PretrainedModel) -> Callable[..., dict[str, tf.Tensor]]:
@@ -93,10 +92,8 @@ def write_saved_model(pretrained: PretrainedModel, folder: Path, manifest: Expor
     def endpoint(training: bool) -> Callable[..., Any]:
         def call(input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
             arrays = (input_ids, attention_mask, token_type_ids)
-            return model(
-                dict(zip(pretrained.architecture.input_names, arrays, strict=False)),
-                training=training,
-            )
+            inputs = dict(zip(pretrained.architecture.input_names, arrays, strict=False))
+            return model(inputs, training=training)
 
         return call
 

@@ -99,13 +99,9 @@ def _with_code(advice: str) -> Markup:
 def _setting(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name}={inner}" for name, inner in value.items())
-    return (
-        ", ".join(map(str, value))
-        if isinstance(value, tuple)
-        else ""
-        if value is None
-        else str(value)
-    )
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value))
+    return "" if value is None else str(value)
 
 
 def _answer(value: Any) -> str:
@@ -230,9 +226,8 @@ class _Reporter:
             return
         history = read_history(self._run)
         self._is_long = len(history.train) + len(history.heldout) > _MANY_RECORDS
-        self._corpus = self._corpus or _corpus_of(
-            self._run, history.config.as_dict().get("objective", "")
-        )
+        objective = history.config.as_dict().get("objective", "")
+        self._corpus = self._corpus or _corpus_of(self._run, objective)
         if draws:
             charts = [draw(chart) for chart in charts_of(history)]
             self._pictures = charts, samples_of(self._run)

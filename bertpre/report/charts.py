@@ -98,10 +98,8 @@ def _baseline(run: History, name: str) -> list[Line]:
 def _chart(name: str, x: str, lines: list[Line], baseline: list[Line]) -> list[Chart]:
     """Empty if there is nothing to draw, as for NSP in a run without it."""
     drawn = [line for line in lines if line.y]
-    is_fraction = name.endswith(("accuracy", "f1"))
-    chart = Chart(
-        _NAMES.get(name, name), _AXES[x], drawn + baseline, is_fraction, name in _OF_THE_STEP
-    )
+    title, is_fraction = _NAMES.get(name, name), name.endswith(("accuracy", "f1"))
+    chart = Chart(title, _AXES[x], drawn + baseline, is_fraction, name in _OF_THE_STEP)
     return [chart] if drawn else []
 
 

@@ -92,12 +92,9 @@ class History:
     @property
     def task(self) -> Task | None:
         """None in pretraining."""
-        if (
-            not isinstance(self.config, FinetuneConfig)
-            or not (asked := self.config.finetuning).task
-        ):
-            return None
-        return make_task(self.spec or TaskSpec(asked.task, []), asked)
+        if isinstance(self.config, FinetuneConfig) and (asked := self.config.finetuning).task:
+            return make_task(self.spec or TaskSpec(asked.task, []), asked)
+        return None
 
     @property
     def loss_name(self) -> str:
@@ -143,9 +140,7 @@ def _with_last_weights(heldout: list[Record]) -> None:
     for record in heldout if weights else ():
         if [source["weight"] for source in record.get("by_source", [])] not in ([], weights):
             mean = weighted_mean(record["by_source"], weights)
-            record |= {
-                name: value for name, value in mean.items() if name.endswith("loss") and value
-            }
+            record |= {name: x for name, x in mean.items() if name.endswith("loss") and x}
 
 
 def read_history(run: Run) -> History:

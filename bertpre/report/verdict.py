@@ -184,7 +184,7 @@ def _words(run: History, facts: _Signs) -> _Words:
             scores.append(f"the {name} has {shown(start)}")
     if run.constant_score:
         scores.append(f"the {run.constant_name} has {shown({run.score_name: run.constant_score})}")
-    command = "embed" if run.task and not run.task.has_new_head else "predict"
+    command = "predict" if run.task.has_new_head else "embed"
     check = "Check" if facts.finished else "Let it run. If it stays here, check"
     said = f"Held out, {'; '.join(scores)}."
     if folds := run.results.get("cross_validation"):

@@ -20,7 +20,7 @@ from bertpre.tasks.whole_text import WholeTextTask, best_weights, normalizer_and
 PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003)  # for features whose variances add up to 1
 MOST_CROSS_VALIDATED = 2000  # examples
 _MOST_TOKENS = 10_000  # of those, where each token is a row
-_NAMES = f"{CLASSIFIER}.weight", f"{CLASSIFIER}.bias"
+_MATRIX, _BIAS = f"{CLASSIFIER}.weight", f"{CLASSIFIER}.bias"
 _HANDICAP = {"mean": 1.02}  # of its loss, since it takes a whole last layer to train, and to export
 # With fewer rows for each class, least squares does better than logistic regression. This factor
 # gives its outputs the size of logits, and its penalty a like effect.
@@ -114,7 +114,7 @@ class _Solver:
     def as_head(self, solution: np.ndarray) -> Weights:
         matrix = np.ascontiguousarray((self._axes @ solution[:-1]).T, np.float32)
         bias = (solution[-1] - matrix @ self._mean).astype(np.float32)
-        return {f"{CLASSIFIER}.weight": matrix, f"{CLASSIFIER}.bias": bias}
+        return {_MATRIX: matrix, _BIAS: bias}
 
 
 def _losses(logits: np.ndarray, targets: np.ndarray, link: str) -> tuple[np.ndarray, np.ndarray]:
@@ -166,14 +166,13 @@ def cross_validate(
 
 def fit(task: Task, embedded: Embedded, choice: Choice, trained: Weights | None = None) -> Weights:
     """The last layer. With a `trained` one, it is the change to that which is penalized."""
-    features, targets, names = embedded.features[choice.pooling], embedded.targets, _NAMES
+    features, targets = embedded.features[choice.pooling], embedded.targets
     solver, offsets = _Solver(features, targets, task.link, choice.is_squared and not trained), 0.0
     if trained:
-        offsets = features @ trained[names[0]].T + trained[names[1]]
+        offsets = features @ trained[_MATRIX].T + trained[_BIAS]
     weights = task.probe_weights(targets)[choice.weighting]
-    solution = solver.solve(
-        np.ones(len(targets), bool), weights, choice.penalty, solver.zeros, offsets
-    )
+    every_row = np.ones(len(targets), bool)
+    solution = solver.solve(every_row, weights, choice.penalty, solver.zeros, offsets)
     head = solver.as_head(solution if trained else choice.scale * solution)
     return {name: x + trained[name] for name, x in head.items()} if trained else head
 
@@ -183,9 +182,9 @@ def to_train_from(weights: Weights, learning_rate: float) -> Weights:
 
     Where the states differ little between texts, the probe has large weights.
     """
-    matrix = weights[_NAMES[0]]
+    matrix = weights[_MATRIX]
     sway = float(np.linalg.norm(matrix, axis=1).mean()) * matrix.shape[1] * learning_rate
-    return weights | {name: weights[name] / max(1.0, sway / _MOST_SWAY) for name in _NAMES}
+    return weights | {x: weights[x] / max(1.0, sway / _MOST_SWAY) for x in (_MATRIX, _BIAS)}
 
 
 class ProbeFile(NamedTuple):
