@@ -13,19 +13,14 @@ from bertpre.dataset.sequences import cut_windows
 from bertpre.read.tables import Table
 from bertpre.run.checkpoints import TaskSpec
 from bertpre.tasks import make_task
-from bertpre.tasks.answering import (
-    Answer,
-    FoundAnswer,
-    Question,
-    WindowLogits,
-    answer_positions,
-    best_answer,
-)
+from bertpre.tasks.answering import FoundAnswer, WindowLogits, answer_positions, best_answer
+from bertpre.tasks.answering_files import Answer, Question
 from bertpre.tasks.base import Labelled, objects
+from bertpre.tasks.crf import crf_baseline
 from bertpre.tasks.search import bm25_scorer
 from bertpre.tasks.search_files import SearchSet
-from bertpre.tasks.tagged_files import Span, TaggedText, read_tagged
-from bertpre.tasks.tagging import TagSet, crf_baseline
+from bertpre.tasks.tagged_files import read_tagged
+from bertpre.tasks.tags import Span, TaggedText, TagSet
 from bertpre.vocab.offsets import Located, learn_trims
 
 LABELS = ["O", "B-X", "I-X", "B-Y", "I-Y"]
@@ -101,7 +96,7 @@ def test_the_crf_tags_names_that_it_never_saw_by_their_context():
 
     train, unseen = sentences("Aby Brem Coln Dorf Esk Fal Gent Hull"), sentences("Vik Wiz Yox")
     untagged = [text._replace(spans=[]) for text in unseen]
-    assert crf_baseline(train, untagged) == [text.spans for text in unseen]
+    assert crf_baseline(train, untagged) == unseen
 
 
 @pytest.mark.parametrize("answer", [Answer(10, 16, "dd  ee"), None])
@@ -110,9 +105,9 @@ def test_an_answer_survives_windows_and_decoding(answer):
     windows = cut_windows(np.array([7]), 4, 2)
     for window in map(range, windows.starts, windows.ends):
         logits = np.zeros((8, 2))
-        logits[answer_positions(context, answer, window, 3), [0, 1]] = 5
+        logits[answer_positions(context, answer, window, 3) if answer else 0, [0, 1]] = 5
         found.append(WindowLogits(window, 3, logits))
-    assert best_answer(context, found, no_answer_threshold=0)[:3] == (answer or (0, 0, ""))
+    assert best_answer(context, found, 30, may_decline=True)[:3] == (answer or (0, 0, ""))
 
 
 @pytest.mark.parametrize(
@@ -150,4 +145,4 @@ def test_bm25_and_its_ndcg_match_arithmetic():
     assert bm25_scorer(search)(slice(1))[0] == pytest.approx(scores)
     task, data = make_task(TaskSpec("embedding", [])), Labelled([], np.full(1, np.nan), [], search)
     expected = (1 + 2 / np.log2(3)) / (2 + 1 / np.log2(3))
-    assert task.baseline(data)(data) == pytest.approx([expected])
+    assert task.baselines(data)(data)["BM25"] == pytest.approx([expected])
