@@ -259,10 +259,11 @@ def _ask_chardet(path: Path, sample: bytes) -> str:
     import chardet  # slow to import, and not needed for UTF-8
 
     if Version(chardet.__version__) < _SCORING_CHARDET:
-        if (only := chardet.detect(sample))["confidence"] == 1:  # a byte-order mark
-            return str(only["encoding"])
+        likeliest = chardet.detect(sample)["encoding"]
+        if likeliest and sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return likeliest
         raise UserError(
-            f"{path} is not UTF-8. The best guess is {only['encoding'] or 'a binary file'}. Name "
+            f"{path} is not UTF-8. The best guess is {likeliest or 'a binary file'}. Name "
             f"its encoding with --encoding, or install chardet {_SCORING_CHARDET} to have it found."
         )
     guesses = chardet.detect_all(
