@@ -85,8 +85,8 @@ def _add_xla_flag(name: str, folder: Path) -> None:
 
 def fast_compile_flag() -> str:
     """Compiles a quarter sooner, and the step is no slower. It would abort an older TensorFlow."""
-    installed = importlib.metadata.distributions(name="tensorflow")
-    is_known = any(Version(x.version).release >= (2, 22) for x in installed)
+    first = next(iter(importlib.metadata.distributions(name="tensorflow")), None)  # as imported
+    is_known = first and Version(first.version).release >= (2, 22)
     return "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE" if is_known else ""
 
 

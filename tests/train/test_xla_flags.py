@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -55,3 +56,12 @@ def test_another_card_or_driver_gets_another_cache_and_mixed_cards_keep_no_code(
 @pytest.mark.parametrize("own", ["--xla_gpu_cuda_data_dir=/opt/cuda", "/etc/xla_flags.txt"])
 def test_a_users_own_cuda_or_file_of_flags_stays(flags_for, own):
     assert flags_for("", own)[0] == own
+
+
+@pytest.mark.parametrize(
+    ("installed", "is_given"), [(["2.22.0"], True), (["2.21.0", "2.22.0"], False), ([], False)]
+)
+def test_only_a_tensorflow_that_knows_the_fast_preset_gets_it(monkeypatch, installed, is_given):
+    found = [types.SimpleNamespace(version=version) for version in installed]
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: found)
+    assert ("--xla_cpu_opt_preset" in process.fast_compile_flag()) == is_given
