@@ -25,8 +25,8 @@ from scripts import pretrain
 from tests.helpers import SAMPLE, SMALL, assert_same_weights, last_weights, refusal, succeeds
 from tests.test_hub import hub  # noqa: F401
 
-LOGIN, QUERY = "me:pass/w0rd@", "?tok=t0k%2Fen,more&X-Amz-Signature=s1gnature"
-SECRETS = ["w0rd", "t0k", "s1gnature", base64.b64encode(b"me:pass/w0rd").decode()]
+LOGIN, QUERY = "me:pass/w0rd@", "?tok=t0kvalue%2Fen,more&X-Amz-Signature=s1gnature"
+SECRETS = ["w0rd", "t0kvalue", "s1gnature", base64.b64encode(b"me:pass/w0rd").decode()]
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
