@@ -398,7 +398,8 @@ def _few_lengths(needed: np.ndarray, size: int, cost: float, usual: int) -> list
         more = min((sorted({*lengths, int(x)}) for x in np.unique(needed)), key=padded)
         saved = padded(lengths) - padded(more)  # tokens in an epoch
         is_much = saved >= max(least, _WORTH_A_SHAPE * padded(lengths))
-        if not (is_much and len(lengths) < usual) and saved < cost:
+        halves = 2 * saved >= padded(lengths)  # as where one long text would pad every batch
+        if not (is_much and (halves or len(lengths) < usual)) and saved < cost:
             break
         lengths = more
     return lengths

@@ -66,3 +66,10 @@ def test_one_long_example_pads_no_other_step_and_the_rest_of_its_own_is_trimmed(
         )
     assert buckets.trimmed_sizes()[8192][0] == 128
     assert not Buckets(lengths[:-1], 16, seed=1).trimmed_sizes()
+
+
+def test_a_run_with_time_for_one_shape_is_not_padded_to_its_one_long_example():
+    lengths = np.r_[np.random.default_rng(0).integers(30, 101, 2000), 256]
+    assert len(shapes := Buckets(lengths, 16, seed=1, usual_shapes=1).shapes) == 2
+    assert shapes[0] <= 100
+    assert Buckets(lengths[:-1], 16, seed=1, usual_shapes=1).shapes == [100]
