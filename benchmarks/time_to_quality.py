@@ -89,7 +89,7 @@ def plot(curves: dict[str, list[Point]], path: str) -> None:
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 3)))
         axes.grid(alpha=0.25)
     panels[0].set_ylabel("held-out MLM loss")
-    panels[0].legend(frameon=False)
+    panels[0].legend(frameon=False, loc="upper right", bbox_to_anchor=(1, 0.93))
     figure.savefig(path, dpi=110)
 
 

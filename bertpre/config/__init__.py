@@ -156,7 +156,7 @@ class VocabConfig(Section):
         above=0,
     )
     vocab_type: str = setting(
-        "unigram",
+        "unigram",  # it predicts the same text better than BPE does, and takes longer to learn
         "SentencePiece's algorithm, or a token for each character, which sequences such as DNA "
         "get unless --vocab_size is given.",
         ["unigram", "bpe", "char"],
