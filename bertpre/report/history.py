@@ -118,7 +118,7 @@ class History:
         """The score of a model that knows the frequencies of tokens or labels, and no more."""
         if not self.heldout or self.distils:
             return None
-        last = self.heldout[-1]
+        last = self.heldout[-1] | self.results  # the final scores may be of more rows
         return self.task.constant_score(last) if self.task else last["frequency_loss"]
 
 

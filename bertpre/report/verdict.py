@@ -174,7 +174,9 @@ def _words(run: History, facts: _Signs) -> _Words:
     def shown(record: Record) -> str:
         return format_metrics({run.score_name: run.score(record)})
 
-    exported = f"it has {shown(run.final)} at its best step, {run.final['step']:,}"
+    folds = run.results.get("cross_validation")
+    subject = "the fine-tuned model" if folds else "it"  # the folds' models are named before it
+    exported = f"{subject} has {shown(run.final)} at its best step, {run.final['step']:,}"
     scores = [f"the student has {shown(run.final)}" if facts.is_student else exported]
     scores = [f"the {facts.kept} has {shown(run.final)}"] if facts.kept else scores
     if facts.is_student and (of_first := run.results["self_training"].get("first")):
@@ -187,7 +189,7 @@ def _words(run: History, facts: _Signs) -> _Words:
     command = "predict" if run.task.has_new_head else "embed"
     check = "Check" if facts.finished else "Let it run. If it stays here, check"
     said = f"Held out, {'; '.join(scores)}."
-    if folds := run.results.get("cross_validation"):
+    if folds:
         if not facts.kept:
             teacher = run.results.get("self_training", {}).get("teacher", {})
             of_folds = {"the probe": folds["frozen"], "the teacher": teacher.get("cross_validated")}

@@ -106,6 +106,17 @@ def test_a_classifier_is_judged_against_the_commonest_label(accuracies, losses, 
     assert judge(run).state == state
 
 
+def test_the_commonest_label_is_counted_on_the_rows_of_the_final_score():
+    tenth = {"per_class": {"a": {"support": 5}, "b": {"support": 5}}, "accuracy": 0.9, "loss": 0.3}
+    folds = {"per_class": {"a": {"support": 70}, "b": {"support": 30}}, "accuracy": 0.9, "step": 0}
+    folds |= {"exported": "frozen", "cross_validation": {"rows": 100, "frozen": 0.9}}
+    config = FinetuneConfig().replace(task="classification", freeze_encoder=True)
+    run = History("run", config, [], [where(0) | tenth], results=folds)
+    assert "the majority-class baseline has accuracy 70.0%" in judge(run).reason
+    trained = dataclasses.replace(run, results=folds | {"exported": "first", "step": 100})
+    assert "Held out, the fine-tuned model has accuracy 90.0%" in judge(trained).reason
+
+
 @pytest.mark.parametrize(("cosine", "advice"), [(0.7, "still far"), (0.95, "ready to use")])
 def test_a_distilled_model_is_ready_only_when_it_is_close_to_the_full_one(cosine, advice):
     losses = enumerate([0.3, 0.2, 0.1])
