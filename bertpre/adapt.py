@@ -24,7 +24,7 @@ from bertpre.progress import without_notices
 from bertpre.read.tables import some_of
 from bertpre.read.text import UNSPACED, clean
 from bertpre.run.checkpoints import TaskSpec
-from bertpre.run.metrics import counted
+from bertpre.run.metrics import counted, duration
 from bertpre.vocab import SPACE, Tokenizer
 from bertpre.vocab.spiece import SMALLEST_SIZE, SentencePieceTokenizer, train_vocabulary
 
@@ -163,7 +163,7 @@ def _fit_tables(
 def warn_if_too_large(
     name: str, step: Workload, budget: Budget, steps_in_epoch: float, hardware: Hardware
 ) -> None:
-    """Too large means few steps in the minutes given or, with none given, hours of training."""
+    """Too large means few steps in the minutes given, hours of training, or a minute a step."""
     model, speed = step.model, hardware.steps_per_minute(step)
     wanted = budget.last_step(steps_in_epoch)
     possible = hardware.training_minutes(budget.minutes, step) * speed
@@ -177,6 +177,12 @@ def warn_if_too_large(
     elif math.isinf(budget.minutes) and wanted / speed > _MANY_MINUTES:
         problem = f"needs about {wanted / speed / 60:,.0f} hours here for {wanted:,.0f} steps"
         fixes = ["set --max_minutes"]
+    elif speed < 1:
+        problem = (
+            f"needs about {duration(60 / speed)} here for each step of "
+            f"{counted(step.batch_size, 'sequence')}"
+        )
+        fixes = ["give a smaller --train_batch_size"]
     else:
         return
     if model.num_hidden_layers > 4:

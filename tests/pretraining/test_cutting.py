@@ -11,8 +11,9 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import bertpre as api
-from bertpre.adapt import continued_weights, warn_if_split_badly
+from bertpre.adapt import continued_weights, warn_if_split_badly, warn_if_too_large
 from bertpre.config import VocabConfig
+from bertpre.config.hardware import Hardware
 from bertpre.models.bert import TOKEN_TABLE
 from bertpre.pretrained import open_model, write_sentence_files
 from bertpre.vocab.spiece import SentencePieceTokenizer, train_vocabulary
@@ -23,6 +24,7 @@ from tests.helpers import (
     last_weights,
     records,
     refusal,
+    resolved,
     succeeds,
 )
 
@@ -134,6 +136,14 @@ def test_a_start_that_suits_neither_the_budget_nor_the_text_is_named(tuned):
     _, notices = tuned
     assert "splits this text badly" in notices and "--vocab_size=" in notices
     assert "is large for --max_minutes" in notices
+
+
+@pytest.mark.parametrize("seconds", [30, 300])
+def test_a_step_that_takes_minutes_is_named(caplog, seconds):
+    run = resolved(preset="base", num_train_steps=2)
+    warn_if_too_large("it", run.step, run.budget, 100, Hardware(run.step.flops / seconds))
+    said = "5 minutes here for each step of 256 sequences. You can give a smaller --train_batch"
+    assert said in caplog.text if seconds == 300 else not caplog.text
 
 
 def restate(path, **settings):
