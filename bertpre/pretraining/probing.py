@@ -79,8 +79,10 @@ class Watcher:
         if self._baseline is None:
             simple = task.cross_validated(rows, found.folds).values()
             self._baseline = max(task.metrics(x, rows.targets)[task.headline] for x in simple)
+            some = f"a sample of {len(rows):,} of " if len(rows) < len(self._rows) else ""
             log.info(
-                "The probe is cross-validated on %s of --probe_file, where TF-IDF has %s.",
-                counted(len(rows), "row"), format_metrics({task.headline: self._baseline}),
+                "The probe is cross-validated on %sthe %s of --probe_file%s. There TF-IDF has %s.",
+                some, counted(len(self._rows), "row"), ", to save time" if some else "",
+                format_metrics({task.headline: self._baseline}),
             )  # fmt: skip
         return {"probe_score": task.metrics(found.logits, rows.targets)[task.headline]}

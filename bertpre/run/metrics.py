@@ -30,6 +30,8 @@ _FORMS = {
     "distillation_loss": "distillation loss {:.4f}",
     "pooled_loss": "pooled {:.4f}",
     "teacher_cosine": "| cosine to the full model {:.3f}",
+    "probe_score": "| probe {:.3f}",
+    "probe_baseline": "(TF-IDF {:.3f})",
     "loss": "loss {:.4f}",
     "accuracy": "accuracy {:.1%}",
     "macro_f1": "macro-F1 {:.1%}",
@@ -58,7 +60,9 @@ def _plain(number: float, digits: int) -> str:
 def format_metrics(record: Mapping[str, Any]) -> str:
     """For the progress bar, and the lines between."""
     others = [k for k, v in record.items() if isinstance(v, float) and k not in _OF_THE_TRAINER]
-    names = (name for name in dict.fromkeys([*_FORMS, *others]) if record.get(name) is not None)
+    names = [name for name in dict.fromkeys([*_FORMS, *others]) if record.get(name) is not None]
+    if "probe_baseline" in names and "probe_score" not in names:  # there was no time for the probe
+        names.remove("probe_baseline")
     return " ".join(
         _FORMS.get(x, "{name} {plain}").format(record[x], name=x, plain=_plain(record[x], 4))
         for x in names
