@@ -102,6 +102,8 @@ def train(arguments: Arguments) -> None:
     from bertpre.pretraining import run as pretraining
 
     print(output.trained(pretraining.train(plan)))
+    if not plan.run.has_current_export():
+        print(output.not_exported(plan.run))
 
 
 def vocab(arguments: Arguments) -> None:

@@ -118,6 +118,11 @@ def _verdict_and_report(result: Result) -> str:
     return "\n".join([*describe_sources(names, sources), verdict(run) + curves])
 
 
+def not_exported(run: Run) -> str:
+    flag = shlex.quote(f"--output_dir={run.path}")
+    return f"This training is not exported yet. To export it, run:\n  {_program()} export {flag}"
+
+
 def pretrained(result: Result, examples: list["Filled"]) -> str:
     lines = [trained(result), ""]
     texts = [example.before + example.mask + example.after for example in examples]

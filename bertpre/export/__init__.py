@@ -202,7 +202,7 @@ def export_examples(run: Run, config: Config, destination: str | None) -> Path:
             if len(text.tokens):
                 batches = Batches(text, tokenizer, examples, config.training.random_seed)
                 counts = write_tfrecord(batches, folder / f"{name}.tfrecord", examples.has_pairs)
-                log.info("%s.tfrecord: %d examples; %d left out for want of a label", name, *counts)
+                log.info("%s.tfrecord: %d examples; %d with no NSP label left out", name, *counts)
         model = Bert.of(config.as_dict() | {"vocab_size": len(tokenizer)}).for_fine_tuning()
         (folder / "bert_config.json").write_text(json.dumps(vars(model), indent=2))
         write_tokenizer(folder, tokenizer, examples.max_seq_length)

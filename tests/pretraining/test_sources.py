@@ -29,7 +29,8 @@ def mixed(tmp_path_factory):
     succeeds("prepare", input_file=BOTH, input_weights="1,1", output_dir=run, vocab_size=900)
     prepared = (run / "data" / "train.tokens").stat().st_ino
     succeeds("pretrain", *SMALL, output_dir=run, **flags)
-    succeeds("train", output_dir=run, input_weights="1,3", num_train_steps=40)
+    said = succeeds("train", output_dir=run, input_weights="1,3", num_train_steps=40).out
+    assert said.endswith(f" export --output_dir={run}\n")
     assert (run / "data" / "train.tokens").stat().st_ino == prepared
     return run
 
