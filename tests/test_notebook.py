@@ -49,7 +49,7 @@ def test_the_example_runs_quietly_and_an_interrupted_cell_resumes(tmp_path, monk
     stopped = nbformat.v4.new_code_cell(pretraining.source, metadata={"tags": ["raises-exception"]})
     notebook.cells.insert(index, stopped)
     for cell in notebook.cells:
-        cell.source = cell.source.replace("max_minutes=2", ONE_STAGE)
+        cell.source = cell.source.replace("max_minutes=2.5", ONE_STAGE)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
 
     assert "Run the cell again" in stopped.outputs[-1].traceback[0]
