@@ -80,26 +80,6 @@ def memory_field(pid: int | str, name: str) -> int:
     return 1024 * int(found[1]) if found else 0
 
 
-def _family(pid: int) -> list[int]:
-    try:
-        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
-    except OSError:
-        return []
-    return [pid, *(x for child in " ".join(lists).split() for x in _family(int(child)))]
-
-
-def peak_memory(argv: Sequence[str]) -> float:
-    """Of a process and its workers together, in MB. Mapped files are left out."""
-    process = subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    peak = 0
-    while process.poll() is None:
-        peak = max(peak, sum(memory_field(pid, "RssAnon") for pid in _family(process.pid)))
-        time.sleep(0.05)
-    if process.returncode:
-        sys.exit(f"Failed: {' '.join(argv)}")
-    return peak / 1e6
-
-
 def with_spread(values: Sequence[float], form: str = ",.0f") -> str:
     return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 

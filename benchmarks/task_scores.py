@@ -40,7 +40,6 @@ class Row(NamedTuple):
 
 _AUTO = {"preset": "auto"}
 _MINILM = {"init_checkpoint": "sentence-transformers/all-MiniLM-L6-v2"}
-_MULTILINGUAL = {"init_checkpoint": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"}
 _KOREAN = ("corpora/kowiki_train.txt.gz", "tasks/ynat/train.csv")
 _ENGLISH = ("corpora/enwiki_train.txt.gz", "tasks/sst-2/train.tsv")
 STARTS = {
@@ -50,11 +49,6 @@ STARTS = {
     "medline": Start(("corpora/medline_abstracts.txt.gz",), _AUTO),
     "dna": Start(("tasks/promoters/train.csv.gz",), _AUTO),
     "minilm": Start((), _MINILM),
-    "multilingual": Start((), _MULTILINGUAL),
-    "minilm-3": Start(_ENGLISH[1:], _MINILM | {"num_hidden_layers": 3}),
-    "multilingual-4": Start(
-        _KOREAN[1:], _MULTILINGUAL | {"num_hidden_layers": 4, "vocab_size": 16384}
-    ),
 }
 _YNAT, _SST = ("ynat/train.csv", "ynat/val.csv"), ("sst-2/train.tsv", "sst-2/dev.tsv")
 _NSMC = ("reviews", "nsmc/train.tsv", "nsmc/test.tsv")
@@ -73,11 +67,6 @@ ROWS = {
     "korsts": Row("korean", "korsts/sts-train.tsv", "korsts/sts-dev.tsv", task="embedding"),
     "klue_ner": Row("korean", "klue_ner/klue-ner-v1.1_dev.tsv.gz"),
     "korquad": Row("korean", "qa/KorQuAD_v1.0_dev.json.gz"),
-    "sst-2-minilm": Row("minilm", *_SST),
-    "sst-2-minilm-3": Row("minilm-3", *_SST),
-    "ynat-multilingual": Row("multilingual", *_YNAT),
-    "ynat-multilingual-4": Row("multilingual-4", *_YNAT),
-    "cranfield": Row("minilm", "cranfield/corpus.jsonl", "cranfield", task="embedding"),
 }
 
 

@@ -148,6 +148,8 @@ def _ensemble(
 ) -> tuple[Labeller, np.ndarray, dict[str, Any], dict[str, np.ndarray]]:
     """The teacher, its held-out logits, its record, and `Lesson.rivals`.
 
+    Each member adds half a point or more on some task: the weighted SVM and the probe on abstracts,
+    naive Bayes and the word vectors on reviews.
     With `folds`, a first model that is better than the probe takes the probe's weight.
     """
     task, scored = _teachable(data), judge.scored(encoder)
