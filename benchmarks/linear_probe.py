@@ -29,7 +29,7 @@ def main() -> None:
     def pretrain(pin: common.Pin, weight: float) -> float:
         flags = {"input_file": options.input_file, "output_dir": options.work_dir / str(weight)}
         flags |= {"max_minutes": options.minutes, "bow_loss_weight": weight}
-        flags |= {"hidden_size": 256, "num_hidden_layers": 2, "preset": "auto"}  # the same model
+        flags |= {"hidden_size": 256, "num_hidden_layers": 2, "vocab_size": 16384, "preset": "auto"}
         return common.timed([*pin, *common.command("pretrain", **flags)])
 
     waits = common.one_on_each_core(pretrain, options.weights)
