@@ -1,22 +1,32 @@
 """Targets of the bag-of-words loss: for each row's longest text, the words of its document."""
 
-import collections
-from typing import Any, cast
+from typing import NamedTuple
 
 import numpy as np
 
-from bertpre.dataset.batches import Batches, PretrainingBatch
+from bertpre.dataset.batches import Batches
 from bertpre.dataset.packing import RANDOM
 from bertpre.models.counts import rarity
 
 _BAG_TOKENS = 512  # of a longer document, those around the text
-_BAG_FIELDS = (
-    "bag_members",  # [rows, predictions] 1 at the masks whose mean state predicts the bag
-    "bag_ids",  # [rows, _BAG_TOKENS]
-    "bag_weights",  # [rows, _BAG_TOKENS] 1 in all, in a row that has a member
-)
-# The trainer takes a flat tuple of arrays, and a NamedTuple cannot inherit fields.
-BagBatch = cast(Any, collections.namedtuple("BagBatch", PretrainingBatch._fields + _BAG_FIELDS))
+
+
+class BagBatch(NamedTuple):
+    """A `PretrainingBatch`, and then the bags."""
+
+    token_ids: np.ndarray
+    type_ids: np.ndarray
+    position_ids: np.ndarray
+    sequence_ids: np.ndarray
+    mlm_positions: np.ndarray
+    mlm_targets: np.ndarray
+    mlm_weights: np.ndarray
+    cls_positions: np.ndarray
+    nsp_labels: np.ndarray
+    nsp_weights: np.ndarray
+    bag_members: np.ndarray  # [rows, predictions] 1 at the masks whose mean state predicts the bag
+    bag_ids: np.ndarray  # [rows, _BAG_TOKENS]
+    bag_weights: np.ndarray  # [rows, _BAG_TOKENS] 1 in all, in a row that has a member
 
 
 class Bags:
@@ -24,7 +34,7 @@ class Bags:
         self._batches, self._text = batches, batches.text
         self._rarity = rarity(np.exp(log_frequencies))
 
-    def rows(self, first: int, count: int) -> Any:
+    def rows(self, first: int, count: int) -> BagBatch:
         block = self._batches.epochs.rows(first, count)
         batch = self._batches.build(block, first)
         spans = np.stack([block.first, block.second], axis=2)  # [rows, slots, segments, 2]

@@ -124,7 +124,7 @@ class PretrainingObjective(CorpusObjective):
             measure_pretraining(self._model), compiled=True, waits=False
         )
 
-    def rows(self, first: int, count: int) -> Any:
+    def rows(self, first: int, count: int) -> PretrainingBatch | BagBatch:
         return self._train.rows(first, count)
 
     def counts(self, batch: Any) -> Tensors:
@@ -142,7 +142,7 @@ class PretrainingObjective(CorpusObjective):
             sums["bow_loss"] = self._bow_loss(ops, batch, states)
         return {name: sums[name] for name in self.metrics}
 
-    def _bow_loss(self, ops: TensorFlowOps, batch: Any, states: tf.Tensor) -> tf.Tensor:
+    def _bow_loss(self, ops: TensorFlowOps, batch: BagBatch, states: tf.Tensor) -> tf.Tensor:
         """A text's mean state goes through one matrix and the token table, to its bag's words.
 
         The mean is over its masked positions, which does as well as all, and costs no more states.
