@@ -24,7 +24,6 @@ from bertpre.plan.pretraining import plan_pretraining
 from bertpre.plan.settings import examples_config, over_config_file
 from bertpre.predict import Model
 from bertpre.pretrained import open_model
-from bertpre.pretraining import data
 from bertpre.read.columns import NAMES
 from bertpre.read.corpus import describe_corpus
 from bertpre.read.files import find_files, split_at_commas
@@ -64,6 +63,7 @@ def _is_dry_run(arguments: Arguments, plan: Plan[Any]) -> bool:
     load_tensorflow(arguments("verbose"))
     if arguments("dry_run"):
         from bertpre import finetuning, stage
+        from bertpre.pretraining import data
         from bertpre.report.verdict import repeats_warning
         from bertpre.train.devices import Devices
 
@@ -84,6 +84,8 @@ def _is_dry_run(arguments: Arguments, plan: Plan[Any]) -> bool:
 def pretrain(arguments: Arguments) -> None:
     plan = _plan(arguments)
     if not arguments("dry_run"):
+        from bertpre.pretraining import data
+
         load_tensorflow(arguments("verbose"), data.early_preparation(plan))
     if _is_dry_run(arguments, plan):
         return
@@ -107,11 +109,15 @@ def train(arguments: Arguments) -> None:
 
 
 def vocab(arguments: Arguments) -> None:
+    from bertpre.pretraining import data
+
     plan = _data_plan(arguments)
     print(f"{len(data.make_vocabulary(plan)):,} tokens in {plan.run.vocab}")
 
 
 def prepare(arguments: Arguments) -> None:
+    from bertpre.pretraining import data
+
     plan = _data_plan(arguments)
     print(f"{len(data.prepare(plan).train.tokens):,} training tokens in {plan.run.data}")
 
@@ -149,6 +155,8 @@ def report(arguments: Arguments) -> None:
 
 
 def inspect(arguments: Arguments) -> None:
+    from bertpre.pretraining import data
+
     run = Run(arguments("output_dir") or "")
     named = arguments("input_file")
     if not arguments("output_dir") and len(named) == 1 and Run(named[0]).exists:
