@@ -21,7 +21,7 @@ _MOST_PROBING = 0.1  # of the budget, where training follows
 _MOST_PROBED, _MOST_FROZEN = 10_000, 100_000  # rows, where training follows and where it does not
 _MOST_PROBED_TARGETS, _MOST_PROBED_TOKENS = 20_000_000, 200_000  # the second is for tagging
 _FITTING_SECONDS = 3.0
-_MOST_COMPILING = 1 / 3  # of the minutes for training, in two stages
+_MOST_COMPILING_TWO_STAGES = 1 / 3  # of the minutes for training
 _FEWEST_STEPS = 100  # that can be expected to improve on step 0
 
 
@@ -53,7 +53,7 @@ class Timing:
         hardware = self._hardware
         minutes = hardware.training_minutes(self._resolved.budget.minutes, self.step)
         compiling = 2 * USUAL_SHAPES * hardware.costs(self.step, 0).compiling  # each stage its own
-        if compiling > _MOST_COMPILING * 60 * minutes:
+        if compiling > _MOST_COMPILING_TWO_STAGES * 60 * minutes:
             return False
         steps = self_training.FIRST_STAGE_FRACTION * minutes * hardware.steps_per_minute(self.step)
         return steps / hardware.slowdown * self.step.batch_size >= self._examples / 2
